@@ -1,0 +1,32 @@
+"""A scheduler and workers for diffusion language models.
+
+The names below are the public interface. Submodules are not, and may change.
+"""
+
+from typing import TYPE_CHECKING
+
+from dllm_backend.errors import RequestError, StartupError
+from dllm_backend.messages import IncomingMessage, OutgoingMessage
+from dllm_backend.scheduler.loop import DllmScheduler
+from dllm_backend.settings import Settings
+
+if TYPE_CHECKING:
+    from dllm_backend.batch import Worker
+    from dllm_backend.text.builder import RequestBuilder
+
+__all__ = [
+    "DllmScheduler",
+    "IncomingMessage",
+    "OutgoingMessage",
+    "RequestError",
+    "Settings",
+    "StartupError",
+    "load",
+]
+
+
+def load(settings: Settings | None = None) -> "tuple[Worker, RequestBuilder]":
+    """Returns a warm worker, and the `request_builder` to give the scheduler with it."""
+    from dllm_backend import engine  # torch takes seconds to import, and the CLI needs none
+
+    return engine.load(settings or Settings())

@@ -1,0 +1,8 @@
+"""Everything that knows Triton's Python API. It imports only inside tritonserver.
+
+Exported repositories hold copies of model.py, so what those call here must keep working.
+"""
+
+from dllm_backend.bridge.bridge import Bridge
+
+__all__ = ["Bridge"]

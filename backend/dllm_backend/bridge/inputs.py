@@ -1,0 +1,64 @@
+"""A Triton request's tensors and parameters as plain values."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from dllm_backend.validation import brief, parse_json
+
+MAX_INPUT_BYTES = 4 << 20
+JSON_INPUTS = ("messages", "embedding_request", "sampling_parameters")
+SWITCH_PREFIX = "return_"
+
+
+@dataclass(frozen=True, slots=True)
+class Wishes:
+    """What a request wants in its responses."""
+
+    outputs: frozenset[str] = frozenset()  # besides text_output
+    echo: str = ""
+
+
+def read_request(request: Any) -> tuple[dict[str, Any], Wishes]:
+    """Returns the request builder's fields. Raises ValueError."""
+    fields = {tensor.name(): _value(tensor) for tensor in request.inputs()}
+    switches = {name: fields.pop(name) for name in list(fields) if name.startswith(SWITCH_PREFIX)}
+    outputs = frozenset(name.removeprefix(SWITCH_PREFIX) for name, on in switches.items() if on)
+    exclude_input = fields.pop("exclude_input_in_output", fields.get("stream", False))
+
+    given = fields.get("sampling_parameters") or {}
+    if not isinstance(given, dict):
+        raise ValueError(f"sampling_parameters is {brief(given)}: it must be a JSON object")
+    parameters = json.loads(request.parameters() or "{}") | given
+    if "id" not in given:
+        parameters.pop("id", None)  # the generate endpoint's own field, which Triton 2.51 passes on
+    wants_logprobs = outputs & {"logprobs", "cumulative_logprob"}
+    if wants_logprobs and "embedding_request" not in fields and not parameters.get("logprobs"):
+        parameters["logprobs"] = 0
+    fields["sampling_parameters"] = parameters
+    return fields, Wishes(outputs, "" if exclude_input else fields.get("text_input", ""))
+
+
+def _value(tensor: Any) -> Any:
+    name, array = tensor.name(), tensor.as_numpy()
+    if name == "input_ids":
+        _check_size(name, array.nbytes)
+        return array.ravel().tolist()
+    if array.size != 1:
+        raise ValueError(f"{name} has {array.size} elements: it must have one")
+    value = array.item()
+    if not isinstance(value, bytes):
+        return value
+    _check_size(name, len(value))
+    try:
+        text = value.decode()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{name} is not valid UTF-8, at byte {error.start}") from None
+    if name == "sampling_parameters" and not text:
+        return None
+    return parse_json(text, name) if name in JSON_INPUTS else text
+
+
+def _check_size(name: str, size: int) -> None:
+    if size > MAX_INPUT_BYTES:
+        raise ValueError(f"{name} has {size} bytes: at most {MAX_INPUT_BYTES} are allowed")

@@ -1,0 +1,97 @@
+"""Copies the scheduler's figures to Triton's metrics endpoint."""
+
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from dllm_backend.scheduler.stats import Stats
+
+SECONDS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600]
+GAUGES = {
+    "requests_running": "Requests with a sequence in the running batch.",
+    "requests_waiting": "Requests held that are not running.",
+    "kv_tokens_in_use": "KV pool tokens held by live requests.",
+    "kv_tokens_cached": "KV pool tokens held only by the prefix cache.",
+    "kv_tokens_total": "The KV pool's size in tokens.",
+}
+COUNTERS = {
+    "prompt_tokens_total": "Prompt tokens of admitted requests.",
+    "cached_prompt_tokens_total": "Prompt tokens that came from the prefix cache.",
+    "generation_tokens_total": "Tokens generated.",
+    "forward_passes_total": "Forward passes launched.",
+    "preemptions_total": "Sequences sent back to the queue for lack of KV pages.",
+}
+HISTOGRAMS = {
+    "time_to_first_token_seconds": ("From arrival to the first finished block.", SECONDS),
+    "e2e_request_latency_seconds": ("From arrival to the answer.", SECONDS),
+    "queue_time_seconds": ("From arrival to admission.", SECONDS),
+    "steps_per_block": (
+        "Denoising passes over one canvas.",
+        [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64],
+    ),
+}
+OUTCOMES = (
+    "ok", "invalid", "cancelled", "deadline", "queue_full", "shutting_down", "engine_down", "error",
+)  # fmt: skip
+
+
+class Metrics:
+    """Once made, for one thread only: two at once crash the server."""
+
+    def __init__(self, stats: Stats, model: str, version: str) -> None:
+        self._stats = stats
+        self._families: list[Any] = []
+        self._reported: dict[str, int] = {}
+        labels, kinds = {"model": model, "version": version}, pb_utils.MetricFamily
+        self._gauges = {
+            name: self._family(name, text, kinds.GAUGE).Metric(labels=labels)
+            for name, text in GAUGES.items()
+        }
+        self._counters = {
+            name: self._family(name, text, kinds.COUNTER).Metric(labels=labels)
+            for name, text in COUNTERS.items()
+        }
+        self._histograms = {
+            name: self._family(name, text, kinds.HISTOGRAM).Metric(labels=labels, buckets=buckets)
+            for name, (text, buckets) in HISTOGRAMS.items()
+        }
+        requests = self._family("requests_total", "Requests by how they ended.", kinds.COUNTER)
+        self._outcomes = {
+            name: requests.Metric(labels=labels | {"outcome": name}) for name in OUTCOMES
+        }
+
+    def report(self) -> None:
+        stats = self._stats
+        for name, gauge in self._gauges.items():
+            if self._change(name, getattr(stats, name)):
+                gauge.set(self._reported[name])
+        for name, counter in self._counters.items():
+            if change := self._change(name, getattr(stats, name)):
+                counter.increment(change)
+        for name, counter in self._outcomes.items():
+            if change := self._change(name, stats.outcomes[name]):
+                counter.increment(change)
+        for _ in range(len(stats.observations)):
+            name, value = stats.observations.popleft()
+            self._histograms[name].observe(value)
+
+    def close(self) -> None:
+        # Triton wants each metric deleted before its family.
+        for held in (
+            self._gauges,
+            self._counters,
+            self._histograms,
+            self._outcomes,
+            self._families,
+        ):
+            held.clear()
+
+    def _family(self, name: str, description: str, kind: Any) -> Any:
+        family = pb_utils.MetricFamily(name=f"dllm_{name}", description=description, kind=kind)
+        self._families.append(family)
+        return family
+
+    def _change(self, name: str, value: int) -> int:
+        change = value - self._reported.get(name, 0)
+        self._reported[name] = value
+        return change

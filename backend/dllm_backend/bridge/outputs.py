@@ -1,0 +1,62 @@
+"""The scheduler's outputs as Triton tensors."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from dllm_backend.bridge.inputs import Wishes
+from dllm_backend.request import Output, SampleOutput, TokenLogprob
+
+Decode = Callable[[Sequence[int]], str]
+
+
+class Renderer:
+    """Renders the responses of one request."""
+
+    def __init__(self, wishes: Wishes, decode: Decode) -> None:
+        self._wanted = wishes.outputs
+        self._echo = wishes.echo
+        self._decode = decode
+
+    def __call__(self, output: Output) -> list[Any]:
+        samples, wanted = output.samples, self._wanted
+        arrays = {"text_output": _strings(self._echo + _text(sample) for sample in samples)}
+        self._echo = ""
+        if "token_ids" in wanted:
+            arrays["token_ids"] = np.array([t for s in samples for t in s.token_ids], np.int32)
+        if "finish_reason" in wanted:
+            arrays["finish_reason"] = _strings(str(sample.finish_reason) for sample in samples)
+        if "num_input_tokens" in wanted:
+            arrays["num_input_tokens"] = np.array([output.num_input_tokens], np.uint32)
+        if "num_output_tokens" in wanted:
+            arrays["num_output_tokens"] = np.array([len(s.token_ids) for s in samples], np.uint32)
+        if "logprobs" in wanted:
+            entries = ([self._entry(entry) for entry in sample.logprobs] for sample in samples)
+            arrays["logprobs"] = _strings(map(json.dumps, entries))
+        if "cumulative_logprob" in wanted:
+            totals = [sample.cumulative_logprob for sample in samples]
+            arrays["cumulative_logprob"] = np.array(totals, np.float32)
+        if "stats" in wanted and output.stats:
+            arrays["stats"] = _strings([json.dumps(asdict(output.stats))])
+        return [pb_utils.Tensor(name, array) for name, array in arrays.items()]
+
+    def _entry(self, entry: TokenLogprob) -> dict[str, Any]:
+        return self._token(entry.token_id, entry.logprob) | {
+            "step": entry.step,
+            "alternatives": [self._token(*pair) for pair in entry.alternatives],
+        }
+
+    def _token(self, token_id: int, logprob: float) -> dict[str, Any]:
+        return {"token_id": token_id, "token": self._decode([token_id]), "logprob": logprob}
+
+
+def _text(sample: SampleOutput) -> str:
+    return sample.text if sample.embedding is None else json.dumps(sample.embedding)
+
+
+def _strings(texts: Iterable[str]) -> Any:
+    return np.array([text.encode() for text in texts], object)

@@ -1,0 +1,37 @@
+"""The errors that reach users: one for starting up, and one for each way a request can fail."""
+
+
+class StartupError(Exception):
+    """The server can't start. The message is the whole explanation."""
+
+
+class RequestError(Exception):
+    """Ends one request. The message is safe to show to its sender."""
+
+    code = "INTERNAL"
+    outcome = "error"
+
+
+class InvalidRequest(RequestError):
+    code = "INVALID_ARG"
+    outcome = "invalid"
+
+
+class Cancelled(RequestError):
+    code = "CANCELLED"
+    outcome = "cancelled"
+
+    def __init__(self) -> None:
+        super().__init__("cancelled: the client left or cancelled the request")
+
+
+class Unavailable(RequestError):
+    code = "UNAVAILABLE"
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(f"{reason}: {detail}")
+        self.outcome = reason
+
+
+def internal_error(action: str) -> RequestError:
+    return RequestError(f"internal error while {action}; the server's log has the details")

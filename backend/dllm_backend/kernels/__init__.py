@@ -1,0 +1,1 @@
+"""The tensor operations that decide speed, each behind one small interface."""

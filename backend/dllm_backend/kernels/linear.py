@@ -1,0 +1,54 @@
+"""Matrix products. On a CPU, weights are packed once for the fastest exact kernel it has."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Linear = Callable[[Tensor], Tensor]  # [rows, in] -> [rows, out]
+
+
+def make_linear(
+    weight: Tensor, bias: Tensor | None, device: torch.device, dtype: torch.dtype
+) -> Linear:
+    """`weight` is [out, in], in the checkpoint's own type."""
+    bias = None if bias is None else bias.to(device, dtype)
+    if device.type == "cpu" and dtype == torch.float32:
+        if _has_half_kernel() and _fits_half(weight):
+            return half_weight_linear(weight, bias)
+        if torch.backends.mkldnn.is_available():
+            return onednn_linear(weight, bias)
+    return plain_linear(weight.to(device, dtype), bias)
+
+
+def plain_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    return lambda x: F.linear(x, weight, bias)
+
+
+def onednn_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.float(), 32)
+    product = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: product(x, packed, bias, "none", [], "")
+
+
+def half_weight_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    """FBGEMM reads float16 weights and sums in float32: half the bytes of a memory-bound pass."""
+    packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), bias)
+    product = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda x: product(x, packed)
+
+
+def _has_half_kernel() -> bool:
+    # torch is retiring its quantized operators.
+    return torch.backends.quantized.engine in ("x86", "fbgemm") and hasattr(
+        torch.ops.quantized, "linear_dynamic_fp16"
+    )
+
+
+def _fits_half(weight: Tensor) -> bool:
+    """float16 holds a bfloat16 value exactly from 2^-17 up, and smaller ones to within 2^-25."""
+    if weight.element_size() != 2:
+        return False
+    least, most = weight.aminmax()
+    return max(-float(least), float(most)) <= torch.finfo(torch.float16).max

@@ -1,0 +1,80 @@
+"""A running tritonserver, and the duty to leave nothing of it behind."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from dllm_backend.launch.tritonserver import Tritonserver
+from dllm_backend.settings import VARIABLE_PREFIX
+
+PR_SET_PDEATHSIG = 1
+# The wheel's server copies an HTTP body onto its stack, and crashes if it does not fit.
+WHEEL_STACK_BYTES = 1 << 30
+
+
+class TritonProcess:
+    def __init__(self, server: Tritonserver, arguments: list[str], scratch: Path) -> None:
+        self._shm_prefix = f"{scratch.name}_"
+        log = scratch / "tritonserver.log"
+        log.touch()
+        self._log = log.open(encoding="utf-8", errors="replace")
+        libc = ctypes.CDLL(None)
+
+        def prepare_child() -> None:
+            libc.prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+            if server.from_wheel:
+                _, most = resource.getrlimit(resource.RLIMIT_STACK)
+                size = WHEEL_STACK_BYTES if most < 0 else min(most, WHEEL_STACK_BYTES)
+                resource.setrlimit(resource.RLIMIT_STACK, (size, most))
+
+        self._process = subprocess.Popen(
+            [
+                *server.command,
+                f"--backend-config=python,shm-region-prefix-name={self._shm_prefix}",
+                f"--log-file={log}",
+                *arguments,
+            ],
+            # The variables are in model.json by now, where flags have overruled them.
+            env={k: v for k, v in server.environment.items() if not k.startswith(VARIABLE_PREFIX)},
+            stdin=subprocess.DEVNULL,
+            stdout=sys.stderr,
+            start_new_session=True,  # Ctrl-C reaches us alone, and the stubs share one group
+            preexec_fn=prepare_child,
+        )
+        self._stubs: list[psutil.Process] = []
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.poll()
+
+    def remember_stubs(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            self._stubs = psutil.Process(self._process.pid).children()
+
+    def has_lost_a_stub(self) -> bool:
+        try:
+            return any(stub.status() == psutil.STATUS_ZOMBIE for stub in self._stubs)
+        except psutil.NoSuchProcess:
+            return True
+
+    def read_log(self) -> str:
+        """What is new since the last call."""
+        return self._log.read()
+
+    def terminate(self) -> None:
+        self._process.terminate()
+
+    def close(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._log.close()
+        for region in Path("/dev/shm").glob(f"{self._shm_prefix}*"):
+            region.unlink(missing_ok=True)

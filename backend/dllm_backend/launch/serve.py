@@ -1,0 +1,161 @@
+"""`dllm-triton serve`: start tritonserver, say when it is ready, watch it, and drain it."""
+
+import contextlib
+import json
+import shlex
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from dllm_backend.control import Control
+from dllm_backend.errors import StartupError
+from dllm_backend.launch.process import TritonProcess
+from dllm_backend.launch.repository import write_repository
+from dllm_backend.launch.tritonserver import find_tritonserver
+from dllm_backend.settings import Settings
+
+# After the last response, Triton waits for idle connections, which clients may keep for ever.
+EXIT_PATIENCE_S = 4.0
+WITHOUT_GPU = ["--allow-gpu-metrics=false", "--pinned-memory-pool-byte-size=0"]
+REAL_MODEL = "JetLM/SDAR-1.7B-Chat"
+
+
+@dataclass(frozen=True)
+class Addresses:
+    host: str
+    ports: dict[str, int]  # by Triton's name for the endpoint: http, grpc, metrics
+
+    def local(self, endpoint: str) -> str:
+        """host:port, for a client on this machine."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"{f'[{host}]' if ':' in host else host}:{self.ports[endpoint]}"
+
+    def check_free(self) -> None:
+        with contextlib.ExitStack() as held:
+            for endpoint, port in self.ports.items():
+                family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+                try:
+                    held.enter_context(socket.create_server((self.host, port), family=family))
+                except OSError as error:
+                    reason = str(error.strerror).partition(" (")[0]
+                    raise StartupError(
+                        f"can't listen on {self.host} port {port} (--{endpoint}-port): {reason}"
+                    ) from None
+
+
+def serve(settings: Settings, addresses: Addresses, triton_arguments: list[str]) -> None:
+    addresses.check_free()
+    with tempfile.TemporaryDirectory(prefix="dllm_triton_") as folder:
+        scratch = Path(folder)
+        write_repository(scratch / "models", settings, control_folder=scratch)
+        server = find_tritonserver(scratch)
+        if server.from_wheel and not _is_loopback(addresses.host):
+            _say(
+                f"warning: this tritonserver is an old build, unfit to listen on {addresses.host}. "
+                "Use a current tritonserver image, or a proxy in front that caps request bodies."
+            )
+        arguments = [
+            f"--model-repository={scratch / 'models'}",
+            "--disable-auto-complete-config",
+            "--log-info=false",
+            f"--exit-timeout-secs={int(settings.shutdown_grace + EXIT_PATIENCE_S) + 1}",
+            *(f"--{endpoint}-address={addresses.host}" for endpoint in addresses.ports),
+            *(f"--{endpoint}-port={port}" for endpoint, port in addresses.ports.items()),
+            *([] if Path("/dev/nvidiactl").exists() else WITHOUT_GPU),
+            *triton_arguments,
+        ]
+        signals: list[int] = []
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda number, _: signals.append(number))
+        with contextlib.closing(TritonProcess(server, arguments, scratch)) as triton:
+            supervisor = Supervisor(triton, Control(scratch), signals)
+            if supervisor.wait_until_ready(addresses):
+                if not triton_arguments:
+                    triton.read_log()  # after a good start, only complaints about a missing GPU
+                print(_ready_message(settings, addresses), flush=True)
+                supervisor.watch(settings.shutdown_grace)
+
+
+class Supervisor:
+    def __init__(self, triton: TritonProcess, control: Control, signals: list[int]) -> None:
+        self._triton = triton
+        self._control = control
+        self._signals = signals
+
+    def wait_until_ready(self, addresses: Addresses) -> bool:
+        """False if a signal came first."""
+        with httpx.Client(trust_env=False, timeout=1) as http:
+            while not self._signals:
+                exit_code = self._triton.exit_code
+                if cause := self._control.failed.text():
+                    raise StartupError(cause)
+                if exit_code is not None:
+                    sys.stderr.write(self._triton.read_log())
+                    raise StartupError(f"tritonserver exited with status {exit_code}; see above")
+                with contextlib.suppress(httpx.HTTPError):
+                    if http.get(f"http://{addresses.local('http')}/v2/health/ready").is_success:
+                        self._triton.remember_stubs()
+                        return True
+                time.sleep(0.05)
+        return False
+
+    def watch(self, grace_s: float) -> None:
+        self._wait(lambda: bool(self._signals or self._fault()), float("inf"), poll_s=0.25)
+        fault = self._fault()
+        _say(f"stopping; open requests have {grace_s:g} s to finish" if not fault else "stopping")
+        self._control.drain.send()
+        self._triton.terminate()
+        if not fault:
+            self._wait(self._control.drained.is_sent, grace_s + 1)
+        self._wait(lambda: False, EXIT_PATIENCE_S)
+        if fault:
+            raise StartupError(fault)
+
+    def _fault(self) -> str | None:
+        if (exit_code := self._triton.exit_code) is not None:
+            return f"tritonserver exited with status {exit_code}"
+        if self._triton.has_lost_a_stub():
+            return "the model's process has died"
+        return self._control.failed.text()
+
+    def _wait(self, until: Callable[[], bool], seconds: float, poll_s: float = 0.05) -> None:
+        """Relays Triton's log meanwhile. Its exit, or a second signal, ends any wait."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and len(self._signals) < 2:
+            over = self._triton.exit_code is not None or until()
+            sys.stderr.write(self._triton.read_log())
+            if over:
+                return
+            time.sleep(poll_s)
+
+
+def _ready_message(settings: Settings, addresses: Addresses) -> str:
+    bundled = settings.model is None
+    messages = [{"role": "user", "content": "spell 1207" if bundled else "Hello!"}]
+    body = shlex.quote(json.dumps({"messages": json.dumps(messages)}))
+    lines = [
+        f"dllm-triton ready: {settings.model or 'the bundled model'} on "
+        f"http://{addresses.local('http')} and grpc://{addresses.local('grpc')}",
+        f"  curl -s {addresses.local('http')}/v2/models/dllm/generate -d {body}",
+    ]
+    if bundled:
+        lines += [
+            'The bundled model is a toy. It knows "spell 1207", "sort d a c" and "parity 12 7".',
+            f"For a real one: dllm-triton serve --model {REAL_MODEL}",
+        ]
+    return "\n".join(lines)
+
+
+def _is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")
+
+
+def _say(text: str) -> None:
+    print(f"dllm-triton: {text}", file=sys.stderr, flush=True)

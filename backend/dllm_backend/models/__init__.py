@@ -1,0 +1,1 @@
+"""Reading checkpoints, and the networks that they fill."""

@@ -1,0 +1,60 @@
+"""Rotary position embeddings, half-split, over all or the first part of each head."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dllm_backend.errors import StartupError
+
+# The others change their frequencies with the sequence's length, which no cache can follow.
+SCALED_TYPES = ("linear", "llama3", "yarn")
+
+
+@dataclass(frozen=True, slots=True)
+class Rotation:
+    cos: Tensor  # [rows, 1, rotary_dim]
+    signed_sin: Tensor  # the same, with its first half negated
+
+    def apply_(self, x: Tensor) -> None:
+        """Turns x, [rows, heads, head_dim], in place."""
+        size = self.cos.shape[-1]
+        if size < x.shape[-1]:
+            x = x[..., :size]
+        swapped = x.roll(size // 2, -1)
+        x.mul_(self.cos).addcmul_(swapped, self.signed_sin)
+
+
+class Rotary:
+    def __init__(
+        self, rope: Mapping[str, Any], head_dim: int, max_positions: int, device: torch.device
+    ) -> None:
+        frequencies, self._scale = _frequencies(rope, head_dim, max_positions)
+        self._signed_frequencies = torch.cat([-frequencies, frequencies]).to(device)
+
+    def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
+        angles = positions[:, None, None] * self._signed_frequencies
+        return Rotation(
+            (angles.cos() * self._scale).to(dtype), (angles.sin() * self._scale).to(dtype)
+        )
+
+
+def _frequencies(
+    rope: Mapping[str, Any], head_dim: int, max_positions: int
+) -> tuple[Tensor, float]:
+    kind = rope["rope_type"]
+    if kind == "default":
+        size = int(head_dim * rope.get("partial_rotary_factor", 1.0))
+        return 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
+    if kind not in SCALED_TYPES:
+        raise StartupError(f"config.json sets the RoPE type {kind!r}, which is not supported")
+    from transformers import LlamaConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    carrier = LlamaConfig.from_dict(
+        {"head_dim": head_dim, "max_position_embeddings": max_positions, "rope_scaling": dict(rope)}
+    )
+    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](carrier)
+    return frequencies, scale

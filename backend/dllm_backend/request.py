@@ -1,0 +1,115 @@
+"""A request as the scheduler sees it, already validated and tokenized, and what it gives back."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from dllm_backend.layout import Frame
+
+FinishReason = Literal["stop", "length"]
+
+
+class Rule(Protocol):
+    """The part of a decoding algorithm that the scheduler uses."""
+
+    @property
+    def needs_host(self) -> bool:
+        """True if a pass can't be launched before the result of the last one is read."""
+
+    def max_steps(self, open_slots: int) -> int:
+        """The most passes that a canvas can take."""
+
+    def guess(self, tokens: Sequence[int], leftover: Sequence[int], count: int) -> list[int] | None:
+        """Opening tokens for the `count` slots after `tokens`, or None for masks."""
+
+
+class TextReader(Protocol):
+    """Turns one sample's tokens into text, and watches for stop strings."""
+
+    def feed(self, tokens: Sequence[int]) -> int | None:
+        """Returns how many of the tokens it took to complete a stop string, if they did."""
+
+    def take(self, *, final: bool) -> str:
+        """The text since the last call, less any that later tokens could still change."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    """How to decode. The samples of a request share it."""
+
+    rule: Rule
+    max_tokens: int
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    sampling: Sampling = Sampling()
+    max_steps: int | None = None
+    read_only: bool = False  # one canvas, as wide as the blocks that the seed touches
+    seed_canvas: tuple[int | None, ...] = ()  # from the prompt's end; None is an open slot
+    pinned: frozenset[int] = frozenset()  # indices into seed_canvas
+    allowed_token_ids: tuple[int, ...] = ()  # empty allows all
+    logprobs: int | None = None  # how many alternatives to report; None for no report
+    logprob_token_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """One of a request's `n` answers, or one input of an embedding request."""
+
+    prompt: list[int]
+    frame: Frame
+    noise_key: int = 0
+    reader: TextReader | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    samples: list[Sample]
+    generation: Generation | None  # None asks for embeddings
+    stream: bool = False
+    priority: int = 0
+    timeout_s: float | None = None
+    arrival: float = field(default_factory=time.monotonic)
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    token_id: int
+    logprob: float
+    step: int  # the pass over its canvas that settled it; 0 if the request gave it
+    alternatives: list[tuple[int, float]]
+
+
+@dataclass(slots=True)
+class SampleOutput:
+    """What is new for one sample since the request's last message."""
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    cumulative_logprob: float = 0.0
+    finish_reason: FinishReason | None = None
+    embedding: list[float] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RequestStats:
+    passes: int
+    cached_tokens: int
+    queue_s: float
+    total_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    samples: list[SampleOutput]
+    num_input_tokens: int
+    stats: RequestStats | None = None  # on the last message only

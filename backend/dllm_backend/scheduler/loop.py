@@ -1,0 +1,277 @@
+"""The scheduler's loop: messages in, steps through the worker, messages out."""
+
+import logging
+import math
+import queue
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from dllm_backend.batch import Outcome, Worker
+from dllm_backend.errors import (
+    Cancelled,
+    InvalidRequest,
+    RequestError,
+    Unavailable,
+    internal_error,
+)
+from dllm_backend.messages import IncomingMessage, OutgoingMessage
+from dllm_backend.request import Output, Request, RequestStats
+from dllm_backend.scheduler.admission import Admission
+from dllm_backend.scheduler.sequence import Job, Sequence
+from dllm_backend.scheduler.stats import Stats
+from dllm_backend.scheduler.stepper import Step, Stepper
+from dllm_backend.settings import Settings
+from dllm_backend.validation import brief
+
+logger = logging.getLogger(__name__)
+
+DEADLINE_CHECK_S = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    """Work for the scheduler's thread. It goes through the inbox, in order with requests."""
+
+    run: Callable[[], object]
+
+
+class DllmScheduler:
+    """One thread, the caller of `start`, owns all state. The other methods are safe anywhere.
+
+    `request_builder` turns the data of a `new_request` message into a Request, and
+    `result_adapter` turns each Output into the data of a `stream` or `result` message.
+    """
+
+    def __init__(
+        self,
+        worker: Worker,
+        *,
+        request_builder: Callable[[Any], Request],
+        result_adapter: Callable[[Output], Any],
+        settings: Settings | None = None,
+    ) -> None:
+        self.inbox: queue.Queue[Any] = queue.Queue()
+        self.outbox: queue.Queue[OutgoingMessage] = queue.Queue()
+        self.stats = Stats(kv_tokens_total=worker.capacity.total_tokens)
+        self._worker = worker
+        self._build_request = request_builder
+        self._adapt_result = result_adapter
+        self._settings = settings or Settings()
+        self._admission = Admission(worker.capacity, self._settings, self.stats)
+        self._stepper = Stepper(self._admission, worker.capacity, self._settings)
+        self._jobs: dict[str, Job] = {}
+        self._in_flight: deque[tuple[Step, Future[list[Outcome]]]] = deque()
+        self._suspects: list[list[Sequence]] = []  # parts of a failed batch, to run one by one
+        self._next_deadline_check = 0.0
+        self._closes_at = math.inf
+        self._stopped = False
+
+    def start(self) -> None:
+        """Serves until `stop`. However it ends, every open request is answered first."""
+        farewell = Unavailable("engine_down", "the scheduler has failed; see the server's log")
+        try:
+            progressed = False
+            while not self._stopped:
+                self._receive(wait=not progressed)
+                progressed = not self._stopped and self._turn()
+            farewell = Unavailable("shutting_down", "the server is stopping")
+        finally:
+            self._close(farewell)
+
+    def stop(self) -> None:
+        """Makes `start` return. Open requests end with an error."""
+        self.inbox.put(_Call(lambda: setattr(self, "_stopped", True)))
+
+    def drain(self, grace_s: float) -> None:
+        """Refuses new requests, and gives the open ones this long to finish."""
+        closes_at = time.monotonic() + grace_s
+        self.inbox.put(_Call(lambda: setattr(self, "_closes_at", closes_at)))
+
+    def abort(self, request_id: str) -> None:
+        def cancel() -> None:
+            if job := self._jobs.get(request_id):
+                self._fail(job, Cancelled())
+
+        self.inbox.put(_Call(cancel))
+
+    def _receive(self, *, wait: bool) -> None:
+        messages = []
+        try:
+            messages.append(self.inbox.get(wait, DEADLINE_CHECK_S if self._jobs else None))
+            # Only those that are here now, or a flood could hold up the running requests.
+            messages += [self.inbox.get_nowait() for _ in range(self.inbox.qsize())]
+        except queue.Empty:
+            pass
+        for message in messages:
+            if isinstance(message, _Call):
+                message.run()
+            elif getattr(message, "type", None) == "new_request":
+                self._accept(message)
+            else:
+                logger.warning(
+                    "skipped a message of type %s", brief(getattr(message, "type", None))
+                )
+
+    def _turn(self) -> bool:
+        """Schedules and runs a step if there is room for one, then applies one that has landed."""
+        now = time.monotonic()
+        self._expire(now)
+        launched = self._launch(now)
+        landed = bool(self._in_flight) and self._in_flight[0][1].done()
+        if landed:
+            self._land(*self._in_flight.popleft())
+        handed_over = self._hand_over()
+        self._update_gauges()
+        return launched or landed or handed_over
+
+    def _accept(self, message: IncomingMessage) -> None:
+        try:
+            self._check_room(message.request_id)
+            request = self._build_request(message.data)
+            timeout = min(request.timeout_s or math.inf, self._settings.request_timeout)
+            job = Job(message.request_id, request, deadline=request.arrival + timeout)
+            job.sequences = [Sequence(job, s, self._worker.capacity) for s in request.samples]
+        except RequestError as error:
+            self._send_error(message.request_id, error)
+        except ValueError as error:
+            self._send_error(message.request_id, InvalidRequest(str(error)))
+        except Exception:
+            logger.exception("could not build a request")
+            self._send_error(message.request_id, internal_error("building the request"))
+        else:
+            self._jobs[job.request_id] = job
+            self._admission.waiting.update(dict.fromkeys(job.sequences))
+
+    def _check_room(self, request_id: str) -> None:
+        most = self._settings.max_running_requests + self._settings.max_waiting_requests
+        if request_id in self._jobs:
+            raise InvalidRequest(f"request id {brief(request_id)} belongs to an open request")
+        if self._closes_at < math.inf:
+            raise Unavailable("shutting_down", "the server takes no new requests")
+        if len(self._jobs) >= most:
+            raise Unavailable("queue_full", f"the server holds its limit of {most} requests")
+
+    def _expire(self, now: float) -> None:
+        if now < self._next_deadline_check:
+            return
+        self._next_deadline_check = now + DEADLINE_CHECK_S / 2
+        for job in [j for j in self._jobs.values() if now >= min(j.deadline, self._closes_at)]:
+            if now >= job.deadline:
+                allowed = job.deadline - job.request.arrival
+                self._fail(job, Unavailable("deadline", f"not finished within {allowed:.4g} s"))
+            else:
+                self._fail(job, Unavailable("shutting_down", "not finished within shutdown_grace"))
+
+    def _launch(self, now: float) -> bool:
+        overlap = self._worker.capacity.overlap and not self._suspects
+        if len(self._in_flight) > overlap:
+            return False
+        step = Step([], [], [])
+        while self._suspects and not step.batch:
+            step = self._stepper.schedule(only=self._suspects.pop())
+        if not step.batch:
+            self._admission.update(now)
+            step = self._stepper.schedule()
+        if not step.batch:
+            return False
+        future = self._worker.submit(step.batch)
+        future.add_done_callback(lambda _: self.inbox.put(_Call(lambda: None)))  # wakes the loop
+        self._in_flight.append((step, future))
+        self.stats.forward_passes_total += 1
+        for job in {sequence.job for sequence in step.sequences}:
+            job.passes += 1
+        return True
+
+    def _land(self, step: Step, future: Future[list[Outcome]]) -> None:
+        if error := future.exception():
+            logger.error("a pass over %d sequences failed", len(step.batch), exc_info=error)
+            self._recover(step)
+            return
+        for sequence in self._stepper.apply(step, future.result()):
+            self._fail(sequence.job, RequestError("the model gave NaN or infinite values"))
+
+    def _recover(self, failed: Step) -> None:
+        """Retries a failed batch in halves, until the sequences at fault fail alone."""
+        self._stepper.undo(failed)
+        while self._in_flight:
+            later, future = self._in_flight.popleft()
+            future.exception()  # it may rest on the failed pass, so wait for it and drop it
+            self._stepper.undo(later)
+        sequences, half = failed.sequences, len(failed.sequences) // 2
+        if half:
+            self._suspects += [sequences[half:], sequences[:half]]
+        else:
+            self._fail(sequences[0].job, internal_error("running the model"))
+
+    def _hand_over(self) -> bool:
+        """Sends finished blocks on their way, one message a request."""
+        finished: dict[Job, list[Sequence]] = {}
+        for sequence in self._stepper.finished():
+            finished.setdefault(sequence.job, []).append(sequence)
+        for job, sequences in finished.items():
+            try:
+                self._emit(job, sequences)
+            except Exception:
+                logger.exception("could not make a request's output")
+                self._fail(job, internal_error("making the output"))
+        return bool(finished)
+
+    def _emit(self, job: Job, sequences: list[Sequence]) -> None:
+        stats, age = self.stats, time.monotonic() - job.request.arrival
+        for sequence in sequences:
+            if sequence.canvas:
+                stats.observations.append(("steps_per_block", sequence.canvas.step))
+                stats.generation_tokens_total += sequence.advance()
+            if sequence.finish_reason:
+                self._admission.remove(sequence)
+        if job.request.generation and not job.has_output:
+            job.has_output = True
+            stats.observations.append(("time_to_first_token_seconds", age))
+
+        if all(sequence.finish_reason for sequence in job.sequences):
+            assert job.admitted_at is not None
+            queue_s = job.admitted_at - job.request.arrival
+            data = self._output(job, RequestStats(job.passes, job.cached_tokens, queue_s, age))
+            del self._jobs[job.request_id]
+            stats.outcomes["ok"] += 1
+            stats.observations.append(("e2e_request_latency_seconds", age))
+            self.outbox.put(OutgoingMessage(job.request_id, "result", data))
+        elif job.request.stream:
+            self.outbox.put(OutgoingMessage(job.request_id, "stream", self._output(job, None)))
+
+    def _output(self, job: Job, stats: RequestStats | None) -> Any:
+        samples = [sequence.take_output() for sequence in job.sequences]
+        return self._adapt_result(Output(samples, job.num_input_tokens, stats))
+
+    def _fail(self, job: Job, error: RequestError) -> None:
+        if self._jobs.get(job.request_id) is job:
+            del self._jobs[job.request_id]
+            for sequence in job.sequences:
+                self._admission.remove(sequence)
+            self._send_error(job.request_id, error)
+
+    def _send_error(self, request_id: str, error: RequestError) -> None:
+        self.stats.outcomes[error.outcome] += 1
+        self.outbox.put(OutgoingMessage(request_id, "error", error))
+
+    def _update_gauges(self) -> None:
+        stats, pool = self.stats, self._admission.pool
+        stats.requests_running = len({sequence.job for sequence in self._admission.running})
+        stats.requests_waiting = len(self._jobs) - stats.requests_running
+        stats.kv_tokens_in_use = (pool.num_pages - pool.available_pages) * pool.page_size
+        stats.kv_tokens_cached = pool.cache.evictable_pages * pool.page_size
+
+    def _close(self, error: RequestError) -> None:
+        # Answers only: after a failure, the books on pages can't be trusted.
+        for request_id in self._jobs:
+            self._send_error(request_id, error)
+        self._jobs.clear()
+        while not self.inbox.empty():
+            message = self.inbox.get_nowait()
+            if getattr(message, "type", None) == "new_request":
+                self._send_error(message.request_id, error)
+        self.stats.requests_running = self.stats.requests_waiting = 0

@@ -1,0 +1,66 @@
+"""A radix tree over pages: each node is one page, and its path spells the tokens before it."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    page: int
+    key: bytes
+    siblings: dict[bytes, "Node"]  # the parent's children, among which this node stands
+    children: dict[bytes, "Node"] = field(default_factory=dict)
+    locks: int = 0
+    evicted: bool = False
+
+
+class PrefixCache:
+    """Paths are locked whole and unlocked from their deep end. So a node is never idle for
+    longer than its children, and the least recently used one is always a leaf.
+    """
+
+    def __init__(self) -> None:
+        self._roots: dict[bytes, Node] = {}
+        self._idle: OrderedDict[Node, None] = OrderedDict()  # least recently used first
+
+    @property
+    def evictable_pages(self) -> int:
+        return len(self._idle)
+
+    def match(self, path: list[Node], keys: Sequence[bytes]) -> None:
+        """Brings `path`, the result of an earlier match, up to date with the tree."""
+        while path and path[-1].evicted:
+            path.pop()
+        while len(path) < len(keys) and (node := self._children(path).get(keys[len(path)])):
+            path.append(node)
+
+    def lock(self, path: Sequence[Node]) -> None:
+        for node in path:
+            node.locks += 1
+            self._idle.pop(node, None)
+
+    def unlock(self, path: Sequence[Node]) -> None:
+        for node in reversed(path):
+            node.locks -= 1
+            if not node.locks:
+                self._idle[node] = None
+
+    def extend(self, path: list[Node], key: bytes, page: int) -> int:
+        """Adds a page to a locked path. Returns the page that the tree holds for this key,
+        which is another one if the key was there already.
+        """
+        siblings = self._children(path)
+        node = siblings.setdefault(key, Node(page, key, siblings))
+        self.lock([node])
+        path.append(node)
+        return node.page
+
+    def evict(self) -> int:
+        node, _ = self._idle.popitem(last=False)
+        del node.siblings[node.key]
+        node.evicted = True
+        return node.page
+
+    def _children(self, path: Sequence[Node]) -> dict[bytes, Node]:
+        return path[-1].children if path else self._roots

@@ -1,0 +1,21 @@
+"""The scheduler's running figures. It writes them, and any thread may read them."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True)
+class Stats:
+    requests_running: int = 0
+    requests_waiting: int = 0
+    kv_tokens_in_use: int = 0
+    kv_tokens_cached: int = 0
+    kv_tokens_total: int = 0
+    prompt_tokens_total: int = 0
+    cached_prompt_tokens_total: int = 0
+    generation_tokens_total: int = 0
+    forward_passes_total: int = 0
+    preemptions_total: int = 0
+    outcomes: Counter[str] = field(default_factory=Counter)
+    # (histogram, value) pairs for a reader to pop; bounded, in case there is none.
+    observations: deque[tuple[str, float]] = field(default_factory=lambda: deque(maxlen=1 << 16))

@@ -1,0 +1,108 @@
+"""The server's settings. Each is a key of model.json, a flag and a DLLM_ variable."""
+
+import difflib
+import json
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from dllm_backend.errors import StartupError
+from dllm_backend.validation import Fields, Integer, Number, parse_fields, parse_json, unknown_name
+
+logger = logging.getLogger(__name__)
+
+VARIABLE_PREFIX = "DLLM_"
+BUNDLED_MODEL = Path(__file__).parent / "bundled"
+
+
+def _from_json(value: object) -> object:
+    return parse_json(value, "it") if isinstance(value, str) else value
+
+
+Count = Annotated[Integer, Field(ge=1)]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_from_json)]
+
+
+class Settings(Fields):
+    model: str | None = Field(None, min_length=1, description="Hub id or folder.")
+    revision: str | None = Field(None, description="Branch, tag or commit of a hub model.")
+    tokenizer: str | None = Field(None, description="Hub id or folder, if not the model's own.")
+    trust_remote_code: bool = Field(False, description="Let the tokenizer run checkpoint code.")
+    worker: Literal["torch"] = Field("torch", description="What runs the model.")
+    device: str = Field(
+        "auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N."
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="The type to compute in."
+    )
+    quantization: Literal["none"] = Field("none", description="Lossy storage of the weights.")
+    tensor_parallel_size: Count = Field(1, le=1, description="Devices to split the model over.")
+    block_size: Count | None = Field(None, le=1024, description="Canvas width, in tokens.")
+    mask_token_id: Integer | None = Field(None, ge=0, description="Marks an open position.")
+    algorithm: str | None = Field(None, description="The default decoding rule.")
+    algorithm_config: JsonObject = Field({}, description="That rule's parameters, as JSON.")
+    batching: Literal["fdfo", "sync"] = Field(
+        "fdfo", description="Whether a finished block leaves at once or waits for its batch."
+    )
+    overlap: bool | None = Field(None, description="Launch a step before reading the last.")
+    schedule_policy: Literal["fcfs", "lpm", "dfs-weight", "lof", "random"] = Field(
+        "fcfs", description="The order in which waiting requests of one priority start."
+    )
+    prefix_cache: bool = Field(True, description="Reuse the keys and values of known prefixes.")
+    max_model_len: Count | None = Field(None, description="The longest prompt plus answer.")
+    max_total_tokens: Count | None = Field(None, description="The KV pool's size, in tokens.")
+    max_batch_tokens: Count | None = Field(None, description="Rows in one pass.")
+    chunked_prefill_size: Count | None = Field(None, description="Prompt rows in one pass.")
+    max_running_requests: Count = Field(128, description="Sequences that run at once.")
+    max_waiting_requests: Integer = Field(1024, ge=0, description="Further requests held.")
+    request_timeout: Number = Field(600, gt=0, description="Seconds from a request's arrival.")
+    shutdown_grace: Number = Field(
+        30, ge=0, le=86400, description="Seconds for open requests to finish after SIGTERM."
+    )
+    pooling: Literal["mean", "last"] = Field("mean", description="How embeddings are pooled.")
+
+
+def load_settings(file: Path, flags: Mapping[str, Any] | None = None) -> Settings:
+    """Flags beat variables, which beat the file."""
+    try:
+        values = _read_file(file) | _read_variables(os.environ) | dict(flags or {})
+        return parse_fields(Settings, values, "setting")
+    except ValueError as error:
+        raise StartupError(str(error)) from None
+
+
+def _read_file(file: Path) -> dict[str, Any]:
+    try:
+        # From bytes, json finds the encoding itself: UTF-8 with or without a mark, or UTF-16.
+        values = json.loads(file.read_bytes())
+    except OSError as error:
+        raise ValueError(f"can't read {file}: {error.strerror}") from None
+    except ValueError as error:
+        raise ValueError(f"{file} is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise ValueError(f"{file} must hold a JSON object")
+    for key in ("model", "tokenizer"):
+        name = values.get(key)
+        if isinstance(name, str) and name and (file.parent / name).is_dir():
+            values[key] = str(file.parent / name)
+    return values
+
+
+def _read_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    keys = {VARIABLE_PREFIX + key.upper(): key for key in Settings.model_fields}
+    values = {}
+    for name, value in environment.items():
+        if name in keys:
+            if value:
+                values[keys[name]] = value
+        elif name.startswith(VARIABLE_PREFIX):
+            message = unknown_name("variable", name, keys)
+            if difflib.get_close_matches(name, keys, cutoff=0.85):
+                raise ValueError(message)
+            # Not a slip of the hand: Kubernetes sets DLLM_PORT for a service named dllm.
+            logger.warning("%s", message)
+    return values

@@ -1,0 +1,1 @@
+"""From what a user sends to a Request, and from tokens back to text."""

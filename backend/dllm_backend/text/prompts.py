@@ -1,0 +1,73 @@
+"""The kinds of prompt, each checked and turned into tokens."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dllm_backend.text.tokenizer import Tokenizer
+from dllm_backend.validation import brief, valid_unicode
+
+MAX_MESSAGES = 4096
+MAX_EMBEDDING_INPUTS = 2048
+
+
+def text_tokens(text: object, tokenizer: Tokenizer, field: str) -> list[int]:
+    if not isinstance(text, str) or not text:
+        raise ValueError(f"{field} is {brief(text)}: it must be a text that is not empty")
+    try:
+        return tokenizer.encode(valid_unicode(text))
+    except ValueError as error:
+        raise ValueError(f"{field}: {error}") from None
+
+
+def chat_tokens(messages: object, options: Mapping[str, Any], tokenizer: Tokenizer) -> list[int]:
+    if not isinstance(messages, list) or not 1 <= len(messages) <= MAX_MESSAGES:
+        raise ValueError(
+            f"messages is {brief(messages)}: it must be a list of 1 to {MAX_MESSAGES} messages"
+        )
+    return tokenizer.encode_chat(
+        [_message(m, f"messages[{i}]") for i, m in enumerate(messages)], options
+    )
+
+
+def checked_ids(ids: object, vocab_size: int, field: str) -> list[int]:
+    if not isinstance(ids, list):
+        raise ValueError(f"{field} is {brief(ids)}: it must be a list of token ids")
+    for token in ids:
+        if type(token) is not int or not 0 <= token < vocab_size:
+            raise ValueError(f"{field} holds {brief(token)}: token ids are 0 to {vocab_size - 1}")
+    return ids
+
+
+def embedding_inputs(request: object) -> list[object]:
+    """Each item is then a text or a list of token ids."""
+    if not isinstance(request, dict) or "input" not in request:
+        raise ValueError(f'embedding_request is {brief(request)}: it must be {{"input": ...}}')
+    for key, value in request.items():
+        # Triton's vLLM backend takes pooling_params, and its clients send them empty.
+        if key != "input" and (key != "pooling_params" or value):
+            raise ValueError(f"embedding_request has the unsupported key {brief(key)}")
+    inputs = request["input"]
+    if not isinstance(inputs, list) or not inputs or isinstance(inputs[0], int):
+        return [inputs]
+    if len(inputs) > MAX_EMBEDDING_INPUTS:
+        raise ValueError(
+            f"embedding_request has {len(inputs)} inputs: at most {MAX_EMBEDDING_INPUTS}"
+        )
+    return inputs
+
+
+def _message(message: object, field: str) -> dict[str, Any]:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise ValueError(f"{field} is {brief(message)}: it must be an object with a role")
+    content = message.get("content")
+    if isinstance(content, list):
+        content = "".join(_text_part(part, field) for part in content)
+    if not isinstance(content, str):
+        raise ValueError(f"{field}.content is {brief(content)}: it must be a text, or text parts")
+    return {**message, "content": content}
+
+
+def _text_part(part: object, field: str) -> str:
+    if isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str):
+        return str(part["text"])
+    raise ValueError(f"{field}.content holds {brief(part)}: only text parts are supported")

@@ -1,0 +1,87 @@
+"""Field types and error wording that settings and requests share."""
+
+import difflib
+import json
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+MAX_JSON_DEPTH = 64
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 80
+
+
+def brief(value: object) -> str:
+    """A user's value as it may stand in a message: quoted, escaped and short."""
+    return _brief.repr(value)
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("input should be a number, not a boolean")
+    return value
+
+
+def valid_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"character {error.start} is a lone surrogate") from None
+    return text
+
+
+Integer = Annotated[int, BeforeValidator(_not_boolean)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+Text = Annotated[str, AfterValidator(valid_unicode)]
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=()
+    )
+
+
+FieldsT = TypeVar("FieldsT", bound=Fields)
+
+
+def unknown_name(kind: str, name: object, valid: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(str(name)[:80], list(valid), n=1, cutoff=0)
+    hint = f"; the nearest valid one is {nearest[0]!r}" if nearest else ""
+    return f"unknown {kind} {brief(name)}{hint}"
+
+
+def parse_fields(model: type[FieldsT], values: Mapping[str, Any], kind: str) -> FieldsT:
+    """Validates `values`, where null means the default. Raises a one-line ValueError."""
+    for name in values:
+        if name not in model.model_fields:
+            raise ValueError(unknown_name(kind, name, model.model_fields))
+    try:
+        return model.model_validate({k: v for k, v in values.items() if v is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        message = first["msg"].removeprefix("Value error, ")
+        message = message[0].lower() + message[1:]
+        if first["loc"]:
+            name = str(first["loc"][0])
+            message = f"{kind} {name} is {brief(values.get(name))}: {message}"
+        raise ValueError(message) from None
+
+
+def parse_json(text: str, name: str) -> Any:
+    too_deep = ValueError(f"{name} is nested more than {MAX_JSON_DEPTH} levels deep")
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ValueError(f"{name} is not valid JSON: {error}") from None
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return value
+        level = [x for item in containers for x in (item.values() if type(item) is dict else item)]
+    raise too_deep

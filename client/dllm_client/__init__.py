@@ -1,0 +1,28 @@
+"""Clients for a dllm-triton server, blocking and asyncio, over gRPC or HTTP."""
+
+from dllm_client._client import AsyncClient, Client
+from dllm_client._errors import (
+    Cancelled,
+    ConnectionFailed,
+    DllmError,
+    InvalidRequest,
+    ServerError,
+    Unavailable,
+)
+from dllm_client._results import Completion, Sample, Stats, TokenChoice, TokenLogprob
+
+__all__ = [
+    "AsyncClient",
+    "Cancelled",
+    "Client",
+    "Completion",
+    "ConnectionFailed",
+    "DllmError",
+    "InvalidRequest",
+    "Sample",
+    "ServerError",
+    "Stats",
+    "TokenChoice",
+    "TokenLogprob",
+    "Unavailable",
+]

@@ -1,0 +1,116 @@
+"""The two clients. Keyword arguments of a call are the server's sampling parameters."""
+
+import json
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from contextlib import aclosing, closing
+from typing import Any, Self
+
+from dllm_client._errors import ConnectionFailed, InvalidRequest
+from dllm_client._grpc import AsyncGrpcTransport, GrpcTransport
+from dllm_client._http import AsyncHttpTransport, HttpTransport
+from dllm_client._results import Completion, join
+from dllm_client._wire import Inputs, Prompt, embedding_inputs, generation_inputs, read_chunk
+
+DEFAULT_URL = "grpc://127.0.0.1:8001"
+CUT_SHORT = "the connection closed before the answer's end"
+
+EmbeddingInput = str | Sequence[int] | Sequence[str | Sequence[int]]
+
+
+class Client:
+    """Blocking, and safe to share between threads."""
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        model: str = "dllm",
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        is_grpc, tls, address = _parse_url(url)
+        transport = GrpcTransport if is_grpc else HttpTransport
+        self._transport = transport(address, model, tls, headers or {})
+
+    def generate(self, prompt: Prompt, /, **parameters: Any) -> Completion:
+        """`prompt` is raw text, a list of chat messages, or a list of token ids."""
+        return join(list(self.stream(prompt, **parameters)))
+
+    def stream(self, prompt: Prompt, /, **parameters: Any) -> Generator[Completion]:
+        """Yields each finished block. Closing or dropping the generator cancels the request."""
+        return self._send(generation_inputs(prompt, parameters))
+
+    def embed(self, inputs: EmbeddingInput, /, **parameters: Any) -> list[list[float]]:
+        """One unit vector for each text or list of token ids."""
+        return _vectors(list(self._send(embedding_inputs(inputs, parameters))))
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _send(self, inputs: Inputs) -> Generator[Completion]:
+        chunk = None
+        with closing(self._transport.send(inputs)) as responses:
+            for outputs in responses:
+                yield (chunk := read_chunk(outputs))
+        if not chunk or not chunk.stats:
+            raise ConnectionFailed(CUT_SHORT)
+
+
+class AsyncClient:
+    """Client's calls for asyncio. Cancelling a task cancels its request."""
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        model: str = "dllm",
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        is_grpc, tls, address = _parse_url(url)
+        transport = AsyncGrpcTransport if is_grpc else AsyncHttpTransport
+        self._transport = transport(address, model, tls, headers or {})
+
+    async def generate(self, prompt: Prompt, /, **parameters: Any) -> Completion:
+        return join([chunk async for chunk in self.stream(prompt, **parameters)])
+
+    def stream(self, prompt: Prompt, /, **parameters: Any) -> AsyncGenerator[Completion]:
+        return self._send(generation_inputs(prompt, parameters))
+
+    async def embed(self, inputs: EmbeddingInput, /, **parameters: Any) -> list[list[float]]:
+        return _vectors([chunk async for chunk in self._send(embedding_inputs(inputs, parameters))])
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _send(self, inputs: Inputs) -> AsyncGenerator[Completion]:
+        chunk = None
+        async with aclosing(self._transport.send(inputs)) as responses:
+            async for outputs in responses:
+                yield (chunk := read_chunk(outputs))
+        if not chunk or not chunk.stats:
+            raise ConnectionFailed(CUT_SHORT)
+
+
+def _parse_url(url: str) -> tuple[bool, bool, str]:
+    """(is gRPC, uses TLS, address). A bare host:port means gRPC."""
+    scheme, _, address = url.rpartition("://")
+    if scheme not in ("", "grpc", "grpcs", "http", "https") or not address:
+        raise InvalidRequest(
+            f"url is {url!r}: it must be grpc://, grpcs://, http:// or https://HOST:PORT"
+        )
+    return not scheme.startswith("http"), scheme.endswith("s"), address.rstrip("/")
+
+
+def _vectors(chunks: list[Completion]) -> list[list[float]]:
+    return [json.loads(sample.text) for sample in join(chunks).samples]

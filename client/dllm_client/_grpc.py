@@ -1,0 +1,125 @@
+"""gRPC, on tritonclient. Each request has its own stream, because a cancel ends a whole stream."""
+
+import queue
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Mapping
+from typing import Any
+
+import grpc
+import numpy as np
+import tritonclient.grpc as triton
+import tritonclient.grpc.aio as async_triton
+from tritonclient.utils import InferenceServerException
+
+from dllm_client._errors import (
+    Cancelled,
+    ConnectionFailed,
+    DllmError,
+    InvalidRequest,
+    ServerError,
+    error_for,
+)
+from dllm_client._wire import Inputs, Outputs
+
+STATUS_CODES = {"triton_grpc_error": "true"}  # without it, an error on a stream is only a text
+ERRORS: dict[str, type[DllmError]] = {
+    "StatusCode.INVALID_ARGUMENT": InvalidRequest,
+    "StatusCode.NOT_FOUND": InvalidRequest,
+    "StatusCode.UNAVAILABLE": ConnectionFailed,
+    "StatusCode.CANCELLED": Cancelled,
+}
+
+
+class GrpcTransport:
+    def __init__(self, address: str, model: str, tls: bool, headers: Mapping[str, str]) -> None:
+        self._address, self._model, self._tls = address, model, tls
+        self._headers = {name.lower(): value for name, value in headers.items()} | STATUS_CODES
+        self._idle: list[Any] = []  # a blocking tritonclient can have one stream at a time
+
+    def send(self, inputs: Inputs) -> Generator[Outputs]:
+        try:
+            client = self._idle.pop()
+        except IndexError:
+            client = triton.InferenceServerClient(self._address, ssl=self._tls)
+        events: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
+        client.start_stream(
+            lambda result, error: events.put((result, error)), headers=self._headers
+        )
+        is_final = False
+        try:
+            client.async_stream_infer(self._model, _tensors(inputs))
+            while not is_final:
+                outputs, is_final = _read(*events.get(), self._address)
+                yield outputs
+        except InferenceServerException as error:  # the stream broke before the request was sent
+            raise _translate(events.get()[1] or error, self._address) from None
+        finally:
+            client.stop_stream(cancel_requests=not is_final)
+            self._idle.append(client)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+
+class AsyncGrpcTransport:
+    def __init__(self, address: str, model: str, tls: bool, headers: Mapping[str, str]) -> None:
+        self._address, self._model, self._tls = address, model, tls
+        self._headers = {name.lower(): value for name, value in headers.items()} | STATUS_CODES
+        self._client: Any = None  # made on first use, inside the caller's event loop
+
+    async def send(self, inputs: Inputs) -> AsyncGenerator[Outputs]:
+        async def one_request() -> AsyncIterator[dict[str, Any]]:
+            yield {"model_name": self._model, "inputs": _tensors(inputs)}
+
+        if self._client is None:
+            self._client = async_triton.InferenceServerClient(self._address, ssl=self._tls)
+        responses = self._client.stream_infer(one_request(), headers=self._headers)
+        try:
+            async for result, error in responses:
+                yield _read(result, error, self._address)[0]
+        except InferenceServerException as error:
+            raise _translate(error, self._address) from None
+        except grpc.RpcError as error:
+            raise _translate(
+                InferenceServerException(error.details(), str(error.code())), self._address
+            ) from None
+        finally:
+            responses.cancel()
+
+    async def close(self) -> None:
+        if self._client is not None:
+            await self._client.close()
+            self._client = None
+
+
+def _tensors(inputs: Inputs) -> list[Any]:
+    tensors = []
+    for name, value in inputs.items():
+        if isinstance(value, str):
+            array, kind = np.array([value.encode()], object), "BYTES"
+        elif isinstance(value, bool):
+            array, kind = np.array([value]), "BOOL"
+        else:
+            array, kind = np.array(value, np.int32), "INT32"
+        tensors.append(triton.InferInput(name, array.shape, kind).set_data_from_numpy(array))
+    return tensors
+
+
+def _read(result: Any, error: Any, address: str) -> tuple[Outputs, bool]:
+    if error:
+        raise _translate(error, address)
+    response = result.get_response()
+    outputs = {}
+    for output in response.outputs:
+        values = result.as_numpy(output.name).tolist()
+        outputs[output.name] = (
+            [v.decode() for v in values] if output.datatype == "BYTES" else values
+        )
+    return outputs, response.parameters["triton_final_response"].bool_param
+
+
+def _translate(error: Any, address: str) -> DllmError:
+    translated = error_for(error.message(), ERRORS.get(error.status(), ServerError))
+    if isinstance(translated, ConnectionFailed):
+        return ConnectionFailed(f"no connection to grpc://{address}: {translated}")
+    return translated

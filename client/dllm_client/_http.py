@@ -1,0 +1,102 @@
+"""HTTP, with server-sent events. tritonclient has no call for Triton's generate endpoints."""
+
+import json
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from dllm_client._errors import (
+    ConnectionFailed,
+    DllmError,
+    InvalidRequest,
+    ServerError,
+    Unavailable,
+    error_for,
+)
+from dllm_client._wire import Inputs, Outputs
+
+
+class HttpTransport:
+    def __init__(self, address: str, model: str, tls: bool, headers: Mapping[str, str]) -> None:
+        self._url = _url(address, model, tls)
+        self._http = httpx.Client(**_options(headers))
+
+    def send(self, inputs: Inputs) -> Generator[Outputs]:
+        with _translated(self._url), self._http.stream("POST", self._url, json=inputs) as response:
+            if not response.is_success:
+                raise _refusal(response.status_code, response.read())
+            events = _Events()
+            for data in response.iter_bytes():
+                yield from events.feed(data)
+
+    def close(self) -> None:
+        self._http.close()
+
+
+class AsyncHttpTransport:
+    def __init__(self, address: str, model: str, tls: bool, headers: Mapping[str, str]) -> None:
+        self._url = _url(address, model, tls)
+        self._http = httpx.AsyncClient(**_options(headers))
+
+    async def send(self, inputs: Inputs) -> AsyncGenerator[Outputs]:
+        with _translated(self._url):
+            async with self._http.stream("POST", self._url, json=inputs) as response:
+                if not response.is_success:
+                    raise _refusal(response.status_code, await response.aread())
+                events = _Events()
+                async for data in response.aiter_bytes():
+                    for outputs in events.feed(data):
+                        yield outputs
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+
+class _Events:
+    """Splits bytes, not text: httpx also ends a line at U+2028, which a model may write."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    def feed(self, data: bytes) -> Iterator[Outputs]:
+        *lines, self._rest = (self._rest + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                event = json.loads(line.removeprefix(b"data:"))
+                if "error" in event:
+                    raise error_for(event["error"], ServerError)
+                # Triton writes a tensor of one element as a scalar.
+                yield {name: v if isinstance(v, list) else [v] for name, v in event.items()}
+
+
+def _url(address: str, model: str, tls: bool) -> str:
+    return f"{'https' if tls else 'http'}://{address}/v2/models/{quote(model)}/generate_stream"
+
+
+def _options(headers: Mapping[str, str]) -> dict[str, Any]:
+    return {
+        "headers": dict(headers),
+        "timeout": httpx.Timeout(None, connect=10),  # the server's deadline bounds the rest
+        "limits": httpx.Limits(max_connections=None),
+    }
+
+
+@contextmanager
+def _translated(url: str) -> Iterator[None]:
+    try:
+        yield
+    except httpx.HTTPError as error:
+        raise ConnectionFailed(f"no connection to {url}: {error}") from None
+
+
+def _refusal(status: int, body: bytes) -> DllmError:
+    try:
+        message = str(json.loads(body.removeprefix(b"data:"))["error"])
+    except (ValueError, KeyError, TypeError):
+        message = f"HTTP {status}: {body[:200]!r}"
+    if status in (429, 502, 503, 504):
+        return error_for(message, Unavailable)
+    return error_for(message, InvalidRequest if 400 <= status < 500 else ServerError)

@@ -1,0 +1,72 @@
+"""Typed results. A stream's chunks have the type of a whole answer, and add up to one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class TokenChoice:
+    token_id: int
+    token: str
+    logprob: float
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob(TokenChoice):
+    step: int
+    alternatives: list[TokenChoice]
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    text: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length"] | None
+    logprobs: list[TokenLogprob]
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    passes: int
+    cached_tokens: int
+    queue_s: float
+    total_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """The properties are those of the first sample, which is the only one unless `n` is set."""
+
+    samples: list[Sample]
+    num_input_tokens: int
+    stats: Stats | None  # None in every chunk but the last
+
+    @property
+    def text(self) -> str:
+        return self.samples[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.samples[0].token_ids
+
+    @property
+    def finish_reason(self) -> Literal["stop", "length"] | None:
+        return self.samples[0].finish_reason
+
+    @property
+    def logprobs(self) -> list[TokenLogprob]:
+        return self.samples[0].logprobs
+
+
+def join(chunks: Sequence[Completion]) -> Completion:
+    samples = [
+        Sample(
+            "".join(part.text for part in parts),
+            [token for part in parts for token in part.token_ids],
+            parts[-1].finish_reason,
+            [entry for part in parts for entry in part.logprobs],
+        )
+        for parts in zip(*(chunk.samples for chunk in chunks), strict=True)
+    ]
+    return Completion(samples, chunks[-1].num_input_tokens, chunks[-1].stats)

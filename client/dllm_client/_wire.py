@@ -1,0 +1,86 @@
+"""The model's tensors as plain values, on the way in and on the way out."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from itertools import islice
+from typing import Any
+
+from dllm_client._errors import InvalidRequest
+from dllm_client._results import Completion, Sample, Stats, TokenChoice, TokenLogprob
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Inputs = dict[str, str | bool | list[int]]
+Outputs = dict[str, list[Any]]
+
+ALWAYS_RETURNED = ("token_ids", "finish_reason", "num_input_tokens", "num_output_tokens", "stats")
+
+
+def generation_inputs(prompt: Prompt, parameters: Mapping[str, Any]) -> Inputs:
+    # Always a stream: over HTTP, the server notices a client that left only when it writes.
+    inputs = _common_inputs(parameters) | _prompt_input(prompt) | {"stream": True}
+    if parameters.get("logprobs") is not None or parameters.get("logprob_token_ids"):
+        inputs["return_logprobs"] = True
+    return inputs
+
+
+def embedding_inputs(items: object, parameters: Mapping[str, Any]) -> Inputs:
+    return _common_inputs(parameters) | {"embedding_request": _to_json({"input": items})}
+
+
+def read_chunk(outputs: Outputs) -> Completion:
+    texts, tokens = outputs["text_output"], iter(outputs.get("token_ids", ()))
+    samples = [
+        Sample(
+            text,
+            list(islice(tokens, count)),
+            None if reason == "None" else reason,
+            [_logprob(entry) for entry in json.loads(logprobs)],
+        )
+        for text, count, reason, logprobs in zip(
+            texts,
+            outputs["num_output_tokens"],
+            outputs["finish_reason"],
+            outputs.get("logprobs") or ["[]"] * len(texts),
+            strict=True,
+        )
+    ]
+    stats = None
+    if outputs.get("stats"):
+        figures = json.loads(outputs["stats"][0])
+        stats = Stats(*(figures[field.name] for field in fields(Stats)))
+    return Completion(samples, outputs["num_input_tokens"][0], stats)
+
+
+def _common_inputs(parameters: Mapping[str, Any]) -> Inputs:
+    switches: Inputs = {f"return_{name}": True for name in ALWAYS_RETURNED}
+    return switches | {"sampling_parameters": _to_json(parameters)}
+
+
+def _prompt_input(prompt: Prompt) -> Inputs:
+    if isinstance(prompt, str):
+        try:
+            prompt.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequest(
+                f"character {error.start} of the prompt is a lone surrogate"
+            ) from None
+        return {"text_input": prompt}
+    items: list[Any] = list(prompt) if isinstance(prompt, Sequence) else []
+    if items and all(isinstance(item, Mapping) for item in items):
+        return {"messages": _to_json([dict(item) for item in items])}
+    if items and all(type(item) is int and 0 <= item < 2**31 for item in items):
+        return {"input_ids": items}
+    raise InvalidRequest("a prompt is a text, a list of chat messages or a list of token ids")
+
+
+def _to_json(value: object) -> str:
+    try:
+        return json.dumps(value)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"the request can't be written as JSON: {error}") from None
+
+
+def _logprob(entry: dict[str, Any]) -> TokenLogprob:
+    others = [TokenChoice(o["token_id"], o["token"], o["logprob"]) for o in entry["alternatives"]]
+    return TokenLogprob(entry["token_id"], entry["token"], entry["logprob"], entry["step"], others)
