@@ -32,6 +32,9 @@ class Settings(Fields):
     revision: str | None = Field(None, description="Branch, tag or commit of a hub model.")
     tokenizer: str | None = Field(None, description="Hub id or folder, if not the model's own.")
     trust_remote_code: bool = Field(False, description="Let the tokenizer run checkpoint code.")
+    served_model_name: str | None = Field(
+        None, min_length=1, description="The name that the OpenAI gateway reports."
+    )
     worker: Literal["torch"] = Field("torch", description="What runs the model.")
     device: str = Field(
         "auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N."

@@ -121,9 +121,7 @@ class DllmScheduler:
         now = time.monotonic()
         self._expire(now)
         launched = self._launch(now)
-        landed = bool(self._in_flight) and self._in_flight[0][1].done()
-        if landed:
-            self._land(*self._in_flight.popleft())
+        landed = self._land()
         handed_over = self._hand_over()
         self._update_gauges()
         return launched or landed or handed_over
@@ -186,21 +184,25 @@ class DllmScheduler:
             job.passes += 1
         return True
 
-    def _land(self, step: Step, future: Future[list[Outcome]]) -> None:
+    def _land(self) -> bool:
+        if not self._in_flight or not self._in_flight[0][1].done():
+            return False
+        step, future = self._in_flight[0]
         if error := future.exception():
+            if not self._in_flight[-1][1].done():
+                return False  # the later pass may rest on this one, so both are dropped together
             logger.error("a pass over %d sequences failed", len(step.batch), exc_info=error)
             self._recover(step)
-            return
-        for sequence in self._stepper.apply(step, future.result()):
-            self._fail(sequence.job, RequestError("the model gave NaN or infinite values"))
+        else:
+            self._in_flight.popleft()
+            for sequence in self._stepper.apply(step, future.result()):
+                self._fail(sequence.job, RequestError("the model gave NaN or infinite values"))
+        return True
 
     def _recover(self, failed: Step) -> None:
         """Retries a failed batch in halves, until the sequences at fault fail alone."""
-        self._stepper.undo(failed)
         while self._in_flight:
-            later, future = self._in_flight.popleft()
-            future.exception()  # it may rest on the failed pass, so wait for it and drop it
-            self._stepper.undo(later)
+            self._stepper.undo(self._in_flight.popleft()[0])
         sequences, half = failed.sequences, len(failed.sequences) // 2
         if half:
             self._suspects += [sequences[half:], sequences[:half]]

@@ -1,0 +1,110 @@
+"""Real servers on loopback, for tests to talk to."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+
+from dllm_backend.launch.tritonserver import find_tritonserver
+
+ROOT = Path(__file__).parents[2]
+COMMAND = Path(sys.executable).with_name("dllm-triton")
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as held:
+        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [s.getsockname()[1] for s in sockets]
+
+
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+def run_cli(*arguments, **options):
+    command = [COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+class Server:
+    """`dllm-triton serve`, or with `repository` a plain tritonserver."""
+
+    def __init__(self, *arguments, repository=None, command=(COMMAND, "serve"), env=None, cwd=None):
+        self.ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
+        self.http = f"http://127.0.0.1:{self.ports['http']}"
+        self.grpc = f"grpc://127.0.0.1:{self.ports['grpc']}"
+        self._scratch = tempfile.TemporaryDirectory()
+        self._log = Path(self._scratch.name, "log")
+        self._web = httpx.Client(timeout=60)
+        environment = dict(os.environ)
+        if repository:
+            triton = find_tritonserver(Path(self._scratch.name))
+            command, environment = triton.command, triton.environment
+            command += [f"--model-repository={repository}"]
+            command += [f"--{endpoint}-address=127.0.0.1" for endpoint in self.ports]
+        ports = [f"--{endpoint}-port={port}" for endpoint, port in self.ports.items()]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, *ports, *map(str, arguments)],
+                stdout=log,
+                stderr=log,
+                env=environment | (env or {}),
+                cwd=cwd,
+            )
+
+    def __enter__(self):
+        try:
+            eventually(lambda: self.process.poll() is not None or self.is_ready(), 180)
+            assert self.process.poll() is None, self.log
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
+    def stop(self):
+        self._web.close()
+        self.process.send_signal(signal.SIGTERM)
+        try:
+            return self.process.wait(60)
+        finally:
+            self.process.kill()
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def is_ready(self):
+        try:
+            return self._web.get(f"{self.http}/v2/health/ready").is_success
+        except httpx.HTTPError:
+            return False
+
+    def post(self, route="generate", model="dllm", **body):
+        return self._web.post(f"{self.http}/v2/models/{model}/{route}", json=body)
+
+    def metrics(self):
+        return self._web.get(f"http://127.0.0.1:{self.ports['metrics']}/metrics").text
+
+    def metric(self, name, label=""):
+        (value,) = re.findall(rf"^dllm_{name}{{.*{label}.*}} (\S+)$", self.metrics(), re.M)
+        return float(value)
+
+    def wait_until_idle(self):
+        gauges = ("requests_running", "requests_waiting", "kv_tokens_in_use")
+        time.sleep(0.3)  # the figures may be a quarter of a second old
+        eventually(lambda: not any(map(self.metric, gauges)))
