@@ -35,6 +35,7 @@ class CanvasSpec:
     seed: list[int]  # the opening tokens
     pinned: list[bool]  # slots that are fed their seed at every step, the prompt's tail included
     max_steps: int
+    suffix: list[int]  # under full attention, the rows after the canvas
 
 
 @dataclass(slots=True)
@@ -51,6 +52,10 @@ class Segment:
     # The index of a segment in the previous batch, whose unread result replaces `canvas`.
     placeholder: int | None = None
     pooled: bool = False
+
+    @property
+    def is_draft(self) -> bool:
+        return self.frame.layout.drafts and self.canvas is not None and self.canvas.step == 0
 
 
 @dataclass(slots=True)
@@ -75,6 +80,8 @@ class Capacity:
     chunked_prefill_size: int
     overlap: bool
     mask_token_id: int | None
+    has_one_width: bool = False
+    embeds: bool = True
 
     @property
     def total_tokens(self) -> int:
@@ -84,6 +91,10 @@ class Capacity:
 class Worker(Protocol):
     @property
     def capacity(self) -> Capacity: ...
+
+    @property
+    def death(self) -> Future[str]:
+        """Gets the cause if the worker fails for good. Its passes may then never end."""
 
     def submit(self, batch: list[Segment]) -> Future[list[Outcome]]:
         """Starts one forward pass. Passes run in the order of submission, two at most unread."""

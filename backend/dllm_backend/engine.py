@@ -2,18 +2,27 @@
 
 import logging
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import torch
+
+from dllm_backend.algorithms.base import Algorithm
 from dllm_backend.algorithms.menu import AlgorithmMenu
 from dllm_backend.batch import Worker
+from dllm_backend.discovery import Catalog
 from dllm_backend.errors import StartupError
 from dllm_backend.messages import IncomingMessage
 from dllm_backend.models.checkpoint import Checkpoint
-from dllm_backend.models.family import describe
+from dllm_backend.models.family import Family, ModelInfo, describe
 from dllm_backend.scheduler.loop import DllmScheduler
 from dllm_backend.settings import BUNDLED_MODEL, Settings
 from dllm_backend.text.builder import RequestBuilder
+from dllm_backend.text.prompts import InputProcessor
 from dllm_backend.text.tokenizer import Tokenizer
-from dllm_backend.workers.torch_worker import TorchWorker
+from dllm_backend.workers.runner import Runner, choose_precision
+from dllm_backend.workers.torch_runner import TorchRunner
+from dllm_backend.workers.worker import ThreadedWorker
 
 logger = logging.getLogger(__name__)
 
@@ -25,26 +34,56 @@ def load(settings: Settings) -> tuple[Worker, RequestBuilder]:
     checkpoint = Checkpoint.open(
         settings.model or str(BUNDLED_MODEL), settings.revision, with_code=trusted
     )
-    info = describe(checkpoint, settings)
-    family = info.family
+    catalog = Catalog(settings.plugins)
+    with _as_startup_error(checkpoint):
+        info = describe(checkpoint, settings, catalog.find(Family).values())
     try:
-        default = settings.algorithm or family.algorithm
-        menu = AlgorithmMenu(family.name, family.canvas_kind, default, settings.algorithm_config)
+        menu = AlgorithmMenu(
+            catalog.find(Algorithm),
+            info.family.name,
+            info.family.layouts,
+            info.algorithm_defaults,
+            settings.algorithm or info.family.algorithm,
+            settings.algorithm_config,
+        )
     except ValueError as error:
         raise StartupError(str(error)) from None
     source = (
         Checkpoint.open(settings.tokenizer, with_code=trusted) if settings.tokenizer else checkpoint
     )
     tokenizer = Tokenizer(source, trust_remote_code=trusted)
-    worker = TorchWorker(checkpoint, info, settings)
-    build_request = RequestBuilder(info, worker.capacity, tokenizer, menu)
-    _warm_up(worker, build_request)
+    with _as_startup_error(checkpoint):
+        worker = ThreadedWorker(lambda: _load_runner(checkpoint, info, settings))
+    capacity, device = worker.capacity, worker.runner.device
+    logger.info("%s on %s, KV pool of %d tokens", info.family.name, device, capacity.total_tokens)
+    build_request = RequestBuilder(info, capacity, tokenizer, menu, catalog.find(InputProcessor))
+    _warm_up(worker, build_request, menu)
     return worker, build_request
 
 
-def _warm_up(worker: Worker, build_request: RequestBuilder) -> None:
+def _load_runner(checkpoint: Checkpoint, info: ModelInfo, settings: Settings) -> Runner:
+    if settings.worker == "torch":
+        return TorchRunner(checkpoint, info, settings, choose_precision(settings))
+    from dllm_backend.workers.sglang.runner import SglangRunner
+
+    return SglangRunner(checkpoint, info, settings, choose_precision(settings))
+
+
+@contextmanager
+def _as_startup_error(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:  # families read config.json as a plain mapping
+        raise StartupError(f"config.json of {checkpoint.name} lacks {error.args[0]}") from error
+    except torch.OutOfMemoryError as error:
+        raise StartupError(f"{checkpoint.name} does not fit the device's memory") from error
+
+
+def _warm_up(worker: Worker, build_request: RequestBuilder, menu: AlgorithmMenu) -> None:
     scheduler = DllmScheduler(worker, request_builder=build_request, result_adapter=lambda x: x)
-    request = {"input_ids": [0], "sampling_parameters": {"max_tokens": 1}}
+    denoises = menu.default.canvas_kind in ("masks", "noise")
+    parameters = {"max_tokens": 1, "diffusion_max_steps": 2 if denoises else None}
+    request = {"input_ids": [0], "sampling_parameters": parameters}
     scheduler.inbox.put(IncomingMessage("warm-up", "new_request", request))
     thread = threading.Thread(target=scheduler.start, daemon=True)
     thread.start()

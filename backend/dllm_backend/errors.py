@@ -5,6 +5,10 @@ class StartupError(Exception):
     """The server can't start. The message is the whole explanation."""
 
 
+class EngineDown(Exception):
+    """The worker is dead or stuck. Only a restart can help."""
+
+
 class RequestError(Exception):
     """Ends one request. The message is safe to show to its sender."""
 

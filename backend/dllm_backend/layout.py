@@ -7,6 +7,32 @@ ENDLESS_BLOCK = 1 << 30
 
 
 @dataclass(frozen=True, slots=True)
+class Layout:
+    """How a family attends. Families declare one; nothing else knows them by name."""
+
+    context: Literal["grid", "causal", "full"]
+    shift: bool = False  # row p - 1 predicts position p
+    two_way_canvas: bool = False  # the canvas sees all of itself, whatever the context does
+    grid_ends_with_prompt: bool = False
+    seeds_first_slot: bool = False  # a pass of its own fills it, from the row before the canvas
+    drafts: bool = False  # a canvas's first pass looks both ways, and is not shifted
+
+    def frame(self, width: int, prompt_length: int, output_length: int) -> "Frame":
+        return Frame(
+            self,
+            width,
+            block={"grid": width, "causal": 1, "full": ENDLESS_BLOCK}[self.context],
+            offset=-prompt_length % width if self.grid_ends_with_prompt else 0,
+            horizon=prompt_length + output_length if self.context == "full" else 0,
+        )
+
+    @property
+    def lookback(self) -> int:
+        """Rows before a canvas whose logits it needs."""
+        return int(self.shift or self.seeds_first_slot)
+
+
+@dataclass(frozen=True, slots=True)
 class Frame:
     """A layout applied to one sequence.
 
@@ -14,12 +40,11 @@ class Frame:
     and full attention is a block that never ends, of which nothing can be kept.
     """
 
+    layout: Layout
     width: int  # of a canvas
     block: int
-    offset: int = 0  # blocks start where (position + offset) % block == 0
-    shift: int = 0  # row p - shift predicts position p
-    two_way_canvas: bool = False  # the canvas sees all of itself, whatever the blocks are
-    horizon: int = 0  # every pass runs at least to this position
+    offset: int  # blocks start where (position + offset) % block == 0
+    horizon: int  # under full attention, the answer's end: every pass runs that far
 
     def floor(self, position: int) -> int:
         return max(0, position - (position + self.offset) % self.block)
@@ -27,39 +52,25 @@ class Frame:
     def ceil(self, position: int) -> int:
         return position + -(position + self.offset) % self.block
 
-    def canvas_start(self, length: int) -> int:
-        """Where the canvas after `length` known tokens starts: on a grid, before their end."""
-        return length if self.block == ENDLESS_BLOCK else self.floor(length)
+    def last_boundary(self, position: int) -> int:
+        """The last place up to `position` where a canvas may start or end."""
+        return position if self.horizon else self.floor(position)
+
+    def canvas_end(self, length: int, at_least: int = 0) -> int:
+        """Of the canvas after `length` known tokens, widened to hold `at_least` new ones."""
+        end = max(self.last_boundary(length) + self.width, length + at_least)
+        return min(end, self.horizon) if self.horizon else self.ceil(end)
 
     def first_row(self, canvas_start: int) -> int:
         """The first row that every pass over this canvas has to compute."""
-        return max(0, min(self.floor(canvas_start), canvas_start - self.shift))
+        return max(0, min(self.floor(canvas_start), canvas_start - self.layout.lookback))
 
     def last_row(self, canvas_end: int) -> int:
         """The end of the rows of a pass over this canvas."""
-        last_slot_is_unseen = self.block == 1 and not self.two_way_canvas
-        return max(self.horizon, canvas_end - self.shift * last_slot_is_unseen)
+        layout = self.layout
+        last_slot_is_unseen = self.block == 1 and layout.shift and not layout.two_way_canvas
+        return max(self.horizon, canvas_end - last_slot_is_unseen)
 
     def kept(self, canvas_start: int, slots_fed_final: int) -> int:
         """The end of the rows whose keys and values are exact after a pass."""
-        return self.floor(canvas_start + (0 if self.two_way_canvas else slots_fed_final))
-
-
-@dataclass(frozen=True, slots=True)
-class Layout:
-    """How a family attends. Families declare one; nothing else knows them by name."""
-
-    context: Literal["grid", "causal", "full"]
-    shift: bool = False
-    two_way_canvas: bool = False
-    grid_ends_with_prompt: bool = False
-
-    def frame(self, width: int, prompt_length: int, output_length: int) -> Frame:
-        return Frame(
-            width=width,
-            block={"grid": width, "causal": 1, "full": ENDLESS_BLOCK}[self.context],
-            offset=-prompt_length % width if self.grid_ends_with_prompt else 0,
-            shift=int(self.shift),
-            two_way_canvas=self.two_way_canvas,
-            horizon=prompt_length + output_length if self.context == "full" else 0,
-        )
+        return self.floor(canvas_start + (0 if self.layout.two_way_canvas else slots_fed_final))

@@ -34,6 +34,18 @@ class TextReader(Protocol):
         """The text since the last call, less any that later tokens could still change."""
 
 
+class Grammar(Protocol):
+    """Where one sample stands in its grammar. Only `advance` moves it."""
+
+    def advance(self, tokens: Sequence[int]) -> None: ...
+
+    def allowed_after(self, tokens: Sequence[int]) -> bytes:
+        """A bit for each token that may follow these, the lowest first."""
+
+    def accepts(self, tokens: Sequence[int]) -> int:
+        """How many of the tokens may follow in a row. None may after a stop token."""
+
+
 @dataclass(frozen=True, slots=True)
 class Sampling:
     temperature: float = 0.0
@@ -54,6 +66,8 @@ class Generation:
     max_steps: int | None = None
     read_only: bool = False  # one canvas, as wide as the blocks that the seed touches
     seed_canvas: tuple[int | None, ...] = ()  # from the prompt's end; None is an open slot
+    seed_is_noise: bool = False  # its slots stay open: it only says what they are fed
+    ends_with_seed: bool = False
     pinned: frozenset[int] = frozenset()  # indices into seed_canvas
     allowed_token_ids: tuple[int, ...] = ()  # empty allows all
     logprobs: int | None = None  # how many alternatives to report; None for no report
@@ -68,6 +82,8 @@ class Sample:
     frame: Frame
     noise_key: int = 0
     reader: TextReader | None = None
+    grammar: Grammar | None = None
+    closing: tuple[int, ...] = ()  # under full attention, tokens that stand after the answer
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +94,7 @@ class Request:
     priority: int = 0
     timeout_s: float | None = None
     arrival: float = field(default_factory=time.monotonic)
+    watched: bool = False  # wants a picture of its first sample's canvas after each pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +126,16 @@ class RequestStats:
 
 
 @dataclass(frozen=True, slots=True)
+class Picture:
+    offset: int  # tokens of the answer before these slots
+    step: int
+    token_ids: list[int | None]  # None for a mask
+    open: list[bool]
+
+
+@dataclass(frozen=True, slots=True)
 class Output:
     samples: list[SampleOutput]
     num_input_tokens: int
     stats: RequestStats | None = None  # on the last message only
+    canvas: Picture | None = None

@@ -8,10 +8,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from dllm_backend.errors import StartupError
-from dllm_backend.validation import Fields, Integer, Number, parse_fields, parse_json, unknown_name
+from dllm_backend.validation import (
+    Fields,
+    Integer,
+    JsonObject,
+    Number,
+    parse_fields,
+    parse_json,
+    unknown_name,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -19,31 +27,35 @@ VARIABLE_PREFIX = "DLLM_"
 BUNDLED_MODEL = Path(__file__).parent / "bundled"
 
 
-def _from_json(value: object) -> object:
-    return parse_json(value, "it") if isinstance(value, str) else value
+def _split_names(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    return parse_json(value, "it") if value.startswith("[") else value.replace(",", " ").split()
 
 
 Count = Annotated[Integer, Field(ge=1)]
-JsonObject = Annotated[dict[str, Any], BeforeValidator(_from_json)]
+Names = Annotated[list[str], BeforeValidator(_split_names)]
 
 
 class Settings(Fields):
     model: str | None = Field(None, min_length=1, description="Hub id or folder.")
     revision: str | None = Field(None, description="Branch, tag or commit of a hub model.")
     tokenizer: str | None = Field(None, description="Hub id or folder, if not the model's own.")
-    trust_remote_code: bool = Field(False, description="Let the tokenizer run checkpoint code.")
+    trust_remote_code: bool = Field(False, description="Allow checkpoint code to run.")
     served_model_name: str | None = Field(
         None, min_length=1, description="The name that the OpenAI gateway reports."
     )
-    worker: Literal["torch"] = Field("torch", description="What runs the model.")
+    worker: Literal["torch", "sglang"] = Field("torch", description="What runs the model.")
     device: str = Field(
         "auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N."
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="The type to compute in."
     )
-    quantization: Literal["none"] = Field("none", description="Lossy storage of the weights.")
-    tensor_parallel_size: Count = Field(1, le=1, description="Devices to split the model over.")
+    quantization: Literal["none", "int8", "fp8"] = Field(
+        "none", description="Lossy storage of the weights."
+    )
+    tensor_parallel_size: Count = Field(1, le=64, description="Devices to split the model over.")
     block_size: Count | None = Field(None, le=1024, description="Canvas width, in tokens.")
     mask_token_id: Integer | None = Field(None, ge=0, description="Marks an open position.")
     algorithm: str | None = Field(None, description="The default decoding rule.")
@@ -67,6 +79,17 @@ class Settings(Fields):
         30, ge=0, le=86400, description="Seconds for open requests to finish after SIGTERM."
     )
     pooling: Literal["mean", "last"] = Field("mean", description="How embeddings are pooled.")
+    plugins: Names = Field([], description="Packages to search, separated by commas.")
+    cuda_graphs: bool = Field(True, description="Replay passes as CUDA graphs.")
+    stall_timeout: Number = Field(300, gt=0, description="Seconds before a pass counts as stuck.")
+    sglang_args: JsonObject = Field({}, description="Further SGLang server arguments, as JSON.")
+
+    @model_validator(mode="after")
+    def _check_worker(self) -> "Settings":
+        if self.worker != "sglang" and (self.tensor_parallel_size > 1 or self.sglang_args):
+            name = "sglang_args" if self.sglang_args else "tensor_parallel_size above 1"
+            raise ValueError(f"setting {name} needs the sglang worker")
+        return self
 
 
 def load_settings(file: Path, flags: Mapping[str, Any] | None = None) -> Settings:

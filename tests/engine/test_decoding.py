@@ -107,7 +107,7 @@ def test_a_shorter_answer_is_a_prefix_of_a_longer_one(engine):
 def test_flat_logits_and_a_favoured_mask_still_end(sdar, temperature):
     def favour_the_mask(engine):
         logits = torch.zeros(VOCAB).index_fill(0, torch.tensor(MASK), 30.0)
-        engine.worker._model.head = lambda hidden: logits.repeat(len(hidden), 1)
+        engine.worker.runner.network.head = lambda hidden: logits.repeat(len(hidden), 1)
 
     with Engine(sdar.folder, prepare=favour_the_mask) as engine:
         output = engine.one(

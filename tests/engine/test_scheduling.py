@@ -38,7 +38,7 @@ def expected(sdar):
 
 def poison(engine):
     with torch.inference_mode():
-        for layer in engine.worker._pool:
+        for layer in engine.worker.runner.pool:
             layer.fill_(torch.nan)
 
 
@@ -214,17 +214,14 @@ def test_a_fault_fails_only_its_own_request(sdar, overlap, fault):
         def __init__(self, model):
             self.model, self.head = model, model.head
 
-        def __call__(self, tokens, positions, attend):
-            hidden, hit = (
-                self.model(tokens, positions, attend),
-                (tokens == cursed) & (positions == 13),
-            )
+        def __call__(self, inputs):
+            hidden, hit = self.model(inputs), (inputs.tokens == cursed) & (inputs.positions == 13)
             if hit.any() and fault == "exception":
                 raise torch.OutOfMemoryError("secret detail")
             return hidden.masked_fill((hit | hit.roll(1))[:, None], torch.nan)
 
     def prepare(engine):
-        engine.worker._model = Faulty(engine.worker._model)
+        engine.worker.runner.network = Faulty(engine.worker.runner.network)
 
     requests = [ask(prompt, max_tokens=16) for prompt in prompts]
     bad = ask([5] * 8, max_tokens=16, ignore_eos=True, diffusion_seed_canvas=[MASK] * 5 + [cursed])

@@ -40,7 +40,7 @@ def denoise(context, canvas):
 def reference(prompt, frame, max_tokens):
     tokens = list(prompt)
     while len(tokens) < len(prompt) + max_tokens:
-        start = frame.canvas_start(len(tokens))
+        start = frame.last_boundary(len(tokens))
         known = tokens[start:]
         count = min(start + frame.width, frame.horizon or 10**6) - len(tokens)
         canvas = Canvas(start, known + [MASK] * count, [False] * len(known) + [True] * count)
@@ -53,6 +53,7 @@ def reference(prompt, frame, max_tokens):
 class FakeWorker:
     def __init__(self, capacity):
         self.capacity = capacity
+        self.death = Future()
         self.queue = deque()
         self._slots = {}
         self._previous = None
@@ -87,7 +88,7 @@ class FakeWorker:
         tokens = tokens[: segment.end]
 
         def digest(position):
-            two_way = canvas and frame.two_way_canvas and position >= canvas.start
+            two_way = canvas and frame.layout.two_way_canvas and position >= canvas.start
             return hash(
                 (
                     frame.block,

@@ -2,18 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from dllm_backend.algorithms.scores import Scores
+from dllm_backend.algorithms.scores import Scores, Vocabulary
+from dllm_backend.request import Sampling
 from dllm_backend.validation import Fields, Number
 
 Probability = Annotated[Number, Field(ge=0, le=1)]
-Parameters = Mapping[str, Tensor]  # each [n, 1]: a row a request
-CanvasKind = Literal["masks", "guesses"]
+Parameters = Mapping[str, Tensor]  # float32 [n, 1] each: a row a request
+# What a canvas starts from. A family says which kinds it can work with.
+CanvasKind = Literal["masks", "noise", "guesses", "drafts"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +26,7 @@ class Canvases:
     open: Tensor  # bool [n, width]
     pinned: Tensor  # bool [n, width]: once closed, these slots must not be edited
     step: Tensor  # [n, 1]: passes before this one
+    is_last: Tensor  # bool [n, 1]: after this pass, whatever is open takes its proposal
     final: Tensor  # [n, 1]: leading slots that are finished; 0 until the canvas is
     state: dict[str, Tensor]  # the algorithm's own, each [n, ...]
 
@@ -35,38 +38,70 @@ class Canvases:
     def finish(self, done: Tensor) -> "Canvases":
         return replace(self, final=torch.where(done, self.tokens.shape[1], self.final))
 
+    def settle(self, slots: Tensor, tokens: Tensor) -> "Canvases":
+        """Writes those of the slots that are open, and finishes the canvases that are then full."""
+        written = self.write(slots & self.open, tokens)
+        return written.finish(written.is_full())
+
     def is_full(self) -> Tensor:
         return ~self.open.any(1, keepdim=True)
 
-    def best_open(self, score: Tensor) -> Tensor:
+    def slot_numbers(self) -> Tensor:
+        return torch.arange(self.tokens.shape[1], device=self.tokens.device)
+
+    def first_open_part(self, size: Tensor) -> Tensor:
+        """bool [n, width]: the open slots of the leftmost sub-block that has any. 0 means all."""
+        part = self.slot_numbers() // size.long().where(size > 0, self.tokens.shape[1])
+        return self.open & (part == part.gather(1, self.open.byte().argmax(1, keepdim=True)))
+
+    def best_open(self, score: Tensor, among: Tensor | None = None) -> Tensor:
         """bool [n, width]: the open slot with the highest score, the leftmost of equals."""
-        best = score.masked_fill(~self.open, -torch.inf).argmax(1, keepdim=True)
-        return torch.zeros_like(self.open).scatter_(1, best, True) & self.open
+        among = self.open if among is None else among
+        best = score.masked_fill(~among, -torch.inf).argmax(1, keepdim=True)
+        return (self.slot_numbers() == best) & among
+
+
+def ranks(score: Tensor, among: Tensor) -> tuple[Tensor, Tensor]:
+    """The slots from the highest score down, and each slot's place in that order."""
+    order = score.masked_fill(~among, -torch.inf).argsort(dim=1, descending=True, stable=True)
+    return order, order.argsort(1)
 
 
 class Algorithm(Fields):
-    """An instance is one request's parameters: declare them as numeric fields."""
+    """An instance is one request's parameters: declare them as fields.
+
+    Canvases are stepped together when their text fields agree, so `step` reads those from
+    `self`. Numbers differ from row to row, so it reads those from `parameters`.
+    """
 
     name: ClassVar[str]
+    aliases: ClassVar[tuple[str, ...]] = ()
     canvas_kind: ClassVar[CanvasKind] = "masks"
     edits: ClassVar[bool] = False  # closed slots can still change, so they need scores too
 
-    @classmethod
-    def step(cls, canvases: Canvases, scores: Scores, parameters: Parameters) -> Canvases:
+    def step(self, canvases: Canvases, scores: Scores, parameters: Parameters) -> Canvases:
         """One denoising step. It must not read a tensor's values on the host."""
         raise NotImplementedError
-
-    @classmethod
-    def initial_state(cls, width: int) -> dict[str, Tensor]:
-        """The state of one new canvas."""
-        return {}
 
     def max_steps(self, open_slots: int) -> int:
         """The pass with this number fills whatever is open, and finishes the canvas."""
         return open_slots
 
+    def initial_state(self, width: int, vocabulary: Vocabulary) -> dict[str, Tensor]:
+        """The state of one new canvas."""
+        return {}
+
     def guess(self, tokens: Sequence[int], leftover: Sequence[int], count: int) -> list[int] | None:
+        """Opening tokens for the `count` slots after `tokens`, or None for masks."""
         return None
+
+    def feed(self, canvases: Canvases, noise_keys: Tensor, vocabulary: Vocabulary) -> Tensor:
+        """The tokens that the model sees."""
+        return canvases.tokens
+
+    def adopt(self, sampling: Sampling) -> tuple[Self, Sampling]:
+        """Lets a rule that samples by itself take over the request's sampling parameters."""
+        return self, sampling
 
     @property
     def needs_host(self) -> bool:

@@ -17,9 +17,8 @@ class Jacobi(Algorithm):
     name = "jacobi"
     canvas_kind = "guesses"
 
-    @classmethod
-    def step(cls, canvases: Canvases, scores: Scores, parameters: Parameters) -> Canvases:
-        tokens = scores.proposal.tokens
+    def step(self, canvases: Canvases, scores: Scores, parameters: Parameters) -> Canvases:
+        tokens = scores.proposal.tokens.where(canvases.open, canvases.tokens)
         right_guesses = (tokens == canvases.tokens)[:, :-1].cumprod(1).sum(1, keepdim=True)
         # The slot after the last right guess had a right context too.
         return replace(canvases.write(canvases.open, tokens), final=right_guesses + 1)
@@ -27,7 +26,7 @@ class Jacobi(Algorithm):
     def max_steps(self, open_slots: int) -> int:
         return 1
 
-    def guess(self, tokens: Sequence[int], leftover: Sequence[int], count: int) -> list[int]:
+    def guess(self, tokens: Sequence[int], leftover: Sequence[int], count: int) -> list[int] | None:
         """What followed the same words earlier in the text, or else the last pass's rejects."""
         guesses = [*(_what_followed(list(tokens[-LOOKBACK:]), count) or leftover)][:count]
         return guesses + [tokens[-1]] * (count - len(guesses))

@@ -7,8 +7,8 @@ from pydantic import Field
 from torch import Tensor
 
 from dllm_backend.algorithms.base import Algorithm, Canvases, Parameters, Probability
-from dllm_backend.algorithms.scores import Scores
-from dllm_backend.validation import Integer
+from dllm_backend.algorithms.scores import Scores, Vocabulary
+from dllm_backend.validation import Integer, Number
 
 
 class JointThreshold(Algorithm):
@@ -18,16 +18,17 @@ class JointThreshold(Algorithm):
     threshold: Probability = 0.5
     edit_threshold: Probability = 0.0
     max_post_edit_steps: Integer = Field(16, ge=0, le=1024)
+    penalty_lambda: Number = Field(0, ge=0, le=100)
 
-    @classmethod
-    def initial_state(cls, width: int) -> dict[str, Tensor]:
+    def initial_state(self, width: int, vocabulary: Vocabulary) -> dict[str, Tensor]:
         return {"full_passes": torch.zeros(1, dtype=torch.long)}
 
     def max_steps(self, open_slots: int) -> int:
         return open_slots + self.max_post_edit_steps + 1
 
-    @classmethod
-    def step(cls, canvases: Canvases, scores: Scores, parameters: Parameters) -> Canvases:
+    def step(self, canvases: Canvases, scores: Scores, parameters: Parameters) -> Canvases:
+        penalty = parameters["penalty_lambda"] * (canvases.slot_numbers() > 0)
+        scores.lower(canvases.tokens.roll(1, 1), penalty)  # against stuttering
         tokens, confidence = scores.proposal
         full_passes = canvases.state["full_passes"] + canvases.is_full()
         sure = canvases.open & (confidence > parameters["threshold"])

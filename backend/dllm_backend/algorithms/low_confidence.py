@@ -1,17 +1,20 @@
 """Settle every open slot that is sure enough, and always the surest one."""
 
+from pydantic import Field
+
 from dllm_backend.algorithms.base import Algorithm, Canvases, Parameters, Probability
 from dllm_backend.algorithms.scores import Scores
+from dllm_backend.validation import Integer
 
 
 class LowConfidence(Algorithm):
     name = "low_confidence"
 
     threshold: Probability = 0.95
+    sub_block_size: Integer = Field(0, ge=0, le=1024)
 
-    @classmethod
-    def step(cls, canvases: Canvases, scores: Scores, parameters: Parameters) -> Canvases:
+    def step(self, canvases: Canvases, scores: Scores, parameters: Parameters) -> Canvases:
         tokens, confidence = scores.proposal
-        sure = canvases.open & (confidence > parameters["threshold"])
-        canvases = canvases.write(sure | canvases.best_open(confidence), tokens)
-        return canvases.finish(canvases.is_full())
+        due = canvases.first_open_part(parameters["sub_block_size"])
+        sure = due & (confidence > parameters["threshold"])
+        return canvases.settle(sure | canvases.best_open(confidence, due), tokens)

@@ -1,40 +1,49 @@
 """The algorithms that the served family can use, and a request's choice among them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from dllm_backend.algorithms.base import Algorithm, CanvasKind
-from dllm_backend.discovery import find_subclasses
 from dllm_backend.validation import brief, parse_fields
 
 
 class AlgorithmMenu:
+    """A request's parameters beat the server's, which beat the family's, which beat the rule's."""
+
     def __init__(
-        self, family: str, canvas_kind: CanvasKind, default: str, config: Mapping[str, Any]
+        self,
+        known: Mapping[str, type[Algorithm]],
+        family: str,
+        kinds: Collection[CanvasKind],
+        family_defaults: Mapping[str, Mapping[str, Any]],
+        default: str,
+        config: Mapping[str, Any],
     ) -> None:
-        known = find_subclasses("dllm_backend.algorithms", Algorithm)
-        self._family = family
-        self._usable = {n: cls for n, cls in known.items() if cls.canvas_kind == canvas_kind}
         self.parameter_names = {name for cls in known.values() for name in cls.model_fields}
-        self.default = self._build(self._find(default), config)
+        self._family = family
+        self._defaults = {
+            cls: dict(family_defaults.get(name, {}))
+            for name, cls in known.items()
+            if cls.canvas_kind in kinds and _required(cls) <= set(family_defaults.get(name, ()))
+        }
+        self._defaults[self._find(default)] |= config
+        self.default = self._build(self._find(default), {})
 
     def choose(self, name: object, parameters: Mapping[str, Any]) -> Algorithm:
-        """The server's configuration applies only to the algorithm that it was written for."""
-        cls = type(self.default) if name is None else self._find(name)
-        if cls is not type(self.default):
-            return self._build(cls, parameters)
-        return (
-            self._build(cls, {**dict(self.default), **parameters}) if parameters else self.default
-        )
+        if name is None and not parameters:
+            return self.default
+        return self._build(type(self.default) if name is None else self._find(name), parameters)
 
     def _find(self, name: object) -> type[Algorithm]:
-        for cls in self._usable.values():
-            if name in (cls.name, cls.__name__):  # the class names are SGLang's spellings
+        for cls in self._defaults:
+            if name in (cls.name, cls.__name__, *cls.aliases):  # SGLang's spellings among them
                 return cls
-        raise ValueError(
-            f"algorithm is {brief(name)}: {self._family} models can use {', '.join(self._usable)}"
-        )
+        usable = ", ".join(cls.name for cls in self._defaults)
+        raise ValueError(f"algorithm is {brief(name)}: {self._family} models can use {usable}")
 
-    @staticmethod
-    def _build(cls: type[Algorithm], parameters: Mapping[str, Any]) -> Algorithm:
-        return parse_fields(cls, parameters, f"{cls.name} parameter")
+    def _build(self, cls: type[Algorithm], parameters: Mapping[str, Any]) -> Algorithm:
+        return parse_fields(cls, {**self._defaults[cls], **parameters}, f"{cls.name} parameter")
+
+
+def _required(cls: type[Algorithm]) -> set[str]:
+    return {name for name, field in cls.model_fields.items() if field.is_required()}

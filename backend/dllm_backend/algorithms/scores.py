@@ -1,19 +1,32 @@
 """What the model thinks of each slot, after each request's own sampling rules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dllm_backend.kernels.confidence import summarize
 from dllm_backend.kernels.sampling import gumbel, truncate
 from dllm_backend.kernels.transfer import Indices, to_device
 from dllm_backend.request import Sampling
 
-# Sampling makes several temporaries as large as its logits, so it takes them in pieces.
-SAMPLED_LOGITS_AT_ONCE = 1 << 22
+# Sampling and entropy make several temporaries as large as their logits, so they go in pieces.
+LOGITS_AT_ONCE = 1 << 23
+
+Ranking = Literal["confidence", "entropy", "margin"]
+
+
+@dataclass(frozen=True, slots=True)
+class Vocabulary:
+    size: int
+    mask_token_id: int | None
+    # For models that condition on their last step: [rows, size] probabilities -> [rows, hidden].
+    soft_embed: Callable[[Tensor], Tensor] | None = None
+    hidden_size: int = 0
 
 
 class Proposal(NamedTuple):
@@ -22,51 +35,93 @@ class Proposal(NamedTuple):
 
 
 class Scores:
-    """Logits for the slots that can still change. For other slots, every figure reads 0."""
+    """Logits for the slots that can still change. For other slots, every figure reads 0.
+
+    The mask is never proposed, but it keeps its share of the softmax, as in the families' own
+    decoders.
+    """
 
     def __init__(
         self,
         logits: Tensor,  # float32 [rows, vocab]; taken over and changed
         scored: Indices,  # [rows]: indices into the flattened canvases
-        shape: tuple[int, int],
         sampling: Sequence[Sampling],  # one a canvas
         noise_keys: Tensor,  # int32 [n, width]
-        mask_token_id: int | None,
+        vocabulary: Vocabulary,
     ) -> None:
-        # The mask keeps its share of the softmax, as in the families' own decoders.
-        self.log_total = logits.logsumexp(-1)  # [rows]
-        if mask_token_id is not None:
-            logits[:, mask_token_id] = -torch.inf
         self.logits = logits
         self.noise_keys = noise_keys
+        self.vocabulary = vocabulary
+        if (mask := vocabulary.mask_token_id) is None:
+            self.mask_logit = logits.new_full([len(logits)], -torch.inf)
+        else:
+            self.mask_logit = logits[:, mask].clone()
+            logits[:, mask] = -torch.inf
         self._scored = to_device(scored, logits.device)
-        self._shape = shape
         rules = [(s.temperature, s.top_k or logits.shape[1], s.top_p, s.min_p) for s in sampling]
-        self._rules = np.array(rules, np.float32)[scored // shape[1]]  # [rows, 4]
+        self._rules = np.array(rules, np.float32)[scored // noise_keys.shape[1]]  # [rows, 4]
 
     def spread(self, values: Tensor) -> Tensor:
-        """[rows] -> [n, width]."""
-        flat = values.new_zeros(self._shape[0] * self._shape[1])
-        return flat.index_copy_(0, self._scored, values).view(self._shape)
+        """[rows, ...] -> [n, width, ...]."""
+        flat = values.new_zeros(self.noise_keys.numel(), *values.shape[1:])
+        return flat.index_copy_(0, self._scored, values).unflatten(0, self.noise_keys.shape)
 
     def gather(self, values: Tensor) -> Tensor:
-        """[n, width] -> [rows]."""
-        return values.flatten().index_select(0, self._scored)
+        """[n, width] or [n, 1] -> [rows]."""
+        return values.expand_as(self.noise_keys).flatten().index_select(0, self._scored)
+
+    def pieces(self) -> Iterator[slice]:
+        at_once = max(1, LOGITS_AT_ONCE // self.logits.shape[1])
+        return (slice(i, i + at_once) for i in range(0, max(1, len(self.logits)), at_once))
+
+    def lower(self, tokens: Tensor, amount: Tensor) -> None:
+        """Lowers one token's logit in each slot. Call it before reading any figure."""
+        tokens, amount = self.gather(tokens), self.gather(amount)
+        self.logits.scatter_add_(1, tokens[:, None], -amount[:, None])
+        if self.vocabulary.mask_token_id is not None:
+            self.mask_logit -= amount * (tokens == self.vocabulary.mask_token_id)
+
+    @cached_property
+    def _summary(self) -> tuple[Tensor, Tensor, Tensor]:
+        best, tokens, log_total = summarize(self.logits)
+        return best, tokens, log_total.logaddexp(self.mask_logit)
+
+    @property
+    def log_total(self) -> Tensor:
+        """[rows]: the logarithm of the softmax's denominator."""
+        return self._summary[2]
 
     @cached_property
     def proposal(self) -> Proposal:
         """Each slot's best token, or for a sampled request its drawn one."""
-        best, tokens = self.logits.max(-1)
-        confidence = (best - self.log_total).exp()
-        sampled = np.flatnonzero(self._rules[:, 0] > 0)
-        at_once = max(1, SAMPLED_LOGITS_AT_ONCE // self.logits.shape[1])
-        for start in range(0, len(sampled), at_once):
-            rows = to_device(sampled[start : start + at_once], tokens.device)
-            tokens[rows], confidence[rows] = self._draw(sampled[start : start + at_once], rows)
+        best, tokens, log_total = self._summary
+        confidence = (best - log_total).exp()
+        for piece in self.pieces():
+            sampled = np.flatnonzero(self._rules[piece, 0] > 0) + piece.start
+            if len(sampled):
+                rows = to_device(sampled, tokens.device)
+                tokens[rows], confidence[rows] = self._draw(self._rules[sampled], rows)
         return Proposal(self.spread(tokens), self.spread(confidence))
 
-    def _draw(self, host_rows: Indices, rows: Tensor) -> tuple[Tensor, Tensor]:
-        vocab_size, rules = self.logits.shape[1], self._rules[host_rows]
+    @cached_property
+    def entropy(self) -> Tensor:
+        """[n, width], in nats, at temperature 1."""
+        total = self.log_total
+        parts = [
+            torch.special.entr((self.logits[piece] - total[piece, None]).exp_()).sum(1)
+            for piece in self.pieces()
+        ]
+        return self.spread(torch.cat(parts) + torch.special.entr((self.mask_logit - total).exp()))
+
+    def certainty(self, ranking: Ranking) -> Tensor:
+        """[n, width]: higher is surer."""
+        if ranking == "margin":
+            best, second = (self.logits.topk(2).values - self.log_total[:, None]).exp().unbind(1)
+            return self.spread(best - second)
+        return -self.entropy if ranking == "entropy" else self.proposal.confidence
+
+    def _draw(self, rules: Indices, rows: Tensor) -> tuple[Tensor, Tensor]:
+        vocab_size = self.logits.shape[1]
         temperature, top_k, top_p, min_p = to_device(rules, rows.device).split(1, dim=1)
         logits = self.logits.index_select(0, rows)
         logits.sub_(logits.amax(-1, keepdim=True)).div_(temperature)

@@ -5,11 +5,11 @@ many requests there are.
 """
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
 from dllm_backend.kernels.transfer import Indices, to_device
@@ -29,10 +29,43 @@ class Rows:
     segment: Indices  # [rows]
     positions: Indices  # [rows]
     visible_until: Indices  # [rows]
+    window_end: Indices  # [rows]: a sliding window counts back from here
+
+    @property
+    def first_rows(self) -> Indices:
+        return np.cumsum(self.counts) - self.counts
 
     def slots(self, segment: Indices, positions: Indices) -> Indices:
         page, within = np.divmod(positions, self.page_size)
         return np.asarray(self.page_table[segment, page] * self.page_size + within)
+
+
+class Attend(Protocol):
+    def __call__(self, layer: int, q: Tensor, kv: Tensor, scale: float, window: int = 0) -> Tensor:
+        """Stores kv, [rows, 2 * kv_heads, d], and attends: [rows, heads, d] -> [rows, heads * d].
+
+        A pool is [slots, 2 * kv_heads, d] for each layer, with keys before values.
+        """
+
+
+class BucketedAttention:
+    """One pass's attention: planned once, then called by each layer."""
+
+    def __init__(self, rows: Rows, pool: list[Tensor], device: torch.device) -> None:
+        self._rows, self._pool = rows, pool
+        self._write_slots = to_device(rows.slots(rows.segment, rows.positions), device)
+        self._plans: dict[int, _Plan] = {}  # by window
+
+    def __call__(self, layer: int, q: Tensor, kv: Tensor, scale: float, window: int = 0) -> Tensor:
+        pool = self._pool[layer]
+        pool.index_copy_(0, self._write_slots, kv)
+        if window not in self._plans:
+            self._plans[window] = _plan(self._rows, window, q.device, q.dtype)
+        plan = self._plans[window]
+        if plan.unpad is None:
+            return _attend(q, pool, plan.buckets[0], scale)
+        parts = [_attend(q.index_select(0, b.rows), pool, b, scale) for b in plan.buckets]
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).index_select(0, plan.unpad)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,48 +75,40 @@ class _Bucket:
     bias: Tensor  # [n, 1, q, k]: 0 where a row sees a key, else -inf
 
 
-class PagedAttention:
-    """One pass's attention: planned once, then called by each layer."""
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    buckets: list[_Bucket]
+    unpad: Tensor | None  # [rows]: each row's place in the buckets; None if that is its own
 
-    def __init__(self, rows: Rows, pool: list[Tensor]) -> None:
-        self._pool = pool  # a layer: [slots, 2 * kv_heads, head_dim], keys before values
-        device, dtype = pool[0].device, pool[0].dtype
-        self._write_slots = to_device(rows.slots(rows.segment, rows.positions), device)
-        self._buckets = []
-        first_rows = np.cumsum(rows.counts) - rows.counts
-        padded_index = np.empty(len(rows.positions), np.int64)
-        padded_so_far = 0
-        sizes = _size_class(rows.counts, SMALL_QUERY) * 64 + _size_class(rows.ends, SMALL_CONTEXT)
-        for size in np.unique(sizes):
-            members = np.flatnonzero(sizes == size)[:, None]
-            counts, ends = rows.counts[members], rows.ends[members]
-            queries, keys = np.arange(counts.max()), np.arange(ends.max())
-            # Padding repeats the last real row and key: an unwritten slot may hold NaN.
-            row = first_rows[members] + np.minimum(queries, counts - 1)
-            slots = rows.slots(members, np.minimum(keys, ends - 1))
-            hidden = to_device(keys, device) >= to_device(rows.visible_until[row, None], device)
-            bias = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-            self._buckets.append(
-                _Bucket(
-                    to_device(row.ravel(), device), to_device(slots.ravel(), device), bias[:, None]
-                )
-            )
-            is_real = queries < counts
-            padded_index[row[is_real]] = padded_so_far + np.flatnonzero(is_real)
-            padded_so_far += row.size
-        self._is_dense = len(self._buckets) == 1 and padded_so_far == len(padded_index)
-        self._padded_index = to_device(padded_index, device)
 
-    def __call__(self, layer: int, q: Tensor, kv: Tensor, scale: float) -> Tensor:
-        """q: [rows, heads, d]; kv: [rows, 2 * kv_heads, d]; returns [rows, heads * d]."""
-        pool = self._pool[layer]
-        pool.index_copy_(0, self._write_slots, kv)
-        if self._is_dense:
-            return _attend(q, pool, self._buckets[0], scale)
-        parts = [_attend(q.index_select(0, b.rows), pool, b, scale) for b in self._buckets]
-        return (torch.cat(parts) if len(parts) > 1 else parts[0]).index_select(
-            0, self._padded_index
+def _plan(rows: Rows, window: int, device: torch.device, dtype: torch.dtype) -> _Plan:
+    visible_from = np.maximum(rows.window_end - window, 0) * (window > 0)
+    first_rows = rows.first_rows
+    first_keys = visible_from[first_rows]
+    sizes = _size_class(rows.counts, SMALL_QUERY) * 64
+    sizes += _size_class(rows.ends - first_keys, SMALL_CONTEXT)
+    buckets, unpad, padded_rows = [], np.empty(len(rows.positions), np.int64), 0
+    for size in np.unique(sizes):
+        members = np.flatnonzero(sizes == size)[:, None]
+        counts, ends = rows.counts[members], rows.ends[members]
+        queries = np.arange(counts.max())
+        keys = first_keys[members] + np.arange((ends - first_keys[members]).max())
+        # Padding repeats the last real row and key: an unwritten slot may hold NaN.
+        row = first_rows[members] + np.minimum(queries, counts - 1)
+        slots = rows.slots(members, np.minimum(keys, ends - 1))
+        unseen = keys[:, None] >= rows.visible_until[row, None]
+        if window:
+            unseen |= keys[:, None] < visible_from[row, None]
+        bias = torch.zeros(unseen.shape, device=device, dtype=dtype)
+        bias.masked_fill_(to_device(unseen, device), -torch.inf)
+        buckets.append(
+            _Bucket(to_device(row.ravel(), device), to_device(slots.ravel(), device), bias[:, None])
         )
+        is_real = queries < counts
+        unpad[row[is_real]] = padded_rows + np.flatnonzero(is_real)
+        padded_rows += row.size
+    is_dense = len(buckets) == 1 and padded_rows == len(unpad)
+    return _Plan(buckets, None if is_dense else to_device(unpad, device))
 
 
 def _attend(q: Tensor, pool: Tensor, bucket: _Bucket, scale: float) -> Tensor:
@@ -94,5 +119,5 @@ def _attend(q: Tensor, pool: Tensor, bucket: _Bucket, scale: float) -> Tensor:
     return out.transpose(1, 2).reshape(n * queries, -1)
 
 
-def _size_class(sizes: Indices, small: int) -> NDArray[np.int64]:
+def _size_class(sizes: Indices, small: int) -> Indices:
     return np.asarray(np.ceil(np.log2(np.maximum(sizes, small))), np.int64)

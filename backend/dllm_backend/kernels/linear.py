@@ -1,6 +1,7 @@
 """Matrix products. On a CPU, weights are packed once for the fastest exact kernel it has."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -9,12 +10,19 @@ from torch import Tensor
 Linear = Callable[[Tensor], Tensor]  # [rows, in] -> [rows, out]
 
 
-def make_linear(
-    weight: Tensor, bias: Tensor | None, device: torch.device, dtype: torch.dtype
-) -> Linear:
+@dataclass(frozen=True, slots=True)
+class Precision:
+    device: torch.device
+    dtype: torch.dtype
+    quantization: str = "none"
+
+
+def make_linear(weight: Tensor, bias: Tensor | None, precision: Precision) -> Linear:
     """`weight` is [out, in], in the checkpoint's own type."""
+    device, dtype = precision.device, precision.dtype
     bias = None if bias is None else bias.to(device, dtype)
     if device.type == "cpu" and dtype == torch.float32:
+        weight = weight.contiguous()
         if _has_half_kernel() and _fits_half(weight):
             return half_weight_linear(weight, bias)
         if torch.backends.mkldnn.is_available():

@@ -32,3 +32,8 @@ def truncate(logits: Tensor, top_k: Tensor, top_p: Tensor, keep: int) -> Tensor:
     dropped = ((mass_before >= top_p) & (top_p < 1)) | best.isneginf()
     least = best.masked_fill_(dropped, torch.inf).amin(-1, keepdim=True)
     return logits.masked_fill(logits < least, -torch.inf)
+
+
+def random_tokens(keys: Tensor, vocab_size: int) -> Tensor:
+    """int32 keys -> uniform tokens, unrelated to the Gumbel noise of the same keys."""
+    return (scramble(~keys) & 0x7FFFFFFF).long() % vocab_size

@@ -1,7 +1,7 @@
 """Hands out a checkpoint's tensors one at a time, and accounts for every one of them."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.linear import Linear, make_linear
+from dllm_backend.kernels.linear import Linear, Precision, make_linear
 
 logger = logging.getLogger(__name__)
 
@@ -19,14 +19,10 @@ class Weights:
     """Names are those of transformers' Llama. `renames` turns parts of them into a family's own."""
 
     def __init__(
-        self,
-        files: Iterable[Path],
-        device: torch.device,
-        dtype: torch.dtype,
-        renames: Mapping[str, str],
+        self, files: Sequence[Path], precision: Precision, renames: Mapping[str, str]
     ) -> None:
-        self.device = device
-        self.dtype = dtype
+        self.folder = files[0].parent
+        self.precision = precision
         self._renames = renames
         self._unread: dict[str, Any] = {}
         for file in files:
@@ -54,7 +50,7 @@ class Weights:
         return tensor
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        return self.read(name, *shape).to(self.device, self.dtype)
+        return self.read(name, *shape).to(self.precision.device, self.precision.dtype)
 
     def linear(self, parts: Mapping[str, int], inputs: int, *, bias: bool = False) -> Linear:
         """One product for several stored ones, given by name with their output sizes."""
@@ -63,10 +59,14 @@ class Weights:
         return self.pack(_joined(weights), _joined(biases) if bias else None)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return make_linear(weight, bias, self.device, self.dtype)
+        return make_linear(weight, bias, self.precision)
 
     def has(self, name: str) -> bool:
         return self._own_name(name) in self._unread
+
+    def skip(self, *prefixes: str) -> None:
+        """Accounts for tensors that we have no use for."""
+        self._unread = {k: v for k, v in self._unread.items() if not k.startswith(prefixes)}
 
     def check_all_read(self) -> None:
         # Old checkpoints store the rotary frequencies, which the config already fixes.

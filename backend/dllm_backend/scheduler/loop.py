@@ -8,18 +8,19 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from dllm_backend.batch import Outcome, Worker
 from dllm_backend.errors import (
     Cancelled,
+    EngineDown,
     InvalidRequest,
     RequestError,
     Unavailable,
     internal_error,
 )
 from dllm_backend.messages import IncomingMessage, OutgoingMessage
-from dllm_backend.request import Output, Request, RequestStats
+from dllm_backend.request import Output, Picture, Request, RequestStats
 from dllm_backend.scheduler.admission import Admission
 from dllm_backend.scheduler.sequence import Job, Sequence
 from dllm_backend.scheduler.stats import Stats
@@ -30,6 +31,8 @@ from dllm_backend.validation import brief
 logger = logging.getLogger(__name__)
 
 DEADLINE_CHECK_S = 0.1
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,10 +72,12 @@ class DllmScheduler:
         self._next_deadline_check = 0.0
         self._closes_at = math.inf
         self._stopped = False
+        self._last_progress = 0.0
 
     def start(self) -> None:
         """Serves until `stop`. However it ends, every open request is answered first."""
         farewell = Unavailable("engine_down", "the scheduler has failed; see the server's log")
+        self._worker.death.add_done_callback(self._wake)
         try:
             progressed = False
             while not self._stopped:
@@ -98,10 +103,13 @@ class DllmScheduler:
 
         self.inbox.put(_Call(cancel))
 
+    def _wake(self, _: object) -> None:
+        self.inbox.put(_Call(lambda: None))
+
     def _receive(self, *, wait: bool) -> None:
-        messages = []
+        messages, is_busy = [], self._jobs or self._in_flight
         try:
-            messages.append(self.inbox.get(wait, DEADLINE_CHECK_S if self._jobs else None))
+            messages.append(self.inbox.get(wait, DEADLINE_CHECK_S if is_busy else None))
             # Only those that are here now, or a flood could hold up the running requests.
             messages += [self.inbox.get_nowait() for _ in range(self.inbox.qsize())]
         except queue.Empty:
@@ -119,6 +127,7 @@ class DllmScheduler:
     def _turn(self) -> bool:
         """Schedules and runs a step if there is room for one, then applies one that has landed."""
         now = time.monotonic()
+        self._check_worker(now)
         self._expire(now)
         launched = self._launch(now)
         landed = self._land()
@@ -153,6 +162,14 @@ class DllmScheduler:
         if len(self._jobs) >= most:
             raise Unavailable("queue_full", f"the server holds its limit of {most} requests")
 
+    def _check_worker(self, now: float) -> None:
+        if self._worker.death.done():
+            raise EngineDown(self._worker.death.result())
+        allowed = self._settings.stall_timeout
+        is_awaited = self._in_flight and not self._in_flight[-1][1].done()
+        if is_awaited and now - self._last_progress > allowed:
+            raise EngineDown(f"a pass has not ended within stall_timeout, {allowed:g} s")
+
     def _expire(self, now: float) -> None:
         if now < self._next_deadline_check:
             return
@@ -177,7 +194,9 @@ class DllmScheduler:
         if not step.batch:
             return False
         future = self._worker.submit(step.batch)
-        future.add_done_callback(lambda _: self.inbox.put(_Call(lambda: None)))  # wakes the loop
+        future.add_done_callback(self._wake)
+        if not self._in_flight:
+            self._last_progress = now
         self._in_flight.append((step, future))
         self.stats.forward_passes_total += 1
         for job in {sequence.job for sequence in step.sequences}:
@@ -192,14 +211,24 @@ class DllmScheduler:
             if not self._in_flight[-1][1].done():
                 return False  # the later pass may rest on this one, so both are dropped together
             logger.error("a pass over %d sequences failed", len(step.batch), exc_info=error)
-            self._recover(step)
+            self._recover(step, error)
         else:
             self._in_flight.popleft()
             for sequence in self._stepper.apply(step, future.result()):
                 self._fail(sequence.job, RequestError("the model gave NaN or infinite values"))
+            self._send_pictures(step)
+        self._last_progress = time.monotonic()
         return True
 
-    def _recover(self, failed: Step) -> None:
+    def _send_pictures(self, step: Step) -> None:
+        """Of unfinished canvases. A finished one's goes with its text."""
+        for sequence, segment in zip(step.sequences, step.batch, strict=True):
+            if sequence.is_watched and sequence.lease and segment.spec is sequence.spec:
+                job, canvas = sequence.job, sequence.canvas
+                if canvas and not canvas.final:
+                    self._guarded(job, self._stream, sequence.picture())
+
+    def _recover(self, failed: Step, error: BaseException) -> None:
         """Retries a failed batch in halves, until the sequences at fault fail alone."""
         while self._in_flight:
             self._stepper.undo(self._in_flight.popleft()[0])
@@ -207,7 +236,10 @@ class DllmScheduler:
         if half:
             self._suspects += [sequences[half:], sequences[:half]]
         else:
-            self._fail(sequences[0].job, internal_error("running the model"))
+            shown = (
+                error if isinstance(error, RequestError) else internal_error("running the model")
+            )
+            self._fail(sequences[0].job, shown)
 
     def _hand_over(self) -> bool:
         """Sends finished blocks on their way, one message a request."""
@@ -215,15 +247,21 @@ class DllmScheduler:
         for sequence in self._stepper.finished():
             finished.setdefault(sequence.job, []).append(sequence)
         for job, sequences in finished.items():
-            try:
-                self._emit(job, sequences)
-            except Exception:
-                logger.exception("could not make a request's output")
-                self._fail(job, internal_error("making the output"))
+            self._guarded(job, self._emit, sequences)
         return bool(finished)
+
+    def _guarded(self, job: Job, send: Callable[[Job, T], None], argument: T) -> None:
+        try:
+            send(job, argument)
+        except RequestError as error:
+            self._fail(job, error)
+        except Exception:
+            logger.exception("could not make a request's output")
+            self._fail(job, internal_error("making the output"))
 
     def _emit(self, job: Job, sequences: list[Sequence]) -> None:
         stats, age = self.stats, time.monotonic() - job.request.arrival
+        picture = next((s.picture() for s in sequences if s.is_watched), None)
         for sequence in sequences:
             if sequence.canvas:
                 stats.observations.append(("steps_per_block", sequence.canvas.step))
@@ -237,17 +275,21 @@ class DllmScheduler:
         if all(sequence.finish_reason for sequence in job.sequences):
             assert job.admitted_at is not None
             queue_s = job.admitted_at - job.request.arrival
-            data = self._output(job, RequestStats(job.passes, job.cached_tokens, queue_s, age))
+            figures = RequestStats(job.passes, job.cached_tokens, queue_s, age)
+            data = self._output(job, figures, picture)
             del self._jobs[job.request_id]
             stats.outcomes["ok"] += 1
             stats.observations.append(("e2e_request_latency_seconds", age))
             self.outbox.put(OutgoingMessage(job.request_id, "result", data))
         elif job.request.stream:
-            self.outbox.put(OutgoingMessage(job.request_id, "stream", self._output(job, None)))
+            self._stream(job, picture)
 
-    def _output(self, job: Job, stats: RequestStats | None) -> Any:
+    def _stream(self, job: Job, picture: Picture | None) -> None:
+        self.outbox.put(OutgoingMessage(job.request_id, "stream", self._output(job, None, picture)))
+
+    def _output(self, job: Job, stats: RequestStats | None, picture: Picture | None) -> Any:
         samples = [sequence.take_output() for sequence in job.sequences]
-        return self._adapt_result(Output(samples, job.num_input_tokens, stats))
+        return self._adapt_result(Output(samples, job.num_input_tokens, stats, picture))
 
     def _fail(self, job: Job, error: RequestError) -> None:
         if self._jobs.get(job.request_id) is job:

@@ -7,7 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dllm_backend.batch import Canvas, CanvasSpec, Capacity
-from dllm_backend.request import FinishReason, Request, Sample, SampleOutput, TokenLogprob
+from dllm_backend.request import (
+    FinishReason,
+    Generation,
+    Picture,
+    Request,
+    Sample,
+    SampleOutput,
+    TokenLogprob,
+)
 from dllm_backend.scheduler.pages import Lease
 from dllm_backend.scheduler.prefix_cache import Node
 
@@ -40,6 +48,7 @@ class Sequence:
         self.frame = sample.frame
         self.generation = job.request.generation
         self.capacity = capacity
+        self.is_watched = job.request.watched and sample is job.request.samples[0]
         self.tokens = list(sample.prompt)
         self.finish_reason: FinishReason | None = None
         self.lease: Lease | None = None
@@ -57,13 +66,28 @@ class Sequence:
         if self.generation:
             self._open_canvas(leftover=[])
         # The rows that each pass keeps for it, enough for a canvas or for a block of context.
-        self.held_rows = max(self.end - self.first_row, self.frame.width + self.frame.shift)
+        block_rows = 0 if self.frame.horizon else self.frame.width + self.frame.layout.lookback
+        self.held_rows = max(self.end - self.first_row, block_rows)
+
+    @property
+    def emitted(self) -> int:
+        return len(self.tokens) - len(self.sample.prompt)
 
     @property
     def tokens_left(self) -> int:
-        if not self.generation:
-            return 0
-        return self.generation.max_tokens - (len(self.tokens) - len(self.sample.prompt))
+        return self.generation.max_tokens - self.emitted if self.generation else 0
+
+    def picture(self) -> Picture:
+        assert (canvas := self.canvas)
+        first = len(self.tokens) - canvas.start
+        slots = range(first, min(len(canvas.tokens), first + self.tokens_left))
+        tokens = [canvas.tokens[slot] for slot in slots]
+        return Picture(
+            self.emitted,
+            canvas.step,
+            [None if token == self.capacity.mask_token_id else token for token in tokens],
+            [canvas.open[slot] or 0 < canvas.final <= slot for slot in slots],
+        )
 
     def page_keys(self) -> list[bytes]:
         """Cache keys for the pages before `first_row`, which no pass will write again.
@@ -91,7 +115,10 @@ class Sequence:
             self.finish_reason = "stop"
             tokens = tokens[: taken if taken is not None else (stop or 0) + 1]
         elif len(tokens) == self.tokens_left:
-            self.finish_reason = "length"
+            is_whole = self.emitted + len(tokens) == len(generation.seed_canvas)
+            self.finish_reason = "stop" if generation.ends_with_seed and is_whole else "length"
+        elif self.sample.grammar:
+            self.sample.grammar.advance(tokens)
 
         self.tokens += tokens
         self.output.token_ids += tokens
@@ -114,32 +141,39 @@ class Sequence:
     def _open_canvas(self, leftover: list[int]) -> None:
         assert self.generation
         generation, frame, length = self.generation, self.frame, len(self.tokens)
-        start = frame.canvas_start(length)
-        end = start + frame.width
-        if generation.read_only:
-            end = max(end, frame.ceil(length + len(generation.seed_canvas)))
-        end = min(end, frame.horizon or self.capacity.max_model_len)
+        start = frame.last_boundary(length)
+        end = frame.canvas_end(length, len(generation.seed_canvas) if generation.read_only else 0)
+        end = min(end, self.capacity.max_model_len)
         known, count = self.tokens[start:], end - length
 
-        fresh = generation.rule.guess(self.tokens, leftover, count)
+        in_view = max(end, frame.horizon) - length
+        fresh = generation.rule.guess(self.tokens, leftover, in_view)
         if fresh is None:
             assert self.capacity.mask_token_id is not None
-            fresh = [self.capacity.mask_token_id] * count
-        is_open, pinned = [True] * count, [False] * count
-        emitted = length - len(self.sample.prompt)
-        for slot, given in enumerate(generation.seed_canvas[emitted : emitted + count]):
+            fresh = [self.capacity.mask_token_id] * in_view
+        is_open, pinned, emitted = [True] * in_view, [False] * in_view, self.emitted
+        for slot, given in enumerate(generation.seed_canvas[emitted : emitted + in_view]):
             pinned[slot] = emitted + slot in generation.pinned
             if given is not None:
-                fresh[slot], is_open[slot] = given, False
+                fresh[slot], is_open[slot] = given, generation.seed_is_noise
 
-        max_steps = max(1, generation.rule.max_steps(sum(is_open)))
+        is_open = [False] * len(known) + is_open[:count]
         self.spec = CanvasSpec(
             self.sample,
             generation,
-            seed=known + fresh,
-            pinned=[True] * len(known) + pinned,
-            max_steps=min(max_steps, generation.max_steps or max_steps),
+            seed=known + fresh[:count],
+            pinned=[True] * len(known) + pinned[:count],
+            max_steps=self._max_steps(generation, is_open),
+            suffix=[*fresh[count:], *self.sample.closing],
         )
-        self.canvas = Canvas(start, self.spec.seed, open=[False] * len(known) + is_open)
-        self.first_row, self.end = frame.first_row(start), frame.last_row(end)
+        self.canvas = Canvas(start, self.spec.seed, is_open)
+        self.first_row = frame.first_row(start)
+        self.end = frame.last_row(end) + len(self.sample.closing)
         self.logprobs = {}
+
+    def _max_steps(self, generation: Generation, is_open: list[bool]) -> int:
+        seeding = self.frame.layout.seeds_first_slot and is_open[0]  # not a denoising pass
+        slots = sum(is_open) - seeding
+        # A grammar may let only one slot settle a pass.
+        steps = max(1, generation.rule.max_steps(slots), slots if self.sample.grammar else 0)
+        return seeding + min(steps, generation.max_steps or steps)

@@ -119,7 +119,8 @@ class Stepper:
             return lease.computed == sequence.end
         if sequence.placeholder is None:
             return canvas.final > 0
-        return canvas.step + 1 >= spec.max_steps or spec.generation.rule.needs_host
+        needs_host = spec.generation.rule.needs_host or spec.sample.grammar is not None
+        return needs_host or canvas.step + 1 >= spec.max_steps
 
     @staticmethod
     def _whole(sequence: Sequence, lease: Lease, start: int, index: int) -> Segment:

@@ -1,10 +1,12 @@
 """The keys of `sampling_parameters`, with their types and ranges."""
 
+import json
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from dllm_backend.validation import Fields, Integer, Number, Text
+from dllm_backend.request import Sampling
+from dllm_backend.validation import Fields, Integer, JsonObject, Number, Text
 
 TokenIds = list[Annotated[Integer, Field(ge=0)]]
 StopStrings = Annotated[
@@ -17,6 +19,25 @@ RESERVED_TEMPLATE_KEYS = frozenset(
     {"chat_template", "conversation", "max_length", "padding", "tokenize", "tokenizer_kwargs"}
     | {"truncation", "return_assistant_tokens_mask", "return_dict", "return_tensors"}
 )
+GREEDY_BELOW = 1e-5  # a temperature that small would only overflow the logits
+GRAMMAR_FIELDS = ("json_schema", "regex", "choice")
+MAX_GRAMMAR_CHARACTERS = 1 << 18
+ENDINGS = {"min_tokens", "stop_token_ids"}
+# Each of these could put something into an answer, or end it, against its grammar.
+AGAINST_GRAMMARS = {*GRAMMAR_FIELDS, *ENDINGS, "stop", "ignore_eos", "template"} | {
+    f"diffusion_{name}" for name in ("max_steps", "read_only", "seed_canvas", "constrained")
+}
+EXCLUDES = {
+    **dict.fromkeys(GRAMMAR_FIELDS, AGAINST_GRAMMARS),
+    "template": {*ENDINGS, "diffusion_seed_canvas", "diffusion_pinned"},
+    "labels": {"logprob_token_ids"},
+}
+
+
+def _small_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    if len(json.dumps(schema)) > MAX_GRAMMAR_CHARACTERS:
+        raise ValueError(f"at most {MAX_GRAMMAR_CHARACTERS} characters are allowed")
+    return schema
 
 
 class Urgency(Fields):
@@ -56,6 +77,28 @@ class SamplingParameters(Urgency):
     diffusion_seed_canvas: TokenIds | None = Field(None, min_length=1)
     diffusion_pinned: TokenIds = []
     diffusion_constrained: bool = False
+    template: Text | None = Field(None, min_length=1)
+    labels: list[Annotated[Text, Field(max_length=256)]] = Field([], max_length=128)
+
+    json_schema: Annotated[JsonObject, AfterValidator(_small_schema)] | None = None
+    regex: Text | None = Field(None, max_length=MAX_GRAMMAR_CHARACTERS)
+    choice: list[Annotated[Text, Field(max_length=1024)]] | None = Field(
+        None, min_length=1, max_length=1024
+    )
+    input_processor: str | None = None
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(
+            self.temperature if self.temperature >= GREEDY_BELOW else 0.0,
+            max(self.top_p, 1e-30),  # stays above 0 in float32
+            max(0, self.top_k),
+            self.min_p,
+        )
+
+    @property
+    def grammar_field(self) -> str | None:
+        return next((name for name in GRAMMAR_FIELDS if getattr(self, name) is not None), None)
 
     @field_validator("logprobs", mode="before")
     @classmethod
@@ -72,8 +115,12 @@ class SamplingParameters(Urgency):
             raise ValueError(f"best_of is {self.best_of}: only 1 or n is supported")
         if reserved := RESERVED_TEMPLATE_KEYS & self.chat_template_kwargs.keys():
             raise ValueError(f"chat_template_kwargs can't set {min(reserved)}")
-        if self.diffusion_constrained and not self.logprob_token_ids:
-            raise ValueError("diffusion_constrained needs logprob_token_ids")
+        given = {name for name in self.model_fields_set if getattr(self, name) not in (0, [])}
+        for name in given & EXCLUDES.keys():
+            for other in sorted(given & EXCLUDES[name] - {name}):
+                raise ValueError(f"{name} can't be combined with {other}")
+        if self.diffusion_constrained and not (self.logprob_token_ids or self.labels):
+            raise ValueError("diffusion_constrained needs logprob_token_ids or labels")
         if self.diffusion_pinned and not self.diffusion_seed_canvas:
             raise ValueError("diffusion_pinned needs diffusion_seed_canvas")
         slots = len(self.diffusion_seed_canvas or ())

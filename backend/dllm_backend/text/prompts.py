@@ -1,7 +1,7 @@
 """The kinds of prompt, each checked and turned into tokens."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar, cast
 
 from dllm_backend.text.tokenizer import Tokenizer
 from dllm_backend.validation import brief, valid_unicode
@@ -10,23 +10,53 @@ MAX_MESSAGES = 4096
 MAX_EMBEDDING_INPUTS = 2048
 
 
+class InputProcessor:
+    """Turns one input into prompt tokens. A request picks one with `input_processor`."""
+
+    name: ClassVar[str]
+    reads: ClassVar[str] = "text_input"  # or messages, or input_ids
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+
+    def tokenize(self, value: Any, chat_template_kwargs: Mapping[str, Any]) -> list[int]:
+        """Runs on any thread. A ValueError refuses the request, with its message."""
+        raise NotImplementedError
+
+
+class RawText(InputProcessor):
+    name = "text_input"
+
+    def tokenize(self, value: Any, chat_template_kwargs: Mapping[str, Any]) -> list[int]:
+        return text_tokens(value, self.tokenizer, self.name)
+
+
+class Chat(InputProcessor):
+    name = reads = "messages"
+
+    def tokenize(self, value: Any, chat_template_kwargs: Mapping[str, Any]) -> list[int]:
+        if not isinstance(value, list) or not 1 <= len(value) <= MAX_MESSAGES:
+            raise ValueError(
+                f"messages is {brief(value)}: it must be a list of 1 to {MAX_MESSAGES} messages"
+            )
+        messages = [_message(message, f"messages[{i}]") for i, message in enumerate(value)]
+        return self.tokenizer.encode_chat(messages, chat_template_kwargs)
+
+
+class TokenIds(InputProcessor):
+    name = reads = "input_ids"
+
+    def tokenize(self, value: Any, chat_template_kwargs: Mapping[str, Any]) -> list[int]:
+        return cast(list[int], value)  # every processor's result is checked
+
+
 def text_tokens(text: object, tokenizer: Tokenizer, field: str) -> list[int]:
-    if not isinstance(text, str) or not text:
-        raise ValueError(f"{field} is {brief(text)}: it must be a text that is not empty")
+    if not isinstance(text, str):
+        raise ValueError(f"{field} is {brief(text)}: it must be a text")
     try:
         return tokenizer.encode(valid_unicode(text))
     except ValueError as error:
         raise ValueError(f"{field}: {error}") from None
-
-
-def chat_tokens(messages: object, options: Mapping[str, Any], tokenizer: Tokenizer) -> list[int]:
-    if not isinstance(messages, list) or not 1 <= len(messages) <= MAX_MESSAGES:
-        raise ValueError(
-            f"messages is {brief(messages)}: it must be a list of 1 to {MAX_MESSAGES} messages"
-        )
-    return tokenizer.encode_chat(
-        [_message(m, f"messages[{i}]") for i, m in enumerate(messages)], options
-    )
 
 
 def checked_ids(ids: object, vocab_size: int, field: str) -> list[int]:

@@ -51,6 +51,10 @@ class Tokenizer:
         text: str = self._backend.decode(tokens, skip_special_tokens=False)
         return text
 
+    def to_json(self) -> str:
+        text: str = self._backend.to_str()
+        return text
+
     def has(self, token: int) -> bool:
         return self._backend.id_to_token(token) is not None
 
@@ -98,7 +102,7 @@ class Tokenizer:
 
     @cached_property
     def _plain_backend(self) -> tokenizers.Tokenizer:
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend = tokenizers.Tokenizer.from_str(self.to_json())
         backend.encode_special_tokens = True
         return backend
 

@@ -1,17 +1,19 @@
 """Resolves the settings that depend on the model and the machine, the KV pool's size above all."""
 
+import contextlib
+import ctypes
 from pathlib import Path
 
 import psutil
 import torch
 
-from dllm_backend.algorithms.scores import SAMPLED_LOGITS_AT_ONCE
+from dllm_backend.algorithms.scores import LOGITS_AT_ONCE
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import StartupError
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.settings import Settings
 
-PAGE_SIZE = 16
+PAGE_TOKENS = 16
 # Of the memory that is free once the weights are in. A CPU's is shared with everything else.
 POOL_SHARE = {"cpu": 0.5, "cuda": 0.9}
 BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
@@ -29,29 +31,36 @@ CGROUP_FILES = [
 def plan_capacity(
     info: ModelInfo, settings: Settings, device: torch.device, bytes_per_token: int, free: int
 ) -> Capacity:
-    least_rows = info.block_size + info.family.layout.shift
-    batch_tokens = settings.max_batch_tokens or max(BATCH_TOKENS[device.type], 2 * least_rows)
-    prefill = settings.chunked_prefill_size or max(batch_tokens // 2, info.block_size)
+    layouts, most_positions = info.family.layouts.values(), info.config.max_positions
+    longest = settings.max_model_len or most_positions
+    if longest > most_positions:
+        raise StartupError(
+            f"setting max_model_len is {longest}: the model's limit is {most_positions}"
+        )
+    is_full = info.layout.context == "full"  # then a pass holds whole sequences, and no blocks
+    block = 1 if is_full else info.block_size
+    least_rows = block + max(layout.lookback for layout in layouts)
+    wanted_rows = (settings.max_model_len or min(longest, 4096)) if is_full else 2 * least_rows
+    batch_tokens = settings.max_batch_tokens or max(BATCH_TOKENS[device.type], wanted_rows)
+    prefill = settings.chunked_prefill_size or max(batch_tokens // 2, block)
     for name, value, least in (
-        ("max_batch_tokens", batch_tokens, least_rows),
-        ("chunked_prefill_size", prefill, info.block_size),
-        ("max_total_tokens", settings.max_total_tokens, info.block_size),
-        ("max_model_len", settings.max_model_len, info.block_size),
+        ("max_batch_tokens", batch_tokens, (is_full and settings.max_model_len) or least_rows),
+        ("chunked_prefill_size", prefill, block),
+        ("max_total_tokens", settings.max_total_tokens, block),
+        ("max_model_len", settings.max_model_len, block),
     ):
         if value is not None and value < least:
-            raise StartupError(f"setting {name} is {value}: one block needs {least}")
-    longest = settings.max_model_len or info.config.max_positions
-    if longest > info.config.max_positions:
-        raise StartupError(
-            f"setting max_model_len is {longest}: the model's limit is {info.config.max_positions}"
-        )
+            raise StartupError(f"setting {name} is {value}: it must be at least {least}")
+    if is_full:
+        longest = min(longest, batch_tokens)
+    page_size = _page_size(info)
 
     tokens = settings.max_total_tokens
     if tokens is None:
         # A pass holds the logits, one temporary of their size, and sampling's pieces.
-        logits_peak = 4 * (2 * batch_tokens * info.config.vocab_size + 8 * SAMPLED_LOGITS_AT_ONCE)
+        logits_peak = 4 * (2 * batch_tokens * info.config.vocab_size + 6 * LOGITS_AT_ONCE)
         fitting = int((free - logits_peak) * POOL_SHARE[device.type]) // bytes_per_token
-        if fitting < max(PAGE_SIZE, least_rows):
+        if fitting < max(page_size, least_rows):
             raise StartupError(
                 f"no memory is left for the KV pool: {free >> 20} MiB are free, and a pass needs "
                 f"{logits_peak >> 20} MiB; lower max_batch_tokens, or set max_total_tokens"
@@ -62,14 +71,27 @@ def plan_capacity(
             f"setting max_total_tokens is {tokens}: free memory holds {free // bytes_per_token}"
         )
     return Capacity(
-        num_pages=-(-tokens // PAGE_SIZE),
-        page_size=PAGE_SIZE,
+        num_pages=-(-tokens // page_size),
+        page_size=page_size,
         max_model_len=min(longest, tokens),
         max_batch_tokens=batch_tokens,
         chunked_prefill_size=prefill,
         overlap=device.type == "cuda" if settings.overlap is None else settings.overlap,
         mask_token_id=info.mask_token_id,
+        has_one_width=info.family.has_one_width,
     )
+
+
+def _page_size(info: ModelInfo) -> int:
+    """On a grid a page holds whole blocks, so that a pass after a cached prefix starts on one."""
+    block = info.block_size if info.layout.context == "grid" else 1
+    return block * max(1, PAGE_TOKENS // block)
+
+
+def return_freed_memory() -> None:
+    """Loading frees many temporaries, which glibc would keep resident."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def free_memory(device: torch.device, cgroup: Path = Path("/sys/fs/cgroup")) -> int:

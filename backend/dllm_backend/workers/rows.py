@@ -24,23 +24,30 @@ def lay_out(batch: list[Segment], page_size: int) -> Rows:
     _, end, _, block, offset, two_way_from = table[segment].T
     block_end = positions + block - (positions + offset) % block
     visible_until = np.where(positions >= two_way_from, end, np.minimum(block_end, end))
+    window_end = np.minimum(positions, two_way_from) + 1  # one window for a whole canvas
 
     page_table = np.zeros((len(batch), page_counts.max()), np.int64)
     page_table[np.arange(page_table.shape[1]) < page_counts[:, None]] = np.fromiter(
         chain.from_iterable(s.pages for s in batch), np.int64
     )
-    return Rows(counts, ends, page_table, page_size, segment, positions, visible_until)
+    return Rows(counts, ends, page_table, page_size, segment, positions, visible_until, window_end)
 
 
-def context_tokens(batch: list[Segment], rows: Rows) -> Indices:
+def known_tokens(batch: list[Segment], rows: Rows) -> Indices:
     """[rows], with 0 in the canvases' rows: the device fills those."""
     tokens = np.zeros(len(rows.positions), np.int64)
-    context_ends = np.array([s.start + len(s.tokens) for s in batch])
-    tokens[rows.positions < context_ends[rows.segment]] = np.fromiter(
-        chain.from_iterable(s.tokens for s in batch), np.int64
-    )
+    suffixes = [s.spec.suffix if s.spec else [] for s in batch]
+    gaps = [(s.start + len(s.tokens), s.end - len(x)) for s, x in zip(batch, suffixes, strict=True)]
+    gap_start, gap_end = np.array(gaps)[rows.segment].T
+    pieces = chain.from_iterable(zip((s.tokens for s in batch), suffixes, strict=True))
+    is_known = (rows.positions < gap_start) | (rows.positions >= gap_end)
+    tokens[is_known] = np.fromiter(chain.from_iterable(pieces), np.int64)
     return tokens
 
 
 def _two_way_from(segment: Segment) -> int:
-    return segment.canvas.start if segment.canvas and segment.frame.two_way_canvas else segment.end
+    if segment.canvas and segment.frame.layout.two_way_canvas:
+        return segment.canvas.start
+    if segment.canvas and segment.is_draft:
+        return segment.canvas.start - 1
+    return segment.end

@@ -3,11 +3,25 @@
 from dllm_backend.layout import Layout
 from dllm_backend.models.family import Family
 
+QWEN2 = {"qkv_bias": True, "output_bias": False}
+QWEN3 = {"qk_norm": True}
+
 
 class Llama(Family):
     name = "Llama"
     architectures = ("LlamaForCausalLM",)
-    layout = Layout("causal", shift=True)
+    layouts = {"guesses": Layout("causal", shift=True)}
     block_size = 4
-    canvas_kind = "guesses"
     algorithm = "jacobi"
+
+
+class Qwen2(Llama):
+    name = "Qwen2"
+    architectures = ("Qwen2ForCausalLM",)
+    fixed = QWEN2
+
+
+class Qwen3(Llama):
+    name = "Qwen3"
+    architectures = ("Qwen3ForCausalLM",)
+    fixed = QWEN3

@@ -1,0 +1,16 @@
+"""Nemotron's rule: `low_confidence` with a lower bar, which a slot need only reach."""
+
+from dllm_backend.algorithms.base import Algorithm, Canvases, Parameters, Probability
+from dllm_backend.algorithms.scores import Scores
+
+
+class FastDiffuser(Algorithm):
+    name = "fast_diffuser"
+    aliases = ("NemotronFastDiffuser",)
+
+    threshold: Probability = 0.9
+
+    def step(self, canvases: Canvases, scores: Scores, parameters: Parameters) -> Canvases:
+        tokens, confidence = scores.proposal
+        sure = confidence >= parameters["threshold"]
+        return canvases.settle(sure | canvases.best_open(confidence), tokens)

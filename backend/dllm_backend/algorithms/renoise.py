@@ -1,0 +1,87 @@
+"""DiffusionGemma's rule: sample every slot, keep the surest, and turn the rest back into noise."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from dllm_backend.algorithms.base import Algorithm, Canvases, Parameters
+from dllm_backend.algorithms.entropy_bound import within_bound
+from dllm_backend.algorithms.scores import Scores, Vocabulary
+from dllm_backend.kernels.sampling import gumbel, random_tokens
+from dllm_backend.request import Sampling
+from dllm_backend.validation import Integer, Number
+
+NOISE = -1  # in place of a token: the slot is fed a random one
+
+
+class Renoise(Algorithm):
+    """`tokens` holds the argmax, which is what is emitted. The model is fed `kept`."""
+
+    name = "renoise"
+    aliases = ("Gemma4Renoise",)
+    canvas_kind = "noise"
+
+    steps: Integer = Field(48, ge=1, le=4096)
+    t_min: Number = Field(0.4, ge=1e-3, le=100)
+    t_max: Number = Field(0.8, ge=1e-3, le=100)
+    entropy_bound: Number = Field(0.1, ge=0, le=1e6)
+    confidence_threshold: Number = Field(0.005, ge=0, le=100)
+
+    def adopt(self, sampling: Sampling) -> tuple[Self, Sampling]:
+        if replace(sampling, temperature=0) != Sampling():
+            raise ValueError("top_p, top_k and min_p do not apply to renoise")
+        scale = sampling.temperature or 1
+        scaled = self.model_copy(update={"t_min": self.t_min * scale, "t_max": self.t_max * scale})
+        return scaled, Sampling()
+
+    def max_steps(self, open_slots: int) -> int:
+        return self.steps
+
+    def guess(self, tokens: Sequence[int], leftover: Sequence[int], count: int) -> list[int]:
+        return [NOISE] * count
+
+    def initial_state(self, width: int, vocabulary: Vocabulary) -> dict[str, Tensor]:
+        return {
+            "kept": torch.full([width], NOISE),
+            "conditioning": torch.zeros(width, vocabulary.hidden_size),
+        }
+
+    def feed(self, canvases: Canvases, noise_keys: Tensor, vocabulary: Vocabulary) -> Tensor:
+        tokens = canvases.state["kept"].where(canvases.open & (canvases.step > 0), canvases.tokens)
+        return tokens.where(tokens != NOISE, random_tokens(noise_keys, vocabulary.size))
+
+    def step(self, canvases: Canvases, scores: Scores, parameters: Parameters) -> Canvases:
+        steps, t_min, is_open = parameters["steps"], parameters["t_min"], canvases.open
+        steps_left = (steps - canvases.step).clamp(min=1)
+        temperature = t_min + (parameters["t_max"] - t_min) * (steps_left / steps)
+        drawn, entropy, conditioning = _temper(scores, temperature)
+        entropy *= is_open
+        keep = within_bound(entropy, -entropy, is_open, parameters["entropy_bound"])
+
+        best = scores.proposal.tokens.where(is_open, canvases.tokens)
+        is_stable = (best == canvases.tokens).all(1, keepdim=True) & (canvases.step > 0)
+        is_sure = entropy.mean(1, keepdim=True) < parameters["confidence_threshold"]
+        state = {
+            "kept": drawn.where(keep, NOISE),
+            "conditioning": conditioning * (is_open & ~canvases.pinned)[..., None],
+        }
+        done = (is_stable & is_sure) | (steps_left == 1)
+        return replace(canvases, tokens=best, state=state).settle(done, best)
+
+
+def _temper(scores: Scores, temperature: Tensor) -> list[Tensor]:
+    """Each slot's drawn token, entropy and expected embedding."""
+    soft_embed = scores.vocabulary.soft_embed
+    assert soft_embed
+    temperature, keys, parts = scores.gather(temperature), scores.gather(scores.noise_keys), []
+    for piece in scores.pieces():
+        logits = scores.logits[piece] / temperature[piece, None]
+        probabilities = logits.softmax(-1)
+        drawn = gumbel(keys[piece], logits.shape[1]).add_(logits).argmax(-1)
+        entropy = torch.special.entr(probabilities).sum(-1)
+        parts.append((drawn, entropy, soft_embed(probabilities).float()))
+    return [scores.spread(torch.cat(column)) for column in zip(*parts, strict=True)]

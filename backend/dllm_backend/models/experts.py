@@ -1,0 +1,46 @@
+"""A mixture of experts, less its router: each family brings its own."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dllm_backend.kernels.experts import make_grouped_linear
+from dllm_backend.models.layers import Activation, gated
+from dllm_backend.models.weights import Weights
+
+
+class Experts:
+    def __init__(
+        self,
+        weights: Weights,
+        name: str,
+        count: int,
+        hidden: int,
+        size: int,
+        activation: Activation = F.silu,
+    ) -> None:
+        def matrices(part: str, *shape: int) -> Iterator[Tensor]:
+            """Checkpoints store a matrix an expert, or all of them as one tensor."""
+            if weights.has(f"{name}.{part}"):
+                return iter(weights.read(f"{name}.{part}", count, *shape))
+            return (weights.read(f"{name}.{i}.{part}.weight", *shape) for i in range(count))
+
+        if weights.has(f"{name}.gate_up_proj"):
+            gate_up = matrices("gate_up_proj", 2 * size, hidden)
+        else:
+            gates, ups = matrices("gate_proj", size, hidden), matrices("up_proj", size, hidden)
+            gate_up = (torch.cat(pair) for pair in zip(gates, ups, strict=True))
+        self._gate_up = make_grouped_linear(gate_up, weights.precision)
+        self._down = make_grouped_linear(matrices("down_proj", hidden, size), weights.precision)
+        self._count, self._activation = count, activation
+
+    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        """x: [rows, hidden]; chosen and their shares: [rows, k]."""
+        experts, order = chosen.flatten().sort(stable=True)
+        counts = experts.new_zeros(self._count).index_add_(0, experts, torch.ones_like(experts))
+        routed = x.index_select(0, order // chosen.shape[1])
+        routed = self._down(gated(self._gate_up(routed, counts), self._activation), counts)
+        unsorted = torch.empty_like(routed).index_copy_(0, order, routed).unflatten(0, chosen.shape)
+        return unsorted.mul_(shares[..., None].to(x.dtype)).sum(1)

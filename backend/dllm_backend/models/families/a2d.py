@@ -1,0 +1,29 @@
+"""A2D: Qwen3 turned into a diffusion model, by blocks (bd3lm) or as a whole (mdlm)."""
+
+from pathlib import PurePath
+
+from dllm_backend.layout import Layout
+from dllm_backend.models.config import Config
+from dllm_backend.models.families.causal import QWEN3
+from dllm_backend.models.family import Family
+
+
+class Bd3lm(Family):
+    name = "A2D bd3lm"
+    architectures = ("A2DQwen3LMHeadModel",)
+    layouts = {"masks": Layout("grid", grid_ends_with_prompt=True)}
+    block_size = 32
+    algorithm = "fixed_steps"
+    template_defaults = {"enable_thinking": False}
+    mask_token_id = 151669
+    stop_token_ids = (151645,)
+    fixed = QWEN3
+
+
+class Mdlm(Bd3lm):
+    name = "A2D mdlm"
+    layouts = {"masks": Layout("full")}
+
+    @classmethod
+    def claims(cls, config: Config, model_name: str) -> bool:
+        return "mdlm" in PurePath(model_name).name.lower()  # the two share one config

@@ -1,0 +1,71 @@
+"""Masked language models, run by transformers: for filling templates and reading labels."""
+
+import torch
+from torch import Tensor
+
+from dllm_backend.errors import StartupError
+from dllm_backend.layout import Layout
+from dllm_backend.models.config import Config, ModelConfig, require
+from dllm_backend.models.family import Family
+from dllm_backend.models.network import Network, Pass
+from dllm_backend.models.weights import Weights
+
+
+class Encoder(Network):
+    def __init__(self, weights: Weights, head: str) -> None:
+        from transformers import AutoModelForMaskedLM
+
+        precision = weights.precision
+        if precision.quantization != "none":
+            raise StartupError("setting quantization does not apply to masked language models")
+        model, report = AutoModelForMaskedLM.from_pretrained(
+            weights.folder, dtype=precision.dtype, use_safetensors=True, output_loading_info=True
+        )
+        if missing := report["missing_keys"]:
+            raise StartupError(f"the checkpoint lacks the tensor {min(missing)}")
+        # Pre-training leaves the heads for whole sentences behind.
+        spare = [k for k in report["unexpected_keys"] if "pooler" not in k and "seq_rel" not in k]
+        if spare:
+            raise StartupError(f"the checkpoint has the unexpected tensor {min(spare)}")
+        weights.skip("")
+        self._body, self.head = model.to(precision.device).base_model, getattr(model, head)
+        self._padding = model.config.pad_token_id or 0
+
+    def __call__(self, inputs: Pass) -> Tensor:
+        """Every pass holds whole sequences, which transformers wants as padded rows."""
+        positions = inputs.positions
+        sequence = (positions == 0).cumsum(0) - 1
+        tokens = positions.new_full(
+            (int(sequence[-1]) + 1, int(positions.max()) + 1), self._padding
+        )
+        is_real = torch.zeros_like(tokens)
+        tokens[sequence, positions], is_real[sequence, positions] = inputs.tokens, 1
+        hidden: Tensor = self._body(tokens, attention_mask=is_real).last_hidden_state
+        return hidden[sequence, positions]
+
+
+class Roberta(Family):
+    name = "RoBERTa"
+    architectures = ("RobertaForMaskedLM",)
+    layouts = {"masks": Layout("full")}
+    block_size = 32
+    mask_token_id = 50264
+    closing_tokens = 1
+    head_name, spare_positions = "lm_head", 2
+
+    @classmethod
+    def read_config(cls, config: Config) -> ModelConfig:
+        require(config, "quantization_config")
+        longest = config["max_position_embeddings"] - cls.spare_positions
+        return ModelConfig(config, config["vocab_size"], config["hidden_size"], longest)
+
+    @classmethod
+    def build(cls, config: ModelConfig, weights: Weights) -> Encoder:
+        return Encoder(weights, cls.head_name)
+
+
+class Bert(Roberta):
+    name = "BERT"
+    architectures = ("BertForMaskedLM",)
+    mask_token_id = 103
+    head_name, spare_positions = "cls", 0

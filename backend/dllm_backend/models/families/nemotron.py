@@ -1,0 +1,18 @@
+"""Nemotron-Labs-Diffusion: one network that both denoises blocks and predicts left to right."""
+
+from dllm_backend.layout import Layout
+from dllm_backend.models.family import Family
+
+
+class Nemotron(Family):
+    name = "Nemotron-Labs-Diffusion"
+    architectures = ("NemotronLabsDiffusionModel",)
+    layouts = {
+        "masks": Layout("causal", two_way_canvas=True, seeds_first_slot=True),
+        "drafts": Layout("causal", shift=True, drafts=True),
+        "guesses": Layout("causal", shift=True),
+    }
+    block_size = 32
+    algorithm = "fast_diffuser"
+    mask_token_id = 100
+    renames = {"model.": "encoder.", "lm_head": "diffusion_head"}

@@ -1,0 +1,127 @@
+"""DiffusionGemma's text network. Context rows and canvas rows share all weights but a few."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dllm_backend.models.experts import Experts
+from dllm_backend.models.layers import GatedMlp, RmsNorm
+from dllm_backend.models.network import Network, Pass
+from dllm_backend.models.rotary import Rotary, Rotation
+from dllm_backend.models.weights import Weights
+
+DECODER, ENCODER = "model.decoder", "model.encoder.language_model"
+gelu = partial(F.gelu, approximate="tanh")
+
+
+class Attention:
+    def __init__(self, config: Any, weights: Weights, layer: int) -> None:
+        name, own = f"{DECODER}.layers.{layer}.self_attn", config.per_layer_config[layer]
+        heads, kv_heads, size = config.num_attention_heads, own.num_key_value_heads, own.head_dim
+        slides = config.layer_types[layer] == "sliding_attention"
+        self.kv_shape = kv_heads, size
+        self._layer, self._heads, self._eps = layer, heads, config.rms_norm_eps
+        self._window = config.sliding_window if slides else 0
+        names = "qkv" if slides else "qk"  # a global layer's values come from its raw keys
+        parts = {f"{name}.{x}_proj": (heads if x == "q" else kv_heads) * size for x in names}
+        self._qkv = weights.linear(parts, config.hidden_size)
+        self._out = weights.linear({f"{name}.o_proj": config.hidden_size}, heads * size)
+        q, k = (weights.tensor(f"{name}.{x}_norm.weight", size) for x in "qk")
+        self._qk_norm = torch.cat([q.expand(heads, -1), k.expand(kv_heads, -1)])
+
+    def __call__(self, x: Tensor, rotation: Rotation, inputs: Pass) -> Tensor:
+        (kv_heads, size), heads = self.kv_shape, self._heads
+        qkv = F.rms_norm(self._qkv(x).unflatten(1, (-1, size)), [size], eps=self._eps)
+        if not self._window:
+            qkv = torch.cat([qkv, qkv[:, heads:]], 1)
+        rotation.apply_(qkv[:, : heads + kv_heads].mul_(self._qk_norm))
+        q, kv = qkv.tensor_split([heads], 1)
+        return self._out(inputs.attend(self._layer, q, kv, 1.0, self._window))
+
+
+class Mixture:
+    def __init__(self, config: Any, weights: Weights, name: str) -> None:
+        hidden, count, size = config.hidden_size, config.num_experts, config.moe_intermediate_size
+        self._chosen, self._eps = config.top_k_experts, config.rms_norm_eps
+        self._scale = weights.tensor(f"{name}.router.scale", hidden) * hidden**-0.5
+        self._router = weights.tensor(f"{name}.router.proj.weight", count, hidden)
+        self._expert_scale = weights.tensor(f"{name}.router.per_expert_scale", count)
+        self._experts = Experts(weights, f"{name}.experts", count, hidden, size, gelu)
+        self._norm = RmsNorm(weights, f"{name}.pre_feedforward_layernorm_2", hidden, self._eps)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        scores = F.linear(F.rms_norm(x, x.shape[-1:], self._scale, self._eps), self._router)
+        best, chosen = scores.float().topk(self._chosen)
+        return self._experts(self._norm(x), chosen, best.softmax(-1) * self._expert_scale[chosen])
+
+
+class Layer:
+    def __init__(self, config: Any, weights: Weights, layer: int) -> None:
+        name, hidden = f"{DECODER}.layers.{layer}", config.hidden_size
+
+        def norm(part: str) -> RmsNorm:
+            return RmsNorm(weights, f"{name}.{part}", hidden, config.rms_norm_eps)
+
+        self.kind = config.layer_types[layer]
+        self.attention = Attention(config, weights, layer)
+        self._before_attention = norm("input_layernorm")
+        self._after_attention = norm("post_attention_layernorm")
+        self._mlp = GatedMlp(
+            weights, f"{name}.mlp", hidden, config.intermediate_size, activation=gelu
+        )
+        self._mixture = Mixture(config, weights, name)
+        self._before_mlp = norm("pre_feedforward_layernorm")
+        self._after_mlp = norm("post_feedforward_layernorm_1")
+        self._after_mixture = norm("post_feedforward_layernorm_2")
+        self._after_both = norm("post_feedforward_layernorm")
+        self._canvas_scale = weights.tensor(f"{name}.layer_scalar", 1)
+        self._context_scale = weights.tensor(f"{ENCODER}.layers.{layer}.layer_scalar", 1)
+
+    def __call__(self, x: Tensor, rotation: Rotation, inputs: Pass) -> Tensor:
+        assert inputs.in_canvas is not None
+        x += self._after_attention(self.attention(self._before_attention(x), rotation, inputs))
+        dense = self._after_mlp(self._mlp(self._before_mlp(x)))
+        x += self._after_both(dense + self._after_mixture(self._mixture(x)))
+        return x.mul_(torch.where(inputs.in_canvas, self._canvas_scale, self._context_scale))
+
+
+class GemmaDecoder(Network):
+    def __init__(self, config: Any, weights: Weights) -> None:
+        """`config` is transformers' DiffusionGemmaTextConfig."""
+        hidden, precision = config.hidden_size, weights.precision
+        self._dtype, self._eps = precision.dtype, config.rms_norm_eps
+        table = weights.read(f"{DECODER}.embed_tokens.weight", config.vocab_size, hidden)
+        self._embedding = table = table.to(precision.device)
+        self._scale = torch.tensor(hidden**0.5).to(self._dtype).item()  # rounded, as in training
+        project, mix = weights.pack(table), weights.pack(table.T)
+        cap = config.final_logit_softcapping
+        self.head = lambda x: project(x).float().div_(cap).tanh_().mul_(cap)
+        self.soft_embed = lambda probabilities: mix(probabilities.to(self._dtype)) * self._scale
+
+        name = f"{DECODER}.self_conditioning"
+        self._conditioning_norm = RmsNorm(weights, f"{name}.pre_norm", hidden, self._eps)
+        self._conditioning = GatedMlp(
+            weights, name, hidden, config.intermediate_size, activation=gelu
+        )
+        self._layers = [Layer(config, weights, i) for i in range(config.num_hidden_layers)]
+        self._norm = RmsNorm(weights, f"{DECODER}.norm", hidden, self._eps)
+        self.kv_shapes = [layer.attention.kv_shape for layer in self._layers]
+        sizes = {layer.kind: layer.attention.kv_shape[1] for layer in self._layers}
+        self._rotaries = {
+            kind: Rotary(config.rope_parameters[kind], size, 0, precision)
+            for kind, size in sizes.items()
+        }
+        weights.skip("model.encoder.vision_tower.", "model.encoder.embed_vision.")
+
+    def __call__(self, inputs: Pass) -> Tensor:
+        assert inputs.in_canvas is not None and inputs.conditioning is not None
+        x = self._embedding.index_select(0, inputs.tokens).to(self._dtype) * self._scale
+        signal = self._conditioning(self._conditioning_norm(inputs.conditioning.to(self._dtype)))
+        x = F.rms_norm(x + signal, x.shape[-1:], eps=self._eps).where(inputs.in_canvas, x)
+        rotations = {kind: rotary.at(inputs.positions) for kind, rotary in self._rotaries.items()}
+        for layer in self._layers:
+            x = layer(x, rotations[layer.kind], inputs)
+        return self._norm(x)

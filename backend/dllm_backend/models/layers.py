@@ -1,0 +1,43 @@
+"""The small layers that every decoder is made of."""
+
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from dllm_backend.models.weights import Weights
+
+Activation = Callable[[Tensor], Tensor]
+
+
+def gated(gate_and_up: Tensor, activation: Activation) -> Tensor:
+    gate, up = gate_and_up.chunk(2, -1)
+    return activation(gate).mul_(up)
+
+
+class GatedMlp:
+    def __init__(
+        self,
+        weights: Weights,
+        name: str,
+        hidden: int,
+        size: int,
+        *,
+        bias: bool = False,
+        activation: Activation = F.silu,
+    ) -> None:
+        parts = {f"{name}.gate_proj": size, f"{name}.up_proj": size}
+        self._gate_up = weights.linear(parts, hidden, bias=bias)
+        self._down = weights.linear({f"{name}.down_proj": hidden}, size, bias=bias)
+        self._activation = activation
+
+    def __call__(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
+        return self._down(gated(self._gate_up(x), self._activation))
+
+
+class RmsNorm:
+    def __init__(self, weights: Weights, name: str, size: int, eps: float) -> None:
+        self._weight, self._eps = weights.tensor(f"{name}.weight", size), eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], self._weight, self._eps)

@@ -1,0 +1,28 @@
+"""What a worker needs from a network, and what it gives it. Activations have no batch axis."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from dllm_backend.kernels.attention import Attend
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    attend: Attend
+    # Only for networks with `soft_embed`:
+    in_canvas: Tensor | None = None  # bool [rows, 1]
+    conditioning: Tensor | None = None  # [rows, hidden]
+
+
+class Network:
+    kv_shapes: Sequence[tuple[int, int]] = ()  # (heads, head size) of each layer that keeps any
+    soft_embed: Callable[[Tensor], Tensor] | None = None
+    head: Callable[[Tensor], Tensor]  # [rows, hidden] -> [rows, vocab]
+
+    def __call__(self, inputs: Pass) -> Tensor:
+        """The final hidden states, [rows, hidden]."""
+        raise NotImplementedError

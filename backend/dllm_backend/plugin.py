@@ -1,0 +1,9 @@
+"""What a plugin builds on. These names are public."""
+
+from dllm_backend.algorithms.base import Algorithm, Canvases, Parameters
+from dllm_backend.algorithms.scores import Scores
+from dllm_backend.layout import Layout
+from dllm_backend.models.family import Family
+from dllm_backend.text.prompts import InputProcessor
+
+__all__ = ["Algorithm", "Canvases", "Family", "InputProcessor", "Layout", "Parameters", "Scores"]

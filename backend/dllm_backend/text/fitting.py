@@ -1,0 +1,47 @@
+"""Sizes a sequence, and refuses one that could never run."""
+
+from dllm_backend.batch import Capacity
+from dllm_backend.layout import Frame, Layout
+from dllm_backend.text.parameters import SamplingParameters
+
+DEFAULT_MAX_TOKENS = 1024
+
+
+def fit(
+    options: SamplingParameters,
+    layout: Layout,
+    capacity: Capacity,
+    *,
+    width: int,
+    prompt: int,
+    seeded: int,
+    closing: int,
+) -> tuple[Frame, int]:
+    """Takes lengths in tokens. Returns the sequence's frame and its `max_tokens`."""
+    longest = capacity.max_model_len - closing
+    frame = layout.frame(width, prompt, seeded or width)
+    room = frame.last_boundary(longest) - prompt
+    if options.diffusion_read_only:
+        end = frame.canvas_end(prompt, seeded)
+        rows = end - frame.first_row(frame.last_boundary(prompt))
+        if rows > capacity.max_batch_tokens:
+            raise ValueError(
+                f"diffusion_read_only makes a canvas of {rows} rows: "
+                f"a pass holds {capacity.max_batch_tokens}"
+            )
+        needed = end - prompt
+    elif options.template:
+        needed = seeded
+    else:
+        default = max(DEFAULT_MAX_TOKENS, options.min_tokens)
+        needed = options.max_tokens or max(1, seeded, min(default, room))
+    if needed > room:
+        asked = "max_tokens is" if needed == options.max_tokens else "the answer needs"
+        raise ValueError(
+            f"the prompt has {prompt} tokens and {asked} {needed}: together they must fit "
+            f"{prompt + room} (max_model_len or max_total_tokens, in whole blocks)"
+        )
+    max_tokens = min(needed, options.max_tokens or needed, seeded if options.template else needed)
+    if options.min_tokens > max_tokens:
+        raise ValueError(f"min_tokens is {options.min_tokens}: at most max_tokens, {max_tokens}")
+    return layout.frame(width, prompt, needed), max_tokens

@@ -1,0 +1,97 @@
+"""`json_schema`, `regex` and `choice`, compiled and matched by llguidance."""
+
+import json
+import threading
+from collections.abc import Collection, Sequence
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from dllm_backend.errors import InvalidRequest
+from dllm_backend.text.parameters import SamplingParameters
+from dllm_backend.text.tokenizer import Tokenizer
+from dllm_backend.validation import brief
+
+# Unbounded whitespace lets a model pad its way to `max_tokens`.
+JSON_WHITESPACE = r"[\x20\x0A]{1,2}"
+LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class Matcher:
+    """One sample's place in its grammar. The scheduler advances it between passes."""
+
+    def __init__(self, matcher: LLMatcher, stops: Collection[int], field: str) -> None:
+        self._matcher, self._stops, self._field = matcher, stops, field
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        self._matcher.consume_tokens(list(tokens))
+        self._check()
+
+    def allowed_after(self, tokens: Sequence[int]) -> bytes:
+        self.advance(tokens)
+        allowed = self._matcher.compute_bitmask()
+        self._rewind(len(tokens))
+        return allowed
+
+    def accepts(self, tokens: Sequence[int]) -> int:
+        stop = next((i for i, token in enumerate(tokens) if token in self._stops), len(tokens))
+        count = self._matcher.try_consume_tokens(list(tokens[:stop]))
+        ends_here = count == stop < len(tokens) and self._matcher.is_accepting()
+        self._rewind(count)
+        return count + ends_here
+
+    def _rewind(self, count: int) -> None:
+        self._check()
+        self._matcher.rollback(count)
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise InvalidRequest(f"{self._field} can't be used: {_reason(self._matcher)}")
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, stops: Collection[int]) -> None:
+        self._tokenizer, self._vocab_size, self._stops = tokenizer, vocab_size, stops
+        self._vocabulary: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def compile(self, options: SamplingParameters) -> list[Matcher]:
+        """A matcher for each sample. It can take a while, but releases the GIL."""
+        assert (field := options.grammar_field)
+        if not self._stops:
+            raise ValueError(f"{field} needs a stop token to end on, and this model has none")
+        vocabulary = self._load_vocabulary(field)
+        matcher = LLMatcher(vocabulary, _source(options), log_level=0, limits=LIMITS)
+        Matcher(matcher, self._stops, field).allowed_after([])  # the first mask is the slow one
+        return [Matcher(matcher.deep_copy(), self._stops, field) for _ in range(options.n)]
+
+    def _load_vocabulary(self, field: str) -> LLTokenizer:
+        with self._lock:
+            if self._vocabulary is None:
+                try:
+                    self._vocabulary = LLTokenizer(
+                        self._tokenizer.to_json(), self._vocab_size, sorted(self._stops)
+                    )
+                except ValueError as error:
+                    reason = brief(str(error))
+                    raise ValueError(
+                        f"{field} does not work with this tokenizer: {reason}"
+                    ) from None
+            return self._vocabulary
+
+
+def _source(options: SamplingParameters) -> str:
+    if options.json_schema is not None:
+        schema = json.dumps(options.json_schema)
+        # These two would let through what the schema forbids.
+        exact = {"lenient": False, "coerce_one_of": False}
+        return LLMatcher.grammar_from_json_schema(
+            schema, defaults={"whitespace_pattern": JSON_WHITESPACE}, overrides=exact
+        )
+    if options.regex is not None:
+        return LLMatcher.grammar_from_regex(options.regex)
+    choices = (json.dumps(choice, ensure_ascii=False) for choice in options.choice or ())
+    return LLMatcher.grammar_from_lark("start: " + " | ".join(choices))
+
+
+def _reason(matcher: LLMatcher) -> str:
+    return ascii(" ".join(matcher.get_error().split())[:300])

@@ -1,0 +1,44 @@
+"""What a request says about its canvases in advance: a seed or a template, and labels to read."""
+
+import re
+from collections.abc import Sequence
+
+from dllm_backend.text.tokenizer import Tokenizer
+from dllm_backend.validation import brief
+
+HOLE = re.compile(r"\{\{([0-9]{1,9})\}\}")
+
+
+def template_slots(template: str, tokenizer: Tokenizer, most: int) -> list[int | None]:
+    """The template's own tokens, with None for each slot of a hole."""
+    texts, widths = HOLE.split(template)[::2], list(map(int, HOLE.findall(template)))
+    if not widths or min(widths) < 1 or sum(widths) > most:
+        raise ValueError(
+            f"template is {brief(template)}: it needs holes written {{{{N}}}}, "
+            f"each at least 1 token wide and together at most {most}"
+        )
+    slots: list[int | None] = []
+    for text, width in zip(texts, [*widths, 0], strict=True):
+        tokens = tokenizer.encode_plain(text)
+        if _text_in_context(tokens, tokenizer) != text:
+            raise ValueError(f"template holds {brief(text)}, which the tokenizer would change")
+        slots += [*tokens, *[None] * width]
+    return slots
+
+
+def label_tokens(labels: Sequence[str], tokenizer: Tokenizer) -> list[int]:
+    """Each label's spellings as one token: with a space before it, without, or both."""
+    tokens = []
+    for label in labels:
+        spellings = [tokenizer.encode_plain(space + label.strip()) for space in ("", " ")]
+        single = [s[0] for s in spellings if tokenizer.decode(s[:1]).strip() == label.strip() != ""]
+        if not single:
+            raise ValueError(f"labels holds {brief(label)}: a label must be a single token")
+        tokens += single
+    return list(dict.fromkeys(tokens))
+
+
+def _text_in_context(tokens: list[int], tokenizer: Tokenizer) -> str:
+    """Some tokenizers add a space to a text, and drop it again only at the very start."""
+    before = tokenizer.encode_plain("a")
+    return tokenizer.decode(before + tokens).removeprefix(tokenizer.decode(before))

@@ -1,0 +1,55 @@
+"""The part of a worker that owns the weights and the KV pool. The rest is shared."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from dllm_backend.algorithms.scores import Vocabulary
+from dllm_backend.batch import Capacity
+from dllm_backend.errors import StartupError
+from dllm_backend.kernels.attention import Rows
+from dllm_backend.kernels.linear import Precision
+from dllm_backend.kernels.transfer import Indices
+from dllm_backend.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Feed:
+    """The inputs of a pass that canvases write on the device."""
+
+    tokens: Tensor  # [rows]
+    in_canvas: Tensor | None = None  # bool [rows, 1]
+    conditioning: Tensor | None = None  # [rows, hidden]
+
+    @classmethod
+    def around(cls, tokens: Tensor, vocabulary: Vocabulary) -> "Feed":
+        if not vocabulary.soft_embed:
+            return cls(tokens)
+        in_canvas = tokens.new_zeros(len(tokens), 1, dtype=torch.bool)
+        shape = len(tokens), vocabulary.hidden_size
+        return cls(tokens, in_canvas, tokens.new_zeros(shape, dtype=torch.float32))
+
+
+class Runner(Protocol):
+    device: torch.device
+    capacity: Capacity
+    vocabulary: Vocabulary
+    death: Future[str]
+
+    def run(self, rows: Rows, feed: Feed, scored: Indices) -> tuple[Tensor, Tensor | None]:
+        """float32 logits for the scored rows, and every row's final hidden state if it has them."""
+
+
+def choose_precision(settings: Settings) -> Precision:
+    name = settings.device
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        device, automatic = torch.device("cpu"), "float32"
+    else:
+        device, automatic = torch.device("cuda", int(name.partition(":")[2] or 0)), "bfloat16"
+        if device.index >= (count := torch.cuda.device_count()):
+            raise StartupError(f"setting device is {name!r}, but torch finds {count} CUDA devices")
+    dtype = getattr(torch, automatic if settings.dtype == "auto" else settings.dtype)
+    return Precision(device, dtype, settings.quantization)
