@@ -2,9 +2,21 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from dllm_client import Client  # noqa: E402
 from support import checkpoints  # noqa: E402
 from support.engine import Engine  # noqa: E402
 from support.server import Server  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--worker", default="torch", help="The worker for tests/conformance.")
+
+
+def pytest_configure(config):
+    if config.getoption("worker") == "sglang":
+        from dllm_backend.workers.sglang import cpu
+
+        cpu.adapt()
 
 
 @pytest.fixture(scope="session")
@@ -31,12 +43,12 @@ def bundled():
 
 @pytest.fixture(scope="session")
 def server():
-    """The bundled model, with default settings."""
-    with Server() as server:
+    """The bundled model, with the gateway and the `faulty` algorithm."""
+    with Server("--plugins", "support.faults", openai=True) as server:
         yield server
 
 
-@pytest.fixture(scope="session")
-def smollm_server():
-    with Server("--model", checkpoints.SMOLLM) as server:
-        yield server
+@pytest.fixture(params=["grpc", "http"])
+def client(request, server):
+    with Client(getattr(server, request.param)) as client:
+        yield client

@@ -1,7 +1,7 @@
 """What the scheduler and a worker say to each other. Plain Python values, no tensors."""
 
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -86,6 +86,11 @@ class Capacity:
     @property
     def total_tokens(self) -> int:
         return self.num_pages * self.page_size
+
+    def within(self, tokens: int) -> "Capacity":
+        pages = min(self.num_pages, tokens // self.page_size)
+        longest = min(self.max_model_len, pages * self.page_size)
+        return replace(self, num_pages=pages, max_model_len=longest)
 
 
 class Worker(Protocol):

@@ -2,8 +2,11 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -11,10 +14,11 @@ from dllm_backend.algorithms.base import Algorithm
 from dllm_backend.algorithms.menu import AlgorithmMenu
 from dllm_backend.batch import Worker
 from dllm_backend.discovery import Catalog
-from dllm_backend.errors import StartupError
+from dllm_backend.errors import RequestError, StartupError
 from dllm_backend.messages import IncomingMessage
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family, ModelInfo, describe
+from dllm_backend.request import Output
 from dllm_backend.scheduler.loop import DllmScheduler
 from dllm_backend.settings import BUNDLED_MODEL, Settings
 from dllm_backend.text.builder import RequestBuilder
@@ -26,8 +30,22 @@ from dllm_backend.workers.worker import ThreadedWorker
 
 logger = logging.getLogger(__name__)
 
+LoadRunner = Callable[[Checkpoint, ModelInfo, Settings, Future[str]], Runner]
 
-def load(settings: Settings) -> tuple[Worker, RequestBuilder]:
+
+def load_runner(
+    checkpoint: Checkpoint, info: ModelInfo, settings: Settings, death: Future[str]
+) -> Runner:
+    if settings.worker == "torch":
+        return TorchRunner(checkpoint, info, settings, choose_precision(settings))
+    from dllm_backend.workers.sglang.runner import SglangRunner
+
+    return SglangRunner(checkpoint, info, settings, choose_precision(settings), death)
+
+
+def load(
+    settings: Settings, load_runner: LoadRunner = load_runner
+) -> tuple[Worker, RequestBuilder]:
     """Cheap checks come first, so that a mistake is reported before any weights are fetched."""
     logger.info("loading %s", settings.model or "the bundled model")
     trusted = settings.trust_remote_code
@@ -53,7 +71,7 @@ def load(settings: Settings) -> tuple[Worker, RequestBuilder]:
     )
     tokenizer = Tokenizer(source, trust_remote_code=trusted)
     with _as_startup_error(checkpoint):
-        worker = ThreadedWorker(lambda: _load_runner(checkpoint, info, settings))
+        worker = ThreadedWorker(partial(load_runner, checkpoint, info, settings))
     capacity, device = worker.capacity, worker.runner.device
     logger.info("%s on %s, KV pool of %d tokens", info.family.name, device, capacity.total_tokens)
     build_request = RequestBuilder(info, capacity, tokenizer, menu, catalog.find(InputProcessor))
@@ -61,12 +79,29 @@ def load(settings: Settings) -> tuple[Worker, RequestBuilder]:
     return worker, build_request
 
 
-def _load_runner(checkpoint: Checkpoint, info: ModelInfo, settings: Settings) -> Runner:
-    if settings.worker == "torch":
-        return TorchRunner(checkpoint, info, settings, choose_precision(settings))
-    from dllm_backend.workers.sglang.runner import SglangRunner
+def answer(worker: Worker, build: RequestBuilder, requests: list[dict[str, Any]]) -> list[Output]:
+    """Runs requests that don't stream, on a scheduler of their own. Raises the first error."""
+    scheduler = DllmScheduler(worker, request_builder=build, result_adapter=lambda output: output)
+    for index, request in enumerate(requests):
+        scheduler.inbox.put(IncomingMessage(str(index), "new_request", request))
+    thread = threading.Thread(target=scheduler.start, daemon=True)
+    thread.start()
+    messages = sorted((scheduler.outbox.get() for _ in requests), key=lambda m: int(m.request_id))
+    scheduler.stop()
+    thread.join()
+    for message in messages:
+        if message.type == "error":
+            raise message.data
+    return [message.data for message in messages]
 
-    return SglangRunner(checkpoint, info, settings, choose_precision(settings))
+
+def _warm_up(worker: Worker, build: RequestBuilder, menu: AlgorithmMenu) -> None:
+    denoises = menu.default.canvas_kind in ("masks", "noise")
+    parameters = {"max_tokens": 1, "diffusion_max_steps": 2 if denoises else None}
+    try:
+        answer(worker, build, [{"input_ids": [0], "sampling_parameters": parameters}])
+    except RequestError as error:
+        raise StartupError(f"the warm-up request failed: {error}") from None
 
 
 @contextmanager
@@ -77,18 +112,3 @@ def _as_startup_error(checkpoint: Checkpoint) -> Iterator[None]:
         raise StartupError(f"config.json of {checkpoint.name} lacks {error.args[0]}") from error
     except torch.OutOfMemoryError as error:
         raise StartupError(f"{checkpoint.name} does not fit the device's memory") from error
-
-
-def _warm_up(worker: Worker, build_request: RequestBuilder, menu: AlgorithmMenu) -> None:
-    scheduler = DllmScheduler(worker, request_builder=build_request, result_adapter=lambda x: x)
-    denoises = menu.default.canvas_kind in ("masks", "noise")
-    parameters = {"max_tokens": 1, "diffusion_max_steps": 2 if denoises else None}
-    request = {"input_ids": [0], "sampling_parameters": parameters}
-    scheduler.inbox.put(IncomingMessage("warm-up", "new_request", request))
-    thread = threading.Thread(target=scheduler.start, daemon=True)
-    thread.start()
-    answer = scheduler.outbox.get()
-    scheduler.stop()
-    thread.join()
-    if answer.type == "error":
-        raise StartupError(f"the warm-up request failed: {answer.data}")

@@ -39,3 +39,7 @@ class Unavailable(RequestError):
 
 def internal_error(action: str) -> RequestError:
     return RequestError(f"internal error while {action}; the server's log has the details")
+
+
+def queue_full(most: int) -> Unavailable:
+    return Unavailable("queue_full", f"the server holds its limit of {most} requests")

@@ -17,6 +17,10 @@ class Rule(Protocol):
     def needs_host(self) -> bool:
         """True if a pass can't be launched before the result of the last one is read."""
 
+    @property
+    def edits(self) -> bool:
+        """True if a closed slot can still change."""
+
     def max_steps(self, open_slots: int) -> int:
         """The most passes that a canvas can take."""
 
@@ -129,6 +133,7 @@ class RequestStats:
 class Picture:
     offset: int  # tokens of the answer before these slots
     step: int
+    finished: bool
     token_ids: list[int | None]  # None for a mask
     open: list[bool]
 

@@ -84,6 +84,10 @@ class Settings(Fields):
     stall_timeout: Number = Field(300, gt=0, description="Seconds before a pass counts as stuck.")
     sglang_args: JsonObject = Field({}, description="Further SGLang server arguments, as JSON.")
 
+    @property
+    def most_requests(self) -> int:
+        return self.max_running_requests + self.max_waiting_requests
+
     @model_validator(mode="after")
     def _check_worker(self) -> "Settings":
         if self.worker != "sglang" and (self.tensor_parallel_size > 1 or self.sglang_args):
@@ -125,7 +129,7 @@ def _read_variables(environment: Mapping[str, str]) -> dict[str, str]:
         if name in keys:
             if value:
                 values[keys[name]] = value
-        elif name.startswith(VARIABLE_PREFIX):
+        elif name.startswith(VARIABLE_PREFIX) and name != "DLLM_API_KEY":
             message = unknown_name("variable", name, keys)
             if difflib.get_close_matches(name, keys, cutoff=0.85):
                 raise ValueError(message)

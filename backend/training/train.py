@@ -167,6 +167,10 @@ def save(model: Qwen3ForCausalLM, tokenizer: Tokenizer, folder: Path) -> None:
         mask_token=SPECIAL_TOKENS[MASK],
         chat_template=CHAT_TEMPLATE,
     ).save_pretrained(folder)
+    # The class name that transformers 5 writes is unknown to transformers 4.
+    settings = folder / "tokenizer_config.json"
+    text = settings.read_text("utf-8").replace("TokenizersBackend", "PreTrainedTokenizerFast")
+    settings.write_text(text, "utf-8")
     config = {
         "architectures": ["SDARForCausalLM"],
         "model_type": "sdar",

@@ -9,11 +9,12 @@ from dllm_client._errors import (
     ServerError,
     Unavailable,
 )
-from dllm_client._results import Completion, Sample, Stats, TokenChoice, TokenLogprob
+from dllm_client._results import Canvas, Completion, Sample, Slot, Stats, TokenChoice, TokenLogprob
 
 __all__ = [
     "AsyncClient",
     "Cancelled",
+    "Canvas",
     "Client",
     "Completion",
     "ConnectionFailed",
@@ -21,6 +22,7 @@ __all__ = [
     "InvalidRequest",
     "Sample",
     "ServerError",
+    "Slot",
     "Stats",
     "TokenChoice",
     "TokenLogprob",

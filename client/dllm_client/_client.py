@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from contextlib import aclosing, closing
 from typing import Any, Self
 
+from dllm_client._classify import probabilities, read_parameters
 from dllm_client._errors import ConnectionFailed, InvalidRequest
 from dllm_client._grpc import AsyncGrpcTransport, GrpcTransport
 from dllm_client._http import AsyncHttpTransport, HttpTransport
@@ -33,15 +34,36 @@ class Client:
 
     def generate(self, prompt: Prompt, /, **parameters: Any) -> Completion:
         """`prompt` is raw text, a list of chat messages, or a list of token ids."""
-        return join(list(self.stream(prompt, **parameters)))
+        return join(list(self._send(generation_inputs(prompt, parameters))))
 
-    def stream(self, prompt: Prompt, /, **parameters: Any) -> Generator[Completion]:
-        """Yields each finished block. Closing or dropping the generator cancels the request."""
-        return self._send(generation_inputs(prompt, parameters))
+    def stream(
+        self, prompt: Prompt, /, *, canvas: bool = False, **parameters: Any
+    ) -> Generator[Completion]:
+        """Yields each finished block, and with `canvas` each pass's picture too.
+
+        Closing or dropping the generator cancels the request.
+        """
+        return self._send(generation_inputs(prompt, parameters, canvas))
 
     def embed(self, inputs: EmbeddingInput, /, **parameters: Any) -> list[list[float]]:
         """One unit vector for each text or list of token ids."""
         return _vectors(list(self._send(embedding_inputs(inputs, parameters))))
+
+    def classify(
+        self, prompt: Prompt, /, labels: Sequence[str], **parameters: Any
+    ) -> dict[str, float]:
+        """Each label's probability as the answer's first token, from one pass."""
+        return self.classify_holes(prompt, labels, "{{1}}", **parameters)[0]
+
+    def classify_holes(
+        self, prompt: Prompt, /, labels: Sequence[str], template: str, **parameters: Any
+    ) -> list[dict[str, float]]:
+        """The same for each `{{1}}` of a template, all from one pass."""
+        parameters = read_parameters(labels, template, parameters)
+        return probabilities(labels, self.generate(prompt, **parameters))
+
+    def is_ready(self) -> bool:
+        return self._transport.is_ready()
 
     def close(self) -> None:
         self._transport.close()
@@ -76,13 +98,29 @@ class AsyncClient:
         self._transport = transport(address, model, tls, headers or {})
 
     async def generate(self, prompt: Prompt, /, **parameters: Any) -> Completion:
-        return join([chunk async for chunk in self.stream(prompt, **parameters)])
+        return join([chunk async for chunk in self._send(generation_inputs(prompt, parameters))])
 
-    def stream(self, prompt: Prompt, /, **parameters: Any) -> AsyncGenerator[Completion]:
-        return self._send(generation_inputs(prompt, parameters))
+    def stream(
+        self, prompt: Prompt, /, *, canvas: bool = False, **parameters: Any
+    ) -> AsyncGenerator[Completion]:
+        return self._send(generation_inputs(prompt, parameters, canvas))
 
     async def embed(self, inputs: EmbeddingInput, /, **parameters: Any) -> list[list[float]]:
         return _vectors([chunk async for chunk in self._send(embedding_inputs(inputs, parameters))])
+
+    async def classify(
+        self, prompt: Prompt, /, labels: Sequence[str], **parameters: Any
+    ) -> dict[str, float]:
+        return (await self.classify_holes(prompt, labels, "{{1}}", **parameters))[0]
+
+    async def classify_holes(
+        self, prompt: Prompt, /, labels: Sequence[str], template: str, **parameters: Any
+    ) -> list[dict[str, float]]:
+        parameters = read_parameters(labels, template, parameters)
+        return probabilities(labels, await self.generate(prompt, **parameters))
+
+    async def is_ready(self) -> bool:
+        return await self._transport.is_ready()
 
     async def close(self) -> None:
         await self._transport.close()

@@ -18,7 +18,7 @@ from dllm_client._errors import (
     ServerError,
     error_for,
 )
-from dllm_client._wire import Inputs, Outputs
+from dllm_client._wire import READY_TIMEOUT_S, Inputs, Outputs
 
 STATUS_CODES = {"triton_grpc_error": "true"}  # without it, an error on a stream is only a text
 ERRORS: dict[str, type[DllmError]] = {
@@ -36,10 +36,7 @@ class GrpcTransport:
         self._idle: list[Any] = []  # a blocking tritonclient can have one stream at a time
 
     def send(self, inputs: Inputs) -> Generator[Outputs]:
-        try:
-            client = self._idle.pop()
-        except IndexError:
-            client = triton.InferenceServerClient(self._address, ssl=self._tls)
+        client = self._take_client()
         events: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         client.start_stream(
             lambda result, error: events.put((result, error)), headers=self._headers
@@ -56,9 +53,24 @@ class GrpcTransport:
             client.stop_stream(cancel_requests=not is_final)
             self._idle.append(client)
 
+    def is_ready(self) -> bool:
+        client = self._take_client()
+        try:
+            return bool(client.is_model_ready(self._model, "", self._headers, READY_TIMEOUT_S))
+        except InferenceServerException:
+            return False
+        finally:
+            self._idle.append(client)
+
     def close(self) -> None:
         while self._idle:
             self._idle.pop().close()
+
+    def _take_client(self) -> Any:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return triton.InferenceServerClient(self._address, ssl=self._tls)
 
 
 class AsyncGrpcTransport:
@@ -71,9 +83,7 @@ class AsyncGrpcTransport:
         async def one_request() -> AsyncIterator[dict[str, Any]]:
             yield {"model_name": self._model, "inputs": _tensors(inputs)}
 
-        if self._client is None:
-            self._client = async_triton.InferenceServerClient(self._address, ssl=self._tls)
-        responses = self._client.stream_infer(one_request(), headers=self._headers)
+        responses = self._connected().stream_infer(one_request(), headers=self._headers)
         try:
             async for result, error in responses:
                 yield _read(result, error, self._address)[0]
@@ -85,6 +95,20 @@ class AsyncGrpcTransport:
             ) from None
         finally:
             responses.cancel()
+
+    async def is_ready(self) -> bool:
+        try:
+            client = self._connected()
+            return bool(
+                await client.is_model_ready(self._model, "", self._headers, READY_TIMEOUT_S)
+            )
+        except InferenceServerException:
+            return False
+
+    def _connected(self) -> Any:
+        if self._client is None:
+            self._client = async_triton.InferenceServerClient(self._address, ssl=self._tls)
+        return self._client
 
     async def close(self) -> None:
         if self._client is not None:

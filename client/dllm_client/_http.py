@@ -16,12 +16,12 @@ from dllm_client._errors import (
     Unavailable,
     error_for,
 )
-from dllm_client._wire import Inputs, Outputs
+from dllm_client._wire import READY_TIMEOUT_S, Inputs, Outputs
 
 
 class HttpTransport:
     def __init__(self, address: str, model: str, tls: bool, headers: Mapping[str, str]) -> None:
-        self._url = _url(address, model, tls)
+        self._url, self._ready_url = _urls(address, model, tls)
         self._http = httpx.Client(**_options(headers))
 
     def send(self, inputs: Inputs) -> Generator[Outputs]:
@@ -32,13 +32,19 @@ class HttpTransport:
             for data in response.iter_bytes():
                 yield from events.feed(data)
 
+    def is_ready(self) -> bool:
+        try:
+            return self._http.get(self._ready_url, timeout=READY_TIMEOUT_S).is_success
+        except httpx.HTTPError:
+            return False
+
     def close(self) -> None:
         self._http.close()
 
 
 class AsyncHttpTransport:
     def __init__(self, address: str, model: str, tls: bool, headers: Mapping[str, str]) -> None:
-        self._url = _url(address, model, tls)
+        self._url, self._ready_url = _urls(address, model, tls)
         self._http = httpx.AsyncClient(**_options(headers))
 
     async def send(self, inputs: Inputs) -> AsyncGenerator[Outputs]:
@@ -50,6 +56,12 @@ class AsyncHttpTransport:
                 async for data in response.aiter_bytes():
                     for outputs in events.feed(data):
                         yield outputs
+
+    async def is_ready(self) -> bool:
+        try:
+            return (await self._http.get(self._ready_url, timeout=READY_TIMEOUT_S)).is_success
+        except httpx.HTTPError:
+            return False
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -72,8 +84,9 @@ class _Events:
                 yield {name: v if isinstance(v, list) else [v] for name, v in event.items()}
 
 
-def _url(address: str, model: str, tls: bool) -> str:
-    return f"{'https' if tls else 'http'}://{address}/v2/models/{quote(model)}/generate_stream"
+def _urls(address: str, model: str, tls: bool) -> tuple[str, str]:
+    base = f"{'https' if tls else 'http'}://{address}/v2/models/{quote(model)}"
+    return f"{base}/generate_stream", f"{base}/ready"
 
 
 def _options(headers: Mapping[str, str]) -> dict[str, Any]:

@@ -35,12 +35,30 @@ class Stats:
 
 
 @dataclass(frozen=True, slots=True)
+class Slot:
+    token_id: int | None  # None for a mask
+    token: str | None
+    open: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Canvas:
+    """The first sample's block after a pass. Provisional until `finished`."""
+
+    offset: int  # tokens of the answer before the slots
+    step: int
+    finished: bool
+    slots: list[Slot]
+
+
+@dataclass(frozen=True, slots=True)
 class Completion:
     """The properties are those of the first sample, which is the only one unless `n` is set."""
 
     samples: list[Sample]
     num_input_tokens: int
     stats: Stats | None  # None in every chunk but the last
+    canvas: Canvas | None = None  # only in a stream that asked for it
 
     @property
     def text(self) -> str:

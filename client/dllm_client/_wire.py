@@ -7,20 +7,26 @@ from itertools import islice
 from typing import Any
 
 from dllm_client._errors import InvalidRequest
-from dllm_client._results import Completion, Sample, Stats, TokenChoice, TokenLogprob
+from dllm_client._results import Canvas, Completion, Sample, Slot, Stats, TokenChoice, TokenLogprob
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 Inputs = dict[str, str | bool | list[int]]
 Outputs = dict[str, list[Any]]
 
+READY_TIMEOUT_S = 5
 ALWAYS_RETURNED = ("token_ids", "finish_reason", "num_input_tokens", "num_output_tokens", "stats")
 
 
-def generation_inputs(prompt: Prompt, parameters: Mapping[str, Any]) -> Inputs:
+def generation_inputs(
+    prompt: Prompt, parameters: Mapping[str, Any], canvas: bool = False
+) -> Inputs:
     # Always a stream: over HTTP, the server notices a client that left only when it writes.
     inputs = _common_inputs(parameters) | _prompt_input(prompt) | {"stream": True}
-    if parameters.get("logprobs") is not None or parameters.get("logprob_token_ids"):
+    listed = parameters.get("logprob_token_ids") or parameters.get("labels")
+    if listed or parameters.get("logprobs") is not None:
         inputs["return_logprobs"] = True
+    if canvas:
+        inputs["return_canvas"] = True
     return inputs
 
 
@@ -49,7 +55,13 @@ def read_chunk(outputs: Outputs) -> Completion:
     if outputs.get("stats"):
         figures = json.loads(outputs["stats"][0])
         stats = Stats(*(figures[field.name] for field in fields(Stats)))
-    return Completion(samples, outputs["num_input_tokens"][0], stats)
+    canvas = _canvas(json.loads(outputs["canvas"][0])) if outputs.get("canvas") else None
+    return Completion(samples, outputs["num_input_tokens"][0], stats, canvas)
+
+
+def _canvas(picture: dict[str, Any]) -> Canvas:
+    slots = [Slot(slot["token_id"], slot["token"], slot["open"]) for slot in picture["slots"]]
+    return Canvas(picture["offset"], picture["step"], picture["finished"], slots)
 
 
 def _common_inputs(parameters: Mapping[str, Any]) -> Inputs:
@@ -77,7 +89,7 @@ def _prompt_input(prompt: Prompt) -> Inputs:
 def _to_json(value: object) -> str:
     try:
         return json.dumps(value)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"the request can't be written as JSON: {error}") from None
 
 

@@ -17,10 +17,20 @@ def test_low_confidence(engine, sdar, threshold):
 
 
 def test_a_commit_costs_no_pass_of_its_own(sdar):
-    answer = decode(sdar.model, PROMPTS[-1], 40, threshold=0.5, stops=())
+    answer = decode(sdar.model, PROMPTS[-1], 42, threshold=0.5, stops=())
     with Engine(sdar.folder) as engine:
-        output = engine.one(PROMPTS[-1], max_tokens=40, threshold=0.5, ignore_eos=True)
-    assert output.stats.passes == answer.passes < 40
+        output = engine.one(PROMPTS[-1], max_tokens=42, threshold=0.5, ignore_eos=True)
+    assert output.stats.passes == answer.passes < 42
+
+
+def test_slots_after_the_answers_end_are_not_waited_for(sdar):
+    answer = decode(sdar.model, PROMPTS[2], 16, block=16, threshold=1, stops=())
+    with Engine(sdar.folder, block_size=16) as engine:
+        cut = engine.one(PROMPTS[2], max_tokens=2, threshold=1)
+        stopped = engine.one(PROMPTS[2], stop_token_ids=answer.tokens[:1], threshold=1)
+    assert cut.samples[0].token_ids == answer.tokens[:2]
+    assert cut.stats.passes == max(answer.steps[:2])
+    assert stopped.stats.passes == answer.steps[0] < 12
 
 
 def test_every_option_mixed_in_one_batch(engine, sdar):

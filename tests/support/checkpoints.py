@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from dllm_backend.settings import BUNDLED_MODEL
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROBERTA = "FacebookAI/roberta-base"
 END, MASK = 0, 1  # the bundled tokenizer's
 VOCAB = 400  # more than that tokenizer has, as in real checkpoints
 SHAPE = {
@@ -36,13 +37,13 @@ class Random:
     model: transformers.PreTrainedModel
 
 
-def randomize(model, seed=0, dtype=torch.float32):
+def randomize(model, seed=0, dtype=torch.float32, gain=2):
     """No weight keeps a neutral value, and confidence varies enough to cross thresholds."""
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
         if tensor.ndim > 1:
-            scale = 5 if "lm_head" in name or "embed" in name else 2
+            scale = 5 if "lm_head" in name or "embed" in name else 1 if "q_proj" in name else gain
             values = noise * scale / tensor.shape[-1] ** 0.5
         else:
             values = noise * 0.2 + (0 if "bias" in name else 1)
@@ -50,11 +51,15 @@ def randomize(model, seed=0, dtype=torch.float32):
     return model.eval().requires_grad_(False)
 
 
+def copy_tokenizer(folder):
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        shutil.copy(BUNDLED_MODEL / name, folder)
+
+
 def write(folder, config, tensors, shards=1, dtype=torch.float32):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
-        shutil.copy(BUNDLED_MODEL / name, folder)
+    copy_tokenizer(folder)
     files = [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)]
     files = files if shards > 1 else ["model.safetensors"]
     weight_map = {name: files[i % shards] for i, name in enumerate(tensors)}
@@ -86,6 +91,8 @@ def sdar(folder, **options):
         "model_type": "sdar",
         "auto_map": {"AutoConfig": "configuration_sdar.SDARConfig"},
         "mask_token_id": MASK,
+        "hidden_act": "silu",
+        "attention_bias": False,
     }
     return build(folder, "Qwen3", own, **options)
 

@@ -18,6 +18,7 @@ MASK, CURSED = 1, 99
 @dataclass(frozen=True)
 class FakeRule:
     needs_host: bool = False
+    edits: bool = False
 
     def max_steps(self, open_slots):
         return open_slots

@@ -105,10 +105,9 @@ def decode(
                 chosen = {max(sorted(is_open), key=lambda p: best_logprob[p])}
             if edit_threshold is not None and full_passes <= max_post_edit_steps:
                 for p in set(slots) - is_open:
-                    answer.note_margin(abs(best_logprob[p].exp() - edit_threshold))
-                    editable = p - first not in pinned and best[p] != tokens[p]
-                    if editable and best_logprob[p].exp() > edit_threshold:
-                        chosen.add(p)
+                    if p - first not in pinned and best[p] != tokens[p]:
+                        answer.note_margin(abs(best_logprob[p].exp() - edit_threshold))
+                        chosen |= {p} if best_logprob[p].exp() > edit_threshold else set()
             for p in chosen:
                 answer.note_choice(logprobs[p])
                 tokens[p], settled[p] = int(best[p]), (logprobs[p], step)
@@ -128,16 +127,59 @@ def decode(
     return answer
 
 
-def decode_causal(model, prompt, max_tokens):
+def decode_layout(
+    model, prompt, max_tokens, *, block, context, choose, shift=False, seeded=False, offset=0
+):
+    """The other layouts. `choose` takes the open slots' log-probabilities by position, the step
+    and the number of masks that the canvas began with, and names the slots to settle.
+    """
+    answer, total = Answer(), len(prompt) + max_tokens
+    while len(answer.tokens) < max_tokens:
+        tokens = prompt + answer.tokens
+        start = len(tokens)
+        end = start + block - ((start + offset) % block if context == "grid" else 0)
+        end = min(end, total) if context == "full" else end
+        settled = {}
+        if seeded and (context == "causal" or start % block == 0):
+            sees = grid(start, block if context == "grid" else 1)
+            settled[start] = _logprobs(model, tokens, sees)[-1]
+            answer.note_choice(settled[start])
+            tokens.append(int(settled[start].argmax()))
+        masks = end - len(tokens)
+        tokens += [MASK] * ((total if context == "full" else end) - len(tokens))
+        sees = grid(len(tokens), {"grid": block, "causal": 1, "full": 10**6}[context], offset)
+        sees[start:] = True
+        step = 0
+        while is_open := [p for p in range(start, end) if p not in settled]:
+            logprobs = _logprobs(model, tokens, sees)
+            for p in choose(answer, {p: logprobs[p - shift] for p in is_open}, step, masks):
+                settled[p] = logprobs[p - shift]
+                answer.note_choice(settled[p])
+                tokens[p] = int(settled[p].argmax())
+            step += 1
+        answer.tokens += tokens[start : min(end, total)]
+        answer.logprobs += [settled[p] for p in range(start, min(end, total))]
+    return answer
+
+
+def _logprobs(model, tokens, sees):
+    logprobs = forward(model, tokens, sees).logits[0].log_softmax(-1)
+    return logprobs.index_fill(1, torch.tensor(MASK), -torch.inf)
+
+
+def decode_causal(model, prompt, max_tokens, **options):
     output = model.generate(
         torch.tensor([prompt]),
         max_new_tokens=max_tokens,
         do_sample=False,
         output_logits=True,
         return_dict_in_generate=True,
+        attention_mask=torch.ones(1, len(prompt)),
+        **options,
     )
     answer = Answer()
     for token, logits in zip(output.sequences[0, len(prompt) :], output.logits, strict=True):
         answer.note_choice(logits[0])
         answer.tokens.append(int(token))
+        answer.logprobs.append(logits[0].log_softmax(-1))
     return answer

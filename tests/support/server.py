@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import httpx
+import psutil
 
 from dllm_backend.launch.tritonserver import find_tritonserver
 
@@ -41,14 +42,24 @@ def run_cli(*arguments, **options):
 class Server:
     """`dllm-triton serve`, or with `repository` a plain tritonserver."""
 
-    def __init__(self, *arguments, repository=None, command=(COMMAND, "serve"), env=None, cwd=None):
-        self.ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
+    def __init__(
+        self,
+        *arguments,
+        repository=None,
+        command=(COMMAND, "serve"),
+        env=None,
+        cwd=None,
+        openai=False,
+    ):
+        endpoints = ["http", "grpc", "metrics"] + ["openai"] * openai
+        self.ports = dict(zip(endpoints, free_ports(len(endpoints)), strict=True))
+        self.openai = f"http://127.0.0.1:{self.ports.get('openai')}/v1"
         self.http = f"http://127.0.0.1:{self.ports['http']}"
         self.grpc = f"grpc://127.0.0.1:{self.ports['grpc']}"
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name, "log")
         self._web = httpx.Client(timeout=60)
-        environment = dict(os.environ)
+        environment, env = dict(os.environ), {"PYTHONPATH": str(ROOT / "tests")} | (env or {})
         if repository:
             triton = find_tritonserver(Path(self._scratch.name))
             command, environment = triton.command, triton.environment
@@ -60,7 +71,7 @@ class Server:
                 [*command, *ports, *map(str, arguments)],
                 stdout=log,
                 stderr=log,
-                env=environment | (env or {}),
+                env=environment | env,
                 cwd=cwd,
             )
 
@@ -88,8 +99,13 @@ class Server:
     def log(self):
         return self._log.read_text(errors="replace")
 
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
     def is_ready(self):
         try:
+            if "openai" in self.ports:
+                return self._web.get(self.openai.replace("/v1", "/health")).is_success
             return self._web.get(f"{self.http}/v2/health/ready").is_success
         except httpx.HTTPError:
             return False

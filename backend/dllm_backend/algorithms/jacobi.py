@@ -6,8 +6,9 @@ So the guesses change the number of passes, never the answer.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import ClassVar
 
-from dllm_backend.algorithms.base import Algorithm, Canvases, Parameters
+from dllm_backend.algorithms.base import Algorithm, Canvases, CanvasKind, Parameters
 from dllm_backend.algorithms.scores import Scores
 
 LOOKBACK = 1024
@@ -15,7 +16,7 @@ LOOKBACK = 1024
 
 class Jacobi(Algorithm):
     name = "jacobi"
-    canvas_kind = "guesses"
+    canvas_kind: ClassVar[CanvasKind] = "guesses"
 
     def step(self, canvases: Canvases, scores: Scores, parameters: Parameters) -> Canvases:
         tokens = scores.proposal.tokens.where(canvases.open, canvases.tokens)

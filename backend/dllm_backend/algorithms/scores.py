@@ -64,7 +64,8 @@ class Scores:
     def spread(self, values: Tensor) -> Tensor:
         """[rows, ...] -> [n, width, ...]."""
         flat = values.new_zeros(self.noise_keys.numel(), *values.shape[1:])
-        return flat.index_copy_(0, self._scored, values).unflatten(0, self.noise_keys.shape)
+        flat.index_copy_(0, self._scored, values)
+        return flat.view(*self.noise_keys.shape, *values.shape[1:])
 
     def gather(self, values: Tensor) -> Tensor:
         """[n, width] or [n, 1] -> [rows]."""

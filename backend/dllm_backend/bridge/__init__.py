@@ -4,5 +4,6 @@ Exported repositories hold copies of model.py, so what those call here must keep
 """
 
 from dllm_backend.bridge.bridge import Bridge
+from dllm_backend.bridge.forwarder import Forwarder
 
-__all__ = ["Bridge"]
+__all__ = ["Bridge", "Forwarder"]

@@ -1,14 +1,17 @@
 """A Triton request's tensors and parameters as plain values."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
+from dllm_backend.text.parameters import GRAMMAR_FIELDS
 from dllm_backend.validation import brief, parse_json
 
 MAX_INPUT_BYTES = 4 << 20
 JSON_INPUTS = ("messages", "embedding_request", "sampling_parameters")
 SWITCH_PREFIX = "return_"
+COSTLY_BYTES = 16 << 10
+# Request parameters that dllm_sync sets.
+CALL_KEY, ABORT_KEY, CALLERS_PARAMETERS = "sync_call", "sync_abort", "sync_parameters"
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,17 +22,22 @@ class Wishes:
     echo: str = ""
 
 
-def read_request(request: Any) -> tuple[dict[str, Any], Wishes]:
+def read_request(request: Any, parameters: dict[str, Any]) -> tuple[dict[str, Any], Wishes]:
     """Returns the request builder's fields. Raises ValueError."""
     fields = {tensor.name(): _value(tensor) for tensor in request.inputs()}
     switches = {name: fields.pop(name) for name in list(fields) if name.startswith(SWITCH_PREFIX)}
     outputs = frozenset(name.removeprefix(SWITCH_PREFIX) for name, on in switches.items() if on)
     exclude_input = fields.pop("exclude_input_in_output", fields.get("stream", False))
 
-    given = fields.get("sampling_parameters") or {}
-    if not isinstance(given, dict):
+    fields["return_canvas"] = "canvas" in outputs
+    if CALL_KEY in parameters:
+        fields["stream"] = False
+        parameters = parse_json(parameters.get(CALLERS_PARAMETERS) or "{}", "parameters")
+
+    given = fields.get("sampling_parameters")
+    if not isinstance(given := {} if given is None else given, dict):
         raise ValueError(f"sampling_parameters is {brief(given)}: it must be a JSON object")
-    parameters = json.loads(request.parameters() or "{}") | given
+    parameters = parameters | given
     if "id" not in given:
         parameters.pop("id", None)  # the generate endpoint's own field, which Triton 2.51 passes on
     wants_logprobs = outputs & {"logprobs", "cumulative_logprob"}
@@ -37,6 +45,14 @@ def read_request(request: Any) -> tuple[dict[str, Any], Wishes]:
         parameters["logprobs"] = 0
     fields["sampling_parameters"] = parameters
     return fields, Wishes(outputs, "" if exclude_input else fields.get("text_input", ""))
+
+
+def is_costly(request: Any, fields: dict[str, Any]) -> bool:
+    """Whether building it may take more than a few milliseconds."""
+    if any(fields["sampling_parameters"].get(name) is not None for name in GRAMMAR_FIELDS):
+        return True
+    arrays = [tensor.as_numpy() for tensor in request.inputs()]
+    return sum(len(a.item()) if a.dtype == object else a.size for a in arrays) > COSTLY_BYTES
 
 
 def _value(tensor: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from dllm_backend.bridge.inputs import Wishes
-from dllm_backend.request import Output, SampleOutput, TokenLogprob
+from dllm_backend.request import Output, Picture, SampleOutput, TokenLogprob
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -17,15 +17,14 @@ Decode = Callable[[Sequence[int]], str]
 class Renderer:
     """Renders the responses of one request."""
 
-    def __init__(self, wishes: Wishes, decode: Decode) -> None:
-        self._wanted = wishes.outputs
-        self._echo = wishes.echo
+    def __init__(self, decode: Decode) -> None:
+        self.wishes = Wishes()
         self._decode = decode
 
     def __call__(self, output: Output) -> list[Any]:
-        samples, wanted = output.samples, self._wanted
-        arrays = {"text_output": _strings(self._echo + _text(sample) for sample in samples)}
-        self._echo = ""
+        samples, wanted = output.samples, self.wishes.outputs
+        arrays = {"text_output": _strings(self.wishes.echo + _text(sample) for sample in samples)}
+        self.wishes = Wishes(wanted)  # the prompt is echoed once
         if "token_ids" in wanted:
             arrays["token_ids"] = np.array([t for s in samples for t in s.token_ids], np.int32)
         if "finish_reason" in wanted:
@@ -40,9 +39,23 @@ class Renderer:
         if "cumulative_logprob" in wanted:
             totals = [sample.cumulative_logprob for sample in samples]
             arrays["cumulative_logprob"] = np.array(totals, np.float32)
+        if output.canvas:
+            arrays["canvas"] = _strings([json.dumps(self._picture(output.canvas))])
         if "stats" in wanted and output.stats:
             arrays["stats"] = _strings([json.dumps(asdict(output.stats))])
         return [pb_utils.Tensor(name, array) for name, array in arrays.items()]
+
+    def _picture(self, picture: Picture) -> dict[str, Any]:
+        slots = [
+            {
+                "token_id": id_,
+                "token": None if id_ is None else self._decode([id_]),
+                "open": is_open,
+            }
+            for id_, is_open in zip(picture.token_ids, picture.open, strict=True)
+        ]
+        head = {"offset": picture.offset, "step": picture.step, "finished": picture.finished}
+        return head | {"slots": slots}
 
     def _entry(self, entry: TokenLogprob) -> dict[str, Any]:
         return self._token(entry.token_id, entry.logprob) | {

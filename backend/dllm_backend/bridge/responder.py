@@ -18,15 +18,19 @@ from dllm_backend.messages import OutgoingMessage
 logger = logging.getLogger(__name__)
 
 IDLE_S = 0.25
-# A poll blocks for about 0.04 ms, so sweeps are spaced to take a tenth of the time at most.
-LEAST_SWEEP_GAP_S, SWEEP_GAP_PER_SENDER_S = 0.01, 0.0004
+# A poll blocks for about 0.04 ms, so sweeps are spaced to take a fiftieth of the time at most.
+LEAST_SWEEP_GAP_S, SWEEP_GAP_PER_SENDER_S, LONGEST_SWEEP_GAP_S = 0.02, 0.002, 0.5
+# An abort can come before its request has reached the scheduler, so it is repeated.
+ABORT_AGAIN_S = 0.1
 
 
 @dataclass(slots=True)
 class _Reply:
     sender: Any
     render: Callable[[Any], list[Any]]
-    aborted: bool = False
+    key: object  # lets another request abort this one
+    is_abandoned: bool = False
+    next_abort: float = 0.0
 
 
 class Responder:
@@ -42,6 +46,7 @@ class Responder:
         self._abort = abort
         self._on_sweep = on_sweep
         self._replies: dict[str, _Reply] = {}
+        self._admitted: set[str] = set()  # those that count against the queue's limit
         self._ids = itertools.count()  # clients' own ids may be empty or repeated
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="dllm-responder", daemon=True)
@@ -50,17 +55,43 @@ class Responder:
     def open_requests(self) -> int:
         return len(self._replies)
 
+    @property
+    def admitted_requests(self) -> int:
+        return len(self._admitted)
+
     def start(self) -> None:
         self._thread.start()
 
     def is_alive(self) -> bool:
         return self._thread.is_alive()
 
-    def adopt(self, request: Any, render: Callable[[Any], list[Any]]) -> str:
+    def adopt(
+        self,
+        request: Any,
+        render: Callable[[Any], list[Any]],
+        key: object = None,
+        is_admitted: bool = False,
+    ) -> str:
         """Takes over the request's sender. Returns the id that its messages must carry."""
         request_id = str(next(self._ids))
-        self._replies[request_id] = _Reply(request.get_response_sender(), render)
+        if is_admitted:
+            self._admitted.add(request_id)
+        self._replies[request_id] = _Reply(request.get_response_sender(), render, key)
+        if key is not None:
+            # Until a forwarded call's first response, it holds one of Triton's few threads.
+            self._outbox.put(OutgoingMessage(request_id, "stream", None))
         return request_id
+
+    def is_abandoned(self, request_id: str) -> bool:
+        reply = self._replies.get(request_id)
+        return reply is None or reply.is_abandoned
+
+    def abort_by_key(self, key: object, request: Any) -> None:
+        """`request` is the one that brought the key. It gets an empty answer."""
+        for reply in self._replies.copy().values():
+            if reply.key == key:
+                reply.is_abandoned = True
+        self._outbox.put(OutgoingMessage(self.adopt(request, lambda _: []), "result", None))
 
     def fail_all(self, error: RequestError) -> None:
         for request_id in self._replies.copy():
@@ -73,7 +104,8 @@ class Responder:
     def _run(self) -> None:
         next_sweep = 0.0
         while not (self._closing and self._outbox.empty()):
-            gap = max(LEAST_SWEEP_GAP_S, SWEEP_GAP_PER_SENDER_S * len(self._replies))
+            gap = SWEEP_GAP_PER_SENDER_S * len(self._replies)
+            gap = min(max(gap, LEAST_SWEEP_GAP_S), LONGEST_SWEEP_GAP_S)
             with contextlib.suppress(queue.Empty):
                 self._deliver(self._outbox.get(timeout=gap if self._replies else IDLE_S))
             if time.monotonic() >= next_sweep:
@@ -83,34 +115,39 @@ class Responder:
                 next_sweep = time.monotonic() + gap
 
     def _deliver(self, message: OutgoingMessage) -> None:
-        reply = self._replies.get(message.request_id)
-        if reply is None:
+        request_id, is_final = message.request_id, message.type != "stream"
+        if (reply := self._replies.get(request_id)) is None:
             return  # it has had its FINAL, from `fail_all` or the fallback below
-        is_final = message.type != "stream"
+        if is_final:
+            self._admitted.discard(request_id)  # before its client can send the next
         try:
             if message.type == "error":
                 response = _error_response(message.data)
             else:
-                response = pb_utils.InferenceResponse(reply.render(message.data))
+                tensors = [] if message.data is None else reply.render(message.data)
+                response = pb_utils.InferenceResponse(tensors)
             _send(reply.sender, response, is_final)
         except Exception:
             logger.exception("could not send a response")
             is_final = True
-            self._abort(message.request_id)
+            self._admitted.discard(request_id)
+            self._abort(request_id)
             try:
                 _send(reply.sender, _error_response(internal_error("sending a response")), True)
             except Exception:
                 logger.exception("could not send the error either")
         if is_final:
-            del self._replies[message.request_id]
+            del self._replies[request_id]
         else:
             # Triton notices a dropped HTTP connection only when it writes.
-            self._poll(message.request_id, reply)
+            self._poll(request_id, reply)
 
     def _poll(self, request_id: str, reply: _Reply) -> None:
-        if not reply.aborted and reply.sender.is_cancelled():
-            reply.aborted = True
-            self._abort(request_id)
+        if reply.is_abandoned or reply.sender.is_cancelled():
+            reply.is_abandoned = True
+            if (now := time.monotonic()) >= reply.next_abort:
+                reply.next_abort = now + ABORT_AGAIN_S
+                self._abort(request_id)
 
 
 def _send(sender: Any, response: Any, is_final: bool) -> None:
@@ -119,4 +156,5 @@ def _send(sender: Any, response: Any, is_final: bool) -> None:
 
 def _error_response(error: RequestError) -> Any:
     code = getattr(pb_utils.TritonError, error.code)
-    return pb_utils.InferenceResponse(error=pb_utils.TritonError(str(error), code))
+    message = str(error).encode(errors="backslashreplace").decode()
+    return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))

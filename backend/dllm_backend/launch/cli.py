@@ -14,7 +14,13 @@ from dllm_backend.launch.serve import Addresses, serve
 from dllm_backend.settings import Settings, load_settings
 from dllm_backend.validation import unknown_name
 from dllm_client import DllmError
-from dllm_client._commands import add_client_commands
+from dllm_client._commands import (
+    add_api_key_flag,
+    add_client_commands,
+    add_gateway_command,
+    port_number,
+)
+from dllm_client._terminal import harmless
 
 DEFAULT_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
 
@@ -34,14 +40,13 @@ def main() -> int:
     try:
         return int(args.run(args) or 0)
     except (StartupError, DllmError) as error:
-        print(f"dllm-triton: {error}", file=sys.stderr)
+        print(harmless(f"dllm-triton: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        os.dup2(
-            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-        )  # or the exit flush fails too
+        # Otherwise the flush at exit fails too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
 
 
@@ -66,7 +71,9 @@ def _build_parser() -> (
         "--host", default="127.0.0.1", help="The address to listen on (127.0.0.1)."
     )
     for endpoint, port in DEFAULT_PORTS.items():
-        serving.add_argument(f"--{endpoint}-port", type=_port, default=port, help=f"({port})")
+        serving.add_argument(f"--{endpoint}-port", type=port_number, default=port, help=f"({port})")
+    serving.add_argument("--openai-port", type=port_number, help="(off)")
+    add_api_key_flag(serving)
     _add_setting_flags(serving)
     serving.set_defaults(run=_serve)
 
@@ -77,7 +84,17 @@ def _build_parser() -> (
     _add_setting_flags(export)
     export.set_defaults(run=_export)
 
+    check = commands.add_parser(
+        "check", help="compare served tokens with a cacheless run", allow_abbrev=False
+    )
+    check.add_argument("checked", metavar="MODEL", help="Hub id or folder.")
+    check.add_argument("--prompt", action="append", help="A chat message; may be repeated.")
+    check.add_argument("--max-tokens", type=int, default=32, help="(32)")
+    _add_setting_flags(check)
+    check.set_defaults(run=_check)
+
     add_client_commands(commands)
+    add_gateway_command(commands)
     return parser, commands
 
 
@@ -104,15 +121,22 @@ def _settings(args: argparse.Namespace) -> Settings:
 
 def _serve(args: argparse.Namespace) -> None:
     ports = {endpoint: getattr(args, f"{endpoint}_port") for endpoint in DEFAULT_PORTS}
-    serve(_settings(args), Addresses(args.host, ports), args.triton_arguments)
+    if args.openai_port:
+        ports["openai"] = args.openai_port
+    elif args.api_key:
+        raise StartupError(
+            "an API key guards only the OpenAI gateway, and --openai-port is not set"
+        )
+    serve(_settings(args), Addresses(args.host, ports), args.triton_arguments, args.api_key)
+
+
+def _check(args: argparse.Namespace) -> int:
+    from dllm_backend.check.command import check  # imports torch
+
+    args.model = args.checked
+    return int(not check(_settings(args), args.prompt, args.max_tokens))
 
 
 def _export(args: argparse.Namespace) -> None:
     write_repository(args.folder, _settings(args))
     print(f"Wrote {args.folder}. Serve it with: tritonserver --model-repository {args.folder}")
-
-
-def _port(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
-    return int(text)

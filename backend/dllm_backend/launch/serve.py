@@ -7,8 +7,9 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,13 +25,14 @@ from dllm_backend.settings import Settings
 # After the last response, Triton waits for idle connections, which clients may keep for ever.
 EXIT_PATIENCE_S = 4.0
 WITHOUT_GPU = ["--allow-gpu-metrics=false", "--pinned-memory-pool-byte-size=0"]
+TRITON_ENDPOINTS = ("http", "grpc", "metrics")
 REAL_MODEL = "JetLM/SDAR-1.7B-Chat"
 
 
 @dataclass(frozen=True)
 class Addresses:
     host: str
-    ports: dict[str, int]  # by Triton's name for the endpoint: http, grpc, metrics
+    ports: dict[str, int]  # by endpoint: Triton's three, and perhaps openai
 
     def local(self, endpoint: str) -> str:
         """host:port, for a client on this machine."""
@@ -50,7 +52,9 @@ class Addresses:
                     ) from None
 
 
-def serve(settings: Settings, addresses: Addresses, triton_arguments: list[str]) -> None:
+def serve(
+    settings: Settings, addresses: Addresses, triton_arguments: list[str], api_key: str | None
+) -> None:
     addresses.check_free()
     with tempfile.TemporaryDirectory(prefix="dllm_triton_") as folder:
         scratch = Path(folder)
@@ -66,8 +70,8 @@ def serve(settings: Settings, addresses: Addresses, triton_arguments: list[str])
             "--disable-auto-complete-config",
             "--log-info=false",
             f"--exit-timeout-secs={int(settings.shutdown_grace + EXIT_PATIENCE_S) + 1}",
-            *(f"--{endpoint}-address={addresses.host}" for endpoint in addresses.ports),
-            *(f"--{endpoint}-port={port}" for endpoint, port in addresses.ports.items()),
+            *(f"--{endpoint}-address={addresses.host}" for endpoint in TRITON_ENDPOINTS),
+            *(f"--{endpoint}-port={addresses.ports[endpoint]}" for endpoint in TRITON_ENDPOINTS),
             *([] if Path("/dev/nvidiactl").exists() else WITHOUT_GPU),
             *triton_arguments,
         ]
@@ -79,8 +83,32 @@ def serve(settings: Settings, addresses: Addresses, triton_arguments: list[str])
             if supervisor.wait_until_ready(addresses):
                 if not triton_arguments:
                     triton.read_log()  # after a good start, only complaints about a missing GPU
-                print(_ready_message(settings, addresses), flush=True)
-                supervisor.watch(settings.shutdown_grace)
+                with _gateway(settings, addresses, api_key):
+                    print(_ready_message(settings, addresses), flush=True)
+                    supervisor.watch(settings.shutdown_grace)
+
+
+@contextlib.contextmanager
+def _gateway(settings: Settings, addresses: Addresses, api_key: str | None) -> Iterator[None]:
+    if "openai" not in addresses.ports:
+        yield
+        return
+    from dllm_client._gateway.app import make_server
+
+    name = settings.served_model_name or settings.model or "dllm"
+    port = addresses.ports["openai"]
+    server = make_server(addresses.local("grpc"), name, api_key, addresses.host, port, grace_s=1)
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    while not server.started:
+        if not thread.is_alive():
+            raise StartupError(f"the OpenAI gateway could not start on port {port}")
+        time.sleep(0.01)
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()
 
 
 class Supervisor:
@@ -145,6 +173,8 @@ def _ready_message(settings: Settings, addresses: Addresses) -> str:
         f"http://{addresses.local('http')} and grpc://{addresses.local('grpc')}",
         f"  curl -s {addresses.local('http')}/v2/models/dllm/generate -d {body}",
     ]
+    if "openai" in addresses.ports:
+        lines.append(f"OpenAI's API is at http://{addresses.local('openai')}/v1")
     if bundled:
         lines += [
             'The bundled model is a toy. It knows "spell 1207", "sort d a c" and "parity 12 7".',

@@ -36,7 +36,6 @@ class DecoderConfig(ModelConfig):
     def read(cls, config: Config, **fixed: Any) -> "DecoderConfig":
         """`fixed` holds what a family's code decides, whatever its config says."""
         require(config, "hidden_act", "silu")
-        require(config, "quantization_config")
         require(config, "use_sliding_window", False)
         rope = {
             "rope_theta": config.get("rope_theta", 10000.0),

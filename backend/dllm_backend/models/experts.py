@@ -24,7 +24,7 @@ class Experts:
         def matrices(part: str, *shape: int) -> Iterator[Tensor]:
             """Checkpoints store a matrix an expert, or all of them as one tensor."""
             if weights.has(f"{name}.{part}"):
-                return iter(weights.read(f"{name}.{part}", count, *shape))
+                return iter(weights.read(f"{name}.{part}", count, *shape).unbind())
             return (weights.read(f"{name}.{i}.{part}.weight", *shape) for i in range(count))
 
         if weights.has(f"{name}.gate_up_proj"):
@@ -42,5 +42,5 @@ class Experts:
         counts = experts.new_zeros(self._count).index_add_(0, experts, torch.ones_like(experts))
         routed = x.index_select(0, order // chosen.shape[1])
         routed = self._down(gated(self._gate_up(routed, counts), self._activation), counts)
-        unsorted = torch.empty_like(routed).index_copy_(0, order, routed).unflatten(0, chosen.shape)
+        unsorted = torch.empty_like(routed).index_copy_(0, order, routed).view(*chosen.shape, -1)
         return unsorted.mul_(shares[..., None].to(x.dtype)).sum(1)

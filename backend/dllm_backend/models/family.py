@@ -8,7 +8,7 @@ from dllm_backend.algorithms.base import CanvasKind
 from dllm_backend.errors import StartupError
 from dllm_backend.layout import Layout
 from dllm_backend.models.checkpoint import Checkpoint
-from dllm_backend.models.config import Config, DecoderConfig, ModelConfig
+from dllm_backend.models.config import Config, DecoderConfig, ModelConfig, require
 from dllm_backend.models.decoder import Decoder, Mlp
 from dllm_backend.models.network import Network
 from dllm_backend.models.weights import Weights
@@ -78,6 +78,8 @@ def describe(
     raw = checkpoint.read_json("config.json")
     generation = checkpoint.read_json("generation_config.json", optional=True)
     family = _find_family(checkpoint.name, raw, list(families))
+    if settings.worker == "torch":
+        require(raw, "quantization_config")
     config = family.read_config(raw)
 
     own_size = raw.get(family.block_size_key) or raw.get("block_size") or family.block_size

@@ -1,5 +1,7 @@
 """Hands out a checkpoint's tensors one at a time, and accounts for every one of them."""
 
+import contextlib
+import ctypes
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,6 +15,8 @@ from dllm_backend.errors import StartupError
 from dllm_backend.kernels.linear import Linear, Precision, make_linear
 
 logger = logging.getLogger(__name__)
+
+TRIM_EVERY_BYTES = 16 << 20
 
 
 class Weights:
@@ -33,6 +37,7 @@ class Weights:
                 raise StartupError(f"{file.name} is damaged or truncated: {error}") from None
             self._unread |= dict.fromkeys(shard.keys(), shard)
         self._total = len(self._unread)
+        self._untrimmed_bytes = 0
 
     def read(self, name: str, *shape: int) -> Tensor:
         """The tensor as it is stored."""
@@ -47,6 +52,10 @@ class Weights:
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise StartupError(f"tensor {name} is {tensor.dtype}; quantized weights don't load")
         self._report_progress()
+        self._untrimmed_bytes += tensor.nbytes
+        if self._untrimmed_bytes > TRIM_EVERY_BYTES:
+            self._untrimmed_bytes = 0
+            _return_freed_memory()
         return tensor
 
     def tensor(self, name: str, *shape: int) -> Tensor:
@@ -69,6 +78,7 @@ class Weights:
         self._unread = {k: v for k, v in self._unread.items() if not k.startswith(prefixes)}
 
     def check_all_read(self) -> None:
+        _return_freed_memory()
         # Old checkpoints store the rotary frequencies, which the config already fixes.
         left = sorted(name for name in self._unread if not name.endswith("rotary_emb.inv_freq"))
         if left:
@@ -89,3 +99,9 @@ class Weights:
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
+
+
+def _return_freed_memory() -> None:
+    """Loading frees many temporaries, which glibc would keep resident."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -112,7 +112,7 @@ class Admission:
         for sequence in islice(ranked(self.waiting, policy, pool.cache, now), WINDOW):
             if (
                 len(self.running) == self._settings.max_running_requests
-                or self.held_rows + sequence.held_rows > capacity.max_batch_tokens
+                or self.held_rows + sequence.held_rows > self._most_held_rows(sequence)
                 or prompt_rows >= capacity.chunked_prefill_size
             ):
                 break
@@ -127,6 +127,15 @@ class Admission:
                 break  # smaller ones behind it must not keep it out for ever
             self._start(sequence, lease, now)
             count_in(sequence, lease)
+
+    def _most_held_rows(self, sequence: Sequence) -> int:
+        """Canvases leave part of a pass to prompts and commits, if there can be any."""
+        rows, for_prompts = self._capacity.max_batch_tokens, self._capacity.chunked_prefill_size
+        return (
+            rows
+            if sequence.frame.horizon or not self.running
+            else max(rows - for_prompts, rows // 2)
+        )
 
     def _next_page(self, sequence: Sequence, path: list[Node]) -> tuple[Node | None, bytes] | None:
         """The place in the tree of the first page that the sequence has to compute."""

@@ -18,6 +18,7 @@ from dllm_backend.errors import (
     RequestError,
     Unavailable,
     internal_error,
+    queue_full,
 )
 from dllm_backend.messages import IncomingMessage, OutgoingMessage
 from dllm_backend.request import Output, Picture, Request, RequestStats
@@ -154,13 +155,13 @@ class DllmScheduler:
             self._admission.waiting.update(dict.fromkeys(job.sequences))
 
     def _check_room(self, request_id: str) -> None:
-        most = self._settings.max_running_requests + self._settings.max_waiting_requests
+        most = self._settings.most_requests
         if request_id in self._jobs:
             raise InvalidRequest(f"request id {brief(request_id)} belongs to an open request")
         if self._closes_at < math.inf:
             raise Unavailable("shutting_down", "the server takes no new requests")
         if len(self._jobs) >= most:
-            raise Unavailable("queue_full", f"the server holds its limit of {most} requests")
+            raise queue_full(most)
 
     def _check_worker(self, now: float) -> None:
         if self._worker.death.done():

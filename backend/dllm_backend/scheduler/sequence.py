@@ -1,7 +1,7 @@
 """One sample's progress: its tokens, its canvas, and the output that it has yet to send."""
 
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,13 +78,15 @@ class Sequence:
         return self.generation.max_tokens - self.emitted if self.generation else 0
 
     def picture(self) -> Picture:
-        assert (canvas := self.canvas)
+        canvas = self.canvas
+        assert canvas
         first = len(self.tokens) - canvas.start
         slots = range(first, min(len(canvas.tokens), first + self.tokens_left))
         tokens = [canvas.tokens[slot] for slot in slots]
         return Picture(
             self.emitted,
             canvas.step,
+            canvas.final > 0,
             [None if token == self.capacity.mask_token_id else token for token in tokens],
             [canvas.open[slot] or 0 < canvas.final <= slot for slot in slots],
         )
@@ -101,6 +103,19 @@ class Sequence:
             seen = self.tokens[start : frame.ceil(start + size)]
             self._page_keys.append(array("i", [frame.block, frame.offset, *seen]).tobytes())
         return self._page_keys
+
+    def take_canvas(self, canvas: Canvas) -> None:
+        """Finishes it early if the answer ends within its settled slots: the rest can't matter."""
+        assert self.generation
+        self.canvas, generation = canvas, self.generation
+        if canvas.final or generation.rule.edits:
+            return
+        first = len(self.tokens) - canvas.start
+        last = first + self.tokens_left - 1
+        for slot in range(first, canvas.open.index(True) if any(canvas.open) else first):
+            if slot == last or canvas.tokens[slot] in generation.stop_token_ids:
+                self.canvas = replace(canvas, final=slot + 1)
+                return
 
     def advance(self) -> int:
         """Moves a finished canvas to the output and opens the next. Returns the tokens emitted."""

@@ -151,12 +151,12 @@ class Stepper:
         lease.computed = max(lease.computed, exact)
         if segment.spec is not sequence.spec or sequence.canvas.final:
             return  # the canvas had finished already, and this pass was its commit
-        sequence.canvas = canvas
+        sequence.take_canvas(canvas)
         if outcome.logprobs:
             sequence.logprobs |= outcome.logprobs
         if canvas.final and lease.in_flight:
             lease.computed = max(lease.computed, frame.kept(canvas.start, canvas.final))
-        if canvas.final or not lease.in_flight:
+        if sequence.canvas.final or not lease.in_flight:
             sequence.placeholder = None
 
     def _apply_pooled(self, sequence: Sequence, segment: Segment, outcome: Outcome) -> None:

@@ -56,7 +56,8 @@ class GrammarCompiler:
 
     def compile(self, options: SamplingParameters) -> list[Matcher]:
         """A matcher for each sample. It can take a while, but releases the GIL."""
-        assert (field := options.grammar_field)
+        field = options.grammar_field
+        assert field
         if not self._stops:
             raise ValueError(f"{field} needs a stop token to end on, and this model has none")
         vocabulary = self._load_vocabulary(field)
@@ -82,10 +83,10 @@ class GrammarCompiler:
 def _source(options: SamplingParameters) -> str:
     if options.json_schema is not None:
         schema = json.dumps(options.json_schema)
-        # These two would let through what the schema forbids.
-        exact = {"lenient": False, "coerce_one_of": False}
         return LLMatcher.grammar_from_json_schema(
-            schema, defaults={"whitespace_pattern": JSON_WHITESPACE}, overrides=exact
+            schema,
+            defaults={"whitespace_pattern": JSON_WHITESPACE},
+            overrides={"lenient": False, "coerce_one_of": False},  # or it could break the schema
         )
     if options.regex is not None:
         return LLMatcher.grammar_from_regex(options.regex)

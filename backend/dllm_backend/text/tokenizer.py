@@ -51,6 +51,10 @@ class Tokenizer:
         text: str = self._backend.decode(tokens, skip_special_tokens=False)
         return text
 
+    @property
+    def has_template(self) -> bool:
+        return bool(self._templates.chat_template)
+
     def to_json(self) -> str:
         text: str = self._backend.to_str()
         return text
@@ -60,7 +64,7 @@ class Tokenizer:
 
     def encode_chat(self, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> list[int]:
         """Only the template can write special tokens, so a message can't forge a turn."""
-        if not self._templates.chat_template:
+        if not self.has_template:
             raise ValueError(
                 "messages need a chat template, and this model has none; send text_input"
             )

@@ -1,7 +1,5 @@
 """Resolves the settings that depend on the model and the machine, the KV pool's size above all."""
 
-import contextlib
-import ctypes
 from pathlib import Path
 
 import psutil
@@ -86,12 +84,6 @@ def _page_size(info: ModelInfo) -> int:
     """On a grid a page holds whole blocks, so that a pass after a cached prefix starts on one."""
     block = info.block_size if info.layout.context == "grid" else 1
     return block * max(1, PAGE_TOKENS // block)
-
-
-def return_freed_memory() -> None:
-    """Loading frees many temporaries, which glibc would keep resident."""
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def free_memory(device: torch.device, cgroup: Path = Path("/sys/fs/cgroup")) -> int:

@@ -1,6 +1,7 @@
 """The part of a worker that owns the weights and the KV pool. The rest is shared."""
 
-from concurrent.futures import Future
+import contextlib
+from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -37,10 +38,14 @@ class Runner(Protocol):
     device: torch.device
     capacity: Capacity
     vocabulary: Vocabulary
-    death: Future[str]
 
     def run(self, rows: Rows, feed: Feed, scored: Indices) -> tuple[Tensor, Tensor | None]:
         """float32 logits for the scored rows, and every row's final hidden state if it has them."""
+
+
+def report_death(death: Future[str], cause: str) -> None:
+    with contextlib.suppress(InvalidStateError):  # the first cause stands
+        death.set_result(cause)
 
 
 def choose_precision(settings: Settings) -> Precision:

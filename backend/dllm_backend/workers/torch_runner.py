@@ -1,7 +1,5 @@
 """Our own networks, in plain torch: every family and feature, on a CPU or a CUDA device."""
 
-from concurrent.futures import Future
-
 import torch
 from torch import Tensor
 
@@ -16,7 +14,7 @@ from dllm_backend.models.family import ModelInfo
 from dllm_backend.models.network import Pass
 from dllm_backend.models.weights import Weights
 from dllm_backend.settings import Settings
-from dllm_backend.workers.memory import free_memory, plan_capacity, return_freed_memory
+from dllm_backend.workers.memory import free_memory, plan_capacity
 from dllm_backend.workers.runner import Feed
 
 
@@ -26,7 +24,6 @@ class TorchRunner:
         self, checkpoint: Checkpoint, info: ModelInfo, settings: Settings, precision: Precision
     ) -> None:
         self.device = device = precision.device
-        self.death: Future[str] = Future()
         on_cpu = device.type == "cpu" and precision.dtype == torch.float32
         if precision.quantization not in ("none", "int8" if on_cpu else "none"):
             raise StartupError(
@@ -38,7 +35,6 @@ class TorchRunner:
         weights = Weights(checkpoint.weight_files(), precision, info.family.renames)
         self.network = network = info.family.build(info.config, weights)
         weights.check_all_read()
-        return_freed_memory()
         self.vocabulary = Vocabulary(
             info.config.vocab_size, info.mask_token_id, network.soft_embed, info.config.hidden_size
         )

@@ -2,19 +2,21 @@
 
 import itertools
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dllm_backend.batch import Outcome, Segment
+from dllm_backend.errors import StartupError
 from dllm_backend.kernels.attention import Rows
 from dllm_backend.kernels.transfer import to_device
 from dllm_backend.workers.denoising import CanvasGroup, group_canvases
 from dllm_backend.workers.futures import FutureRing, StepCanvases
 from dllm_backend.workers.rows import known_tokens, lay_out
-from dllm_backend.workers.runner import Feed, Runner
+from dllm_backend.workers.runner import Feed, Runner, report_death
 
 
 class ThreadedWorker:
@@ -22,13 +24,18 @@ class ThreadedWorker:
     team to fight for the cores.
     """
 
-    def __init__(self, load_runner: Callable[[], Runner]) -> None:
+    def __init__(self, load_runner: Callable[[Future[str]], Runner]) -> None:
         self._ring = FutureRing()
         self._steps = itertools.count()
         self._thread = ThreadPoolExecutor(1, "dllm-worker")
         self._waiter = ThreadPoolExecutor(1, "dllm-readback")
-        self.runner = self._thread.submit(load_runner).result()
-        self.capacity, self.death = self.runner.capacity, self.runner.death
+        self.death: Future[str] = Future()
+        loading = self._thread.submit(load_runner, self.death)
+        awaited: list[Future[Any]] = [loading, self.death]
+        if loading not in wait(awaited, return_when=FIRST_COMPLETED).done:
+            raise StartupError(self.death.result())
+        self.runner = loading.result()
+        self.capacity = self.runner.capacity
 
     def submit(self, batch: list[Segment]) -> Future[list[Outcome]]:
         if self.runner.device.type == "cpu":
@@ -83,8 +90,8 @@ class ThreadedWorker:
 
     def _check_device(self, future: Future[list[Outcome]]) -> None:
         # Unlike running out of memory, an error in a kernel ruins the CUDA context for good.
-        if isinstance(future.exception(), torch.AcceleratorError) and not self.death.done():
-            self.death.set_result(f"the GPU has failed: {future.exception()}")
+        if isinstance(future.exception(), torch.AcceleratorError):
+            report_death(self.death, f"the GPU has failed: {future.exception()}")
 
 
 def _pool_rows(hidden: Tensor | None, rows: Rows) -> Tensor:

@@ -28,7 +28,7 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            self.scheduler.inbox.put(self.bridge.to_message(request))
+            self.bridge.admit(request, deliver=self.scheduler.inbox.put)
 
     def is_ready(self) -> bool:
         return self.bridge.is_serving()

@@ -22,7 +22,6 @@ class DiffusionGemma(Family):
     @classmethod
     def read_config(cls, config: Config) -> ModelConfig:
         text = config["text_config"]
-        require(config, "quantization_config")
         require(text, "hidden_activation", "gelu_pytorch_tanh")
         require(text, "use_bidirectional_attention", "vision")
         text = _text_config(config)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from dllm_backend.errors import StartupError
 from dllm_backend.layout import Layout
-from dllm_backend.models.config import Config, ModelConfig, require
+from dllm_backend.models.config import Config, ModelConfig
 from dllm_backend.models.family import Family
 from dllm_backend.models.network import Network, Pass
 from dllm_backend.models.weights import Weights
@@ -55,7 +55,6 @@ class Roberta(Family):
 
     @classmethod
     def read_config(cls, config: Config) -> ModelConfig:
-        require(config, "quantization_config")
         longest = config["max_position_embeddings"] - cls.spare_positions
         return ModelConfig(config, config["vocab_size"], config["hidden_size"], longest)
 

@@ -1,0 +1,80 @@
+"""The body of `dllm_sync`: a thread for each call, which waits for the decoupled model."""
+
+import json
+import logging
+import queue
+import secrets
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from dllm_backend.bridge.inputs import ABORT_KEY, CALL_KEY, CALLERS_PARAMETERS
+from dllm_backend.bridge.responder import Responder
+from dllm_backend.bridge.stub import prepare_process
+from dllm_backend.errors import RequestError, Unavailable
+from dllm_backend.messages import OutgoingMessage
+
+logger = logging.getLogger(__name__)
+
+CODES = {
+    getattr(pb_utils.TritonError, name): name
+    for name in ("INVALID_ARG", "UNAVAILABLE", "CANCELLED")
+}
+
+
+class Forwarder:
+    def __init__(self, args: dict[str, str]) -> None:
+        prepare_process()
+        self._target = json.loads(args["model_config"])["parameters"]["target"]["string_value"]
+        self._outbox: queue.Queue[OutgoingMessage] = queue.Queue()
+        # The target's queue limit bounds these threads: past it, calls return at once.
+        self._threads = ThreadPoolExecutor(sys.maxsize, "dllm-sync")
+        self._secret = secrets.token_hex(16)
+        self._responder = Responder(self._outbox, self._abort)
+        self._responder.start()
+
+    def forward(self, request: Any) -> None:
+        call = self._responder.adopt(request, render=lambda tensors: tensors)
+        parameters = {CALL_KEY: self._secret + call, CALLERS_PARAMETERS: request.parameters()}
+        self._threads.submit(self._answer, call, request.inputs(), parameters, request.timeout())
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        self._responder.close()
+
+    def _answer(
+        self, call: str, inputs: list[Any], parameters: dict[str, str], timeout: int
+    ) -> None:
+        try:
+            message = OutgoingMessage(call, "result", self._call(inputs, parameters, timeout))
+        except RequestError as error:
+            message = OutgoingMessage(call, "error", error)
+        self._outbox.put(message)
+
+    def _abort(self, call: str) -> None:
+        # In Triton 2.51 a call can't be cancelled, so the abort travels as a second request.
+        self._threads.submit(self._call, [], {ABORT_KEY: self._secret + call})
+
+    def _call(self, inputs: list[Any], parameters: dict[str, str], timeout: int = 0) -> list[Any]:
+        """The tensors of the target's last response."""
+        try:
+            request = pb_utils.InferenceRequest(
+                model_name=self._target,
+                inputs=inputs,
+                requested_output_names=[],
+                parameters=parameters,
+                timeout=timeout,
+            )
+            responses = list(request.exec(decoupled=True))
+        except Exception as error:
+            raise Unavailable("engine_down", f"{self._target} can't be reached: {error}") from None
+        tensors: list[Any] = []
+        for response in responses:
+            if response.has_error():
+                failure = RequestError(response.error().message())
+                failure.code = CODES.get(response.error().code(), "INTERNAL")
+                raise failure
+            tensors = response.output_tensors() or tensors
+        return [pb_utils.Tensor(tensor.name(), tensor.as_numpy().copy()) for tensor in tensors]

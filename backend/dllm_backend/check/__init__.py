@@ -1,0 +1,1 @@
+"""`dllm-triton check`: holds the served tokens against a run that keeps no keys or values."""

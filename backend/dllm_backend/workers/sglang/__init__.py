@@ -1,0 +1,1 @@
+"""Our scheduler and algorithms over SGLang's ModelRunner. Nothing else imports sglang."""

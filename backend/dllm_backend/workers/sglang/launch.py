@@ -1,0 +1,79 @@
+"""Turns our settings into SGLang's, and refuses what its runner can't serve."""
+
+import importlib.metadata
+import json
+from pathlib import Path
+from typing import Any
+
+from dllm_backend.batch import Capacity
+from dllm_backend.errors import StartupError
+from dllm_backend.kernels.linear import Precision
+from dllm_backend.models.checkpoint import Checkpoint
+from dllm_backend.models.config import DecoderConfig
+from dllm_backend.models.family import ModelInfo
+from dllm_backend.settings import Settings
+from dllm_backend.workers.sglang.rank import Launch
+
+SGLANG_VERSION = "1.0.1"  # we call its internals, which move between releases
+ARCHITECTURES = ("SDARForCausalLM", "SDARMoeForCausalLM", "LLaDA2MoeModelLM")
+
+
+def check_support(info: ModelInfo, precision: Precision) -> DecoderConfig:
+    try:
+        installed = importlib.metadata.version("sglang")
+    except importlib.metadata.PackageNotFoundError:
+        installed = "none"
+    if installed != SGLANG_VERSION:
+        raise StartupError(
+            f"setting worker is 'sglang', which needs SGLang {SGLANG_VERSION} "
+            f"(found: {installed}); install the sglang extra, or run make install-sglang"
+        )
+    config, lack = info.config, None
+    if not set(info.family.architectures) & set(ARCHITECTURES):
+        lack = f"{info.family.name} models"
+    elif config.raw.get("tie_word_embeddings"):
+        lack = "tied embeddings"
+    elif config.raw.get("expert_capacity") and precision.device.type == "cpu":
+        lack = f"{info.family.name} on a CPU"
+    elif precision.quantization == "int8":
+        lack = "quantization int8"
+    if lack:
+        raise StartupError(f"the sglang worker can't serve {lack}; use the torch worker")
+    if precision.quantization == "fp8" and precision.device.type == "cpu":
+        raise StartupError("setting quantization is 'fp8', which needs a GPU")
+    assert isinstance(config, DecoderConfig)
+    return config
+
+
+def plan_launch(
+    checkpoint: Checkpoint,
+    info: ModelInfo,
+    settings: Settings,
+    precision: Precision,
+    capacity: Capacity,
+    scratch: Path,
+) -> Launch:
+    config, device = check_support(info, precision), precision.device
+    (scratch / "block.yaml").write_text(json.dumps({"block_size": info.block_size}), "utf-8")
+    ours: dict[str, Any] = {
+        "model_path": str(checkpoint.weight_files()[0].parent),
+        "device": device.type,
+        "dtype": str(precision.dtype).removeprefix("torch."),
+        "quantization": None if precision.quantization == "none" else precision.quantization,
+        "tp_size": settings.tensor_parallel_size,
+        "context_length": capacity.max_model_len,
+        "max_total_tokens": capacity.total_tokens,
+        "max_running_requests": capacity.max_batch_tokens // info.block_size,  # counts entries
+        "page_size": 1,
+        "disable_radix_cache": True,
+        "disable_cuda_graph": not settings.cuda_graphs,
+        "dllm_algorithm": "LowConfidence",  # turns its diffusion mode on; our algorithms decide
+        "dllm_algorithm_config": str(scratch / "block.yaml"),
+        "trust_remote_code": False,
+    }
+    if taken := ours.keys() & settings.sglang_args.keys():
+        raise StartupError(f"setting sglang_args can't set {min(taken)}: our own settings do")
+    defaults = {"attention_backend": "torch_native"} if device.type == "cpu" else {}
+    arguments = defaults | {"grammar_backend": "none"} | settings.sglang_args | ours
+    model_type, theta = config.raw["model_type"], config.rope["rope_theta"]
+    return Launch(arguments, model_type, theta, device.index or 0, scratch)

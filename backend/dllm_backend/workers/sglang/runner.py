@@ -1,0 +1,109 @@
+"""Runs our passes as SGLang batches, an entry a block."""
+
+import logging
+import tempfile
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dllm_backend.algorithms.scores import Vocabulary
+from dllm_backend.errors import StartupError
+from dllm_backend.kernels.attention import Rows
+from dllm_backend.kernels.linear import Precision
+from dllm_backend.kernels.transfer import Indices, to_device
+from dllm_backend.models.checkpoint import Checkpoint
+from dllm_backend.models.family import ModelInfo
+from dllm_backend.settings import Settings
+from dllm_backend.workers.memory import free_memory, plan_capacity
+from dllm_backend.workers.runner import Feed, report_death
+from dllm_backend.workers.sglang.followers import Followers
+from dllm_backend.workers.sglang.launch import check_support, plan_launch
+from dllm_backend.workers.sglang.rank import Entries, Rank
+
+logger = logging.getLogger(__name__)
+
+CPU_POOL_TOKENS = 1 << 15  # SGLang fills its pool at the start, so all of it is resident
+
+
+class SglangRunner:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        info: ModelInfo,
+        settings: Settings,
+        precision: Precision,
+        death: Future[str],
+    ) -> None:
+        config = check_support(info, precision)
+        self.device, self._death, self._width = precision.device, death, info.block_size
+        self.vocabulary = Vocabulary(config.vocab_size, info.mask_token_id)
+        self._is_parallel = settings.tensor_parallel_size > 1
+        kv_heads = max(1, config.kv_heads // settings.tensor_parallel_size)
+        token_bytes = 2 * config.layers * kv_heads * config.head_dim * precision.dtype.itemsize
+        plan = plan_capacity(info, settings, self.device, token_bytes, free_memory(self.device))
+        if self.device.type == "cpu" and not settings.max_total_tokens:
+            plan = plan.within(CPU_POOL_TOKENS)
+
+        with tempfile.TemporaryDirectory(prefix="dllm_sglang_") as scratch:
+            launch = plan_launch(checkpoint, info, settings, precision, plan, Path(scratch))
+            self._followers = Followers(launch, partial(report_death, death))
+            try:
+                self._rank = Rank(launch, 0)
+            except Exception as error:
+                raise StartupError(f"SGLang could not start: {error!r}") from error
+            plan = plan.within(self._rank.pool_tokens)
+            self.capacity = replace(plan, has_one_width=True, embeds=False)
+            self.blocks_share_a_pass = self.prove_sharing()
+        if not self.blocks_share_a_pass:
+            logger.warning("with this attention backend, a request gets one block a forward pass")
+
+    def run(self, rows: Rows, feed: Feed, scored: Indices) -> tuple[Tensor, None]:
+        first = np.arange(0, len(rows.positions), self._width)
+        slots = rows.page_table[..., None] * rows.page_size + np.arange(rows.page_size)
+        slots = slots.reshape(len(slots), -1)[:, : rows.ends.max()]
+        entries = Entries(slots, rows.segment[first], rows.positions[first], self._width)
+        forward = self._together if self.blocks_share_a_pass else self._block_by_block
+        logits = forward(entries, feed.tokens).index_select(0, to_device(scored, self.device))
+        return logits.float(), None
+
+    @torch.inference_mode()
+    def prove_sharing(self) -> bool:
+        """Whether a block sees the keys that the block before it stores in the same pass."""
+        width = self._width
+        if min(self.capacity.max_batch_tokens, self.capacity.max_model_len) < 2 * width:
+            return False
+        entries = Entries(np.arange(2 * width)[None], np.zeros(2, int), np.array([0, width]), width)
+        tokens = torch.arange(2 * width, device=self.device) * 37 % self.vocabulary.size
+        self._block_by_block(entries, tokens.flip(0))  # leaves the wrong keys behind
+        second = replace(entries, sequence=entries.sequence[1:], starts=entries.starts[1:])
+        stale = self._together(second, tokens[width:]).clone()
+        together = self._together(entries, tokens)[width:].clone()
+        apart = self._block_by_block(entries, tokens)[width:]
+        # Rounding differs with the batch, so the yardstick is what stale keys do.
+        return bool((together - apart).norm() < 0.2 * (stale - apart).norm())
+
+    def _block_by_block(self, entries: Entries, tokens: Tensor) -> Tensor:
+        sequence, blocks = entries.sequence, tokens.view(-1, self._width)
+        depth = np.arange(len(sequence)) - np.searchsorted(sequence, sequence)
+        logits = torch.empty(*blocks.shape, self.vocabulary.size, device=self.device)
+        for level in range(depth.max() + 1):
+            chosen = np.flatnonzero(depth == level)
+            part = replace(entries, sequence=sequence[chosen], starts=entries.starts[chosen])
+            index = to_device(chosen, self.device)
+            result = self._together(part, blocks[index].flatten())
+            logits[index] = result.float().unflatten(0, (-1, self._width))
+        return logits.flatten(0, 1)
+
+    def _together(self, entries: Entries, tokens: Tensor) -> Tensor:
+        try:
+            self._followers.send(entries)
+            return self._rank.forward(entries, tokens)
+        except Exception as error:
+            if self._is_parallel:  # the ranks are out of step now
+                report_death(self._death, f"a tensor-parallel pass failed: {error!r}")
+            raise

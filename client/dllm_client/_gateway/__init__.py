@@ -1,0 +1,1 @@
+"""The OpenAI-compatible front end: a thin translation onto the async gRPC client."""

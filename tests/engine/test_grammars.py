@@ -1,0 +1,126 @@
+import json
+import re
+
+import jsonschema
+import pytest
+
+from dllm_backend import RequestError
+from support import checkpoints, families
+from support.engine import Engine, ask, user
+
+WORD = {"type": "string", "maxLength": 4}
+SMALL = {"type": "integer", "minimum": -9, "maximum": 99}
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)} | {
+        "additionalProperties": False
+    }
+
+
+SCHEMAS = [
+    WORD,
+    SMALL,
+    {"type": "boolean"},
+    {"type": ["null", "boolean"]},
+    {"enum": ["red", "green", 7, None]},
+    {"const": {"a": [1, "é"]}},
+    {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"},
+    {"type": "string", "format": "date"},
+    {"type": "string", "minLength": 3, "maxLength": 5},
+    {"type": "integer", "minimum": 100, "maximum": 999, "multipleOf": 7},
+    {"type": "array", "items": SMALL, "minItems": 1, "maxItems": 3},
+    {"type": "array", "items": {"type": "boolean"}, "maxItems": 2},
+    {"type": "array", "prefixItems": [WORD, SMALL], "items": False, "minItems": 2},
+    {"type": "array", "items": {"type": "array", "items": SMALL, "maxItems": 2}, "maxItems": 2},
+    record(name=WORD, age=SMALL),
+    record(a=record(b=record(c={"type": "boolean"}))),
+    record(名=WORD) | {"required": []},
+    {"anyOf": [record(x=SMALL), WORD]},
+    {"allOf": [{"type": "integer", "minimum": 5}, {"maximum": 8}]},
+    record(p={"$ref": "#/$defs/n"}, q={"$ref": "#/$defs/n"}) | {"$defs": {"n": SMALL}},
+]
+
+
+def check_valid(engine, schemas, n, **options):
+    options |= {"n": n, "temperature": 1, "seed": 0, "max_tokens": 160}
+    outputs = engine.run([ask(user("Answer in JSON."), json_schema=s, **options) for s in schemas])
+    for schema, output in zip(schemas, outputs, strict=True):
+        assert len(output.samples) == n
+        for sample in output.samples:
+            assert sample.finish_reason == "stop"
+            jsonschema.validate(
+                json.loads(sample.text), schema, format_checker=jsonschema.FormatChecker()
+            )
+    return outputs
+
+
+def test_200_of_200_are_valid_on_random_weights(engine):
+    outputs = check_valid(engine, SCHEMAS, 10)
+    assert len({sample.text for output in outputs for sample in output.samples}) > 100
+
+
+def test_200_of_200_are_valid_on_smollm():
+    with Engine(checkpoints.SMOLLM, max_total_tokens=16384) as engine:
+        check_valid(engine, SCHEMAS, 10, diffusion_canvas_length=2)
+
+
+@pytest.mark.parametrize(
+    ("make", "algorithms"),
+    [
+        (families.llada22, ["joint_threshold", "joint_threshold_indel", "entropy_bound", "factor"]),
+        (families.nemotron, ["fast_diffuser", "self_speculation", "jacobi"]),
+        (families.fast_dllm, ["low_confidence"]),
+        (families.dream, ["fixed_steps"]),
+        (families.diffusion_gemma, ["renoise"]),
+    ],
+)
+def test_every_algorithm_and_layout_keeps_to_a_grammar(tmp_path, make, algorithms):
+    folder = make(tmp_path).folder
+    (folder / "generation_config.json").write_text('{"eos_token_id": [0]}')
+    with Engine(folder, overlap=True) as engine:
+        for algorithm in algorithms:
+            check_valid(engine, SCHEMAS[6::4], 1, algorithm=algorithm)
+
+
+def test_regex_and_choice_beside_a_free_request(engine):
+    choices = ["yes", "yes, but", 'a "quoted" \\ one\n', "🌍"]
+    alone = engine.one([5], max_tokens=12)
+    free, matched, chosen = engine.run(
+        [
+            ask([5], max_tokens=12),
+            ask([5], regex=r"\d{3}-[a-f]{2,6}", n=8, temperature=1, seed=1),
+            ask([5], choice=choices, n=32, temperature=9, seed=1),
+        ]
+    )
+    assert free.samples == alone.samples
+    assert all(re.fullmatch(r"\d{3}-[a-f]{2,6}", sample.text) for sample in matched.samples)
+    assert {sample.text for sample in chosen.samples} == set(choices)
+
+
+def test_a_grammar_survives_preemption(sdar):
+    requests = [ask([5 + i] * 9, regex="[0-9]{60}", max_tokens=64) for i in range(6)]
+    with Engine(sdar.folder, max_total_tokens=128, overlap=True) as engine:
+        crowded = engine.tokens(requests)
+        assert engine.stats.preemptions_total > 0
+        assert crowded == [engine.tokens([request])[0] for request in requests]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "named"),
+    [
+        ({"regex": "(a"}, "regex can't be used"),
+        ({"json_schema": {"type": "nonsense"}}, "json_schema can't be used"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"$ref": "file:///schema.json"}}, "json_schema can't be used"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema"),
+        ({"choice": []}, "choice"),
+        ({"regex": "a", "choice": ["a"]}, "can't be combined"),
+        ({"regex": "a", "ignore_eos": True}, "regex can't be combined with ignore_eos"),
+        ({"regex": "a", "diffusion_max_steps": 1}, "diffusion_max_steps"),
+    ],
+)
+def test_a_grammar_that_cannot_be_kept_is_refused(bundled, parameters, named):
+    with pytest.raises(RequestError, match=named) as refusal:
+        bundled.one("x", **parameters)
+    assert refusal.value.code == "INVALID_ARG"

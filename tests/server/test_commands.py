@@ -1,0 +1,146 @@
+"""`generate`, `chat` and batch files."""
+
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+from support.server import COMMAND, ROOT, eventually, free_ports, run_cli
+
+
+def in_a_terminal(*arguments):
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm-256color", "COLUMNS": "100"}
+    with subprocess.Popen([COMMAND, *arguments], stdout=theirs, stderr=theirs, env=environment):
+        os.close(theirs)
+        shown = b""
+        try:
+            while data := os.read(ours, 65536):
+                shown += data
+        except OSError:  # how a terminal's end is read
+            os.close(ours)
+    return shown.decode()
+
+
+def results(path):
+    return [json.loads(row) for row in path.read_text("utf-8").splitlines()]
+
+
+@pytest.fixture
+def batch(server, tmp_path):
+    def run(content, *flags, name="prompts.jsonl", url=server.grpc):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return run_cli(
+            "generate", "--url", url, "--input", tmp_path / name, "--output", run.output, *flags
+        )
+
+    run.output = tmp_path / "results.jsonl"
+    return run
+
+
+def test_generate_and_chat(server):
+    assert run_cli("generate", "--url", server.http, "-", input="sort c a b\n").stdout == "a b c\n"
+    assert (
+        run_cli("chat", "--url", server.grpc, input="spell 12\nsort z y\n").stdout
+        == "twelve\ny z\n"
+    )
+    refused = run_cli("generate", "--url", server.grpc, "x", "-p", "top_p=7")
+    assert (refused.returncode, refused.stdout) == (1, "")
+    assert "top_p is 7" in refused.stderr
+
+
+def test_watch_redraws_in_a_terminal_and_stays_plain_in_a_pipe(server):
+    arguments = ["generate", "--url", server.grpc, "--watch", "spell 1207", "-p", "threshold=1"]
+    piped = run_cli(*arguments)
+    assert piped.stdout == "one thousand two hundred seven\n"
+    assert "6 tokens in" in piped.stderr and "tokens/s" in piped.stderr
+    assert in_a_terminal(*arguments).count("░░") > 20
+
+
+@pytest.mark.parametrize("watch", [[], ["--watch"]])
+def test_a_models_control_characters_never_reach_the_terminal(server, watch):
+    template = "template=\x1b]0;title\x07[red]\x9b2J{{9}}"
+    shown = in_a_terminal("generate", "--url", server.grpc, "x", "-p", template, *watch)
+    assert r"\x1b]0;title\x07[red]\x9b2J" in shown
+    assert "\x1b]" not in shown and "\x07" not in shown and "\x9b" not in shown
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"),
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r")],
+)
+@pytest.mark.parametrize("name", ["prompts.txt", "prompts.jsonl"])
+def test_files_as_people_save_them(batch, name, encoding, newline):
+    prompts = ["spell 7", "", "sort b a", "é\u2028世", " "]
+    if name.endswith("jsonl"):
+        prompts = [p.strip() and json.dumps({"prompt": p}, ensure_ascii=False) for p in prompts]
+    assert (
+        batch(newline.join(prompts).encode(encoding), "--max-tokens=4", name=name).returncode == 0
+    )
+    first, second, third = results(batch.output)
+    assert [(r["line"], r["text"]) for r in (first, second)] == [(1, "seven"), (3, "a b")]
+    assert (third["line"], third["num_input_tokens"]) == (4, 10)
+
+
+def test_a_bad_line_costs_no_other_and_order_is_kept(batch):
+    slow = {"id": "a", "prompt": "spell 9", "algorithm": "faulty", "delay": 0.3}
+    lines = [
+        json.dumps(slow),
+        "{oops",
+        '{"prompt": "x", "top_p": 7}',
+        "[1]",
+        '"caf\udce9"',
+        '"spell 3"',
+    ]
+    result = batch("\n".join(lines).encode(errors="surrogateescape"))
+    first, *bad, last = results(batch.output)
+    assert (first["id"], first["text"], last["text"]) == ("a", "nine", "three")
+    for record, named in zip(
+        bad, ["not valid JSON", "top_p is 7", "exactly one", "not UTF-8"], strict=True
+    ):
+        assert named in record["error"]
+        assert f"line {record['line']}: {record['error']}" in result.stderr
+    assert result.returncode == 1
+
+
+def test_an_interrupted_run_resumes(batch, server, tmp_path):
+    content, flags = (
+        "".join(f"parity {n}\n" for n in range(40)),
+        ["-p", "algorithm=faulty", "-p", "delay=0.05"],
+    )
+    nowhere = f"127.0.0.1:{free_ports(1)[0]}"
+    assert "no connection" in batch(content, *flags, name="in.txt", url=nowhere).stderr
+    files = ["--input", tmp_path / "in.txt", "--output", batch.output]
+    with subprocess.Popen(
+        [COMMAND, "generate", "--url", server.grpc, *files, *flags, "--concurrency=1"]
+    ) as run:
+        eventually(lambda: batch.output.read_text().count("\n") >= 3)
+        run.send_signal(signal.SIGINT)
+    assert run.returncode == 130
+    kept = batch.output.read_text()
+    batch.output.write_text(kept + '{"format": 1, "li')
+    assert (
+        f"{kept.count(chr(10))} of them from an earlier run"
+        in batch(content, *flags, name="in.txt").stderr
+    )
+    assert [record["text"] for record in results(batch.output)] == ["even", "odd"] * 20
+
+
+@pytest.mark.parametrize("content", ["my notes", "my notes\n", '{"prompt": "spell 1"}\n'])
+def test_another_file_is_never_overwritten(batch, content):
+    batch.output.write_text(content)
+    assert "does not hold results for this input" in batch('"spell 1"').stderr
+    assert batch.output.read_text() == content
+
+
+def test_results_that_release_0_1_stored_still_resume(batch):
+    shutil.copy(ROOT / "tests/stored/results-0.1.jsonl", batch.output)
+    assert (
+        "2 of them from an earlier run" in batch("spell 1\nspell 2\nspell 3", name="a.txt").stderr
+    )
+    assert [record["text"] for record in results(batch.output)] == ["one", "two", "three"]
+    assert "does not hold results" in batch("spell 1\nspell 2", "--seed=1", name="a.txt").stderr

@@ -1,0 +1,186 @@
+"""No request can harm another, and none is lost."""
+
+import asyncio
+import json
+import socket
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tritonclient.grpc as grpc
+from tritonclient.utils import InferenceServerException
+
+from dllm_client import AsyncClient, Client, ServerError, Unavailable
+from support.engine import user
+from support.faults import ENDLESS
+from support.server import Server, eventually
+from support.wire import grpc_stream, tensors
+
+BRIEF = ENDLESS | {"delay": 0.02, "max_tokens": 160}
+
+
+@pytest.fixture(autouse=True)
+def leaves_the_server_idle_and_well(server):
+    yield
+    server.wait_until_idle()
+    with Client(server.grpc) as client:
+        assert client.generate(user("sort b a")).text == "a b"
+
+
+def raw_post(server, route, **body):
+    """A connection that has sent a request, and that nobody reads unless the test does."""
+    content = json.dumps(body)
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.connect(("127.0.0.1", server.ports["http"]))
+    head = f"POST /v2/models/dllm/{route} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}"
+    connection.sendall(f"{head}\r\n\r\n{content}".encode())
+    return connection
+
+
+@pytest.mark.parametrize("fault", ["exception", "memory", "nan"])
+def test_a_fault_in_a_step_fails_only_its_request(server, fault):
+    with Client(server.grpc) as client:
+        alone = client.generate([5] * 8, **BRIEF | {"delay": 0})
+        streams = [client.stream([5] * 8, **BRIEF) for _ in range(3)]
+        firsts = [next(stream).token_ids for stream in streams]
+        with pytest.raises(ServerError) as failure:
+            client.generate("x", algorithm="faulty", fault=fault)
+        for first, stream in zip(firsts, streams, strict=True):
+            assert first + [t for chunk in stream for t in chunk.token_ids] == alone.token_ids
+    assert "secret" not in str(failure.value)
+
+
+@pytest.mark.parametrize("transport", ["grpc", "http"])
+def test_100_streams_left_mid_block_leak_nothing(server, transport):
+    async def leave(client):
+        stream = client.stream("x", canvas=True, **ENDLESS | {"delay": 0.01, "threshold": 1})
+        await anext(stream)
+        await stream.aclose()
+
+    async def run():
+        async with AsyncClient(getattr(server, transport)) as client:
+            await asyncio.gather(*(leave(client) for _ in range(100)))
+
+    before = server.metric("requests_total", "cancelled")
+    asyncio.run(run())
+    eventually(lambda: server.metric("requests_total", "cancelled") == before + 100)
+
+
+def test_cancellation_racing_completion(server):
+    def ended():
+        return sum(server.metric("requests_total", f'"{kind}"') for kind in ("ok", "cancelled"))
+
+    async def run():
+        async with AsyncClient(server.grpc) as client:
+            started = time.monotonic()
+            for _ in range(5):
+                await client.generate(user("sort b a"))
+            typical, outcomes = (time.monotonic() - started) / 5, Counter()
+            for step in range(400):
+                try:
+                    call = client.generate(user("sort b a"))
+                    outcomes[(await asyncio.wait_for(call, typical * step / 150)).text] += 1
+                except TimeoutError:
+                    outcomes["left"] += 1
+            return outcomes
+
+    before, outcomes = ended(), asyncio.run(run())
+    assert outcomes.keys() == {"a b", "left"}
+    server.wait_until_idle()
+    assert outcomes["a b"] <= ended() - before - 5 <= 400
+
+
+def test_a_deadline_bounds_a_dropped_call_that_triton_does_not_notice(server):
+    raw_post(server, "generate", text_input="x", timeout_s=1, **ENDLESS).close()
+
+
+def test_tritons_own_timeout_counts(server):
+    inputs = tensors(grpc, text_input="x", sampling_parameters=json.dumps(ENDLESS))
+    with pytest.raises(InferenceServerException, match=r"deadline: not finished within 0\.3 s"):
+        grpc_stream(server, inputs, timeout=300_000)
+
+
+def test_a_client_that_stops_reading_holds_up_nobody(server):
+    options = {"max_tokens": 1000, "ignore_eos": True, "logprobs": 100, "threshold": 0}
+    before = server.metric("requests_total", '"ok"')
+    with raw_post(
+        server, "generate_stream", text_input="x", stream=True, return_logprobs=True, **options
+    ):
+        eventually(lambda: server.metric("requests_total", '"ok"') == before + 1, 30)
+        assert server.post(text_input="x", max_tokens=1).is_success
+
+
+def test_a_slow_grammar_or_prompt_holds_up_nobody(server):
+    fields = {
+        f"field{i}": {"type": "string", "pattern": f"^[a-z]{{{i % 40}}}x$"} for i in range(4000)
+    }
+    slow = [{"text_input": "x y " * 1_000_000}]
+    parameters = {"json_schema": {"properties": fields}, "max_tokens": 1}
+    slow += [{"text_input": "x", "sampling_parameters": json.dumps(parameters)}]
+    for body in slow:
+        with ThreadPoolExecutor() as pool, Client(server.grpc) as client:
+            call, answered = pool.submit(server.post, **body), 0
+            while not call.done():
+                answered += client.generate(user("sort b a")).text == "a b"
+        assert answered > 3
+
+
+class TestSyncModel:
+    @pytest.fixture
+    def triton(self, server):
+        with grpc.InferenceServerClient(server.grpc.removeprefix("grpc://")) as client:
+            yield client
+
+    def call(self, triton, done, **options):
+        inputs = tensors(grpc, text_input="x", sampling_parameters=json.dumps(ENDLESS))
+        return triton.async_infer(
+            "dllm_sync", inputs, lambda result, error: done.append(error), **options
+        )
+
+    def test_calls_run_side_by_side_and_a_cancel_aborts_the_inner_request(self, server, triton):
+        done = []
+        calls = [self.call(triton, done) for _ in range(60)]
+        eventually(lambda: server.metric("requests_running") == 60)
+        calls[0].cancel()
+        eventually(lambda: server.metric("requests_running") == 59)
+        for call in calls[1:]:
+            call.cancel()
+        eventually(lambda: len(done) == 60)
+
+    def test_deadlines(self, server, triton):
+        done = []
+        self.call(triton, done, timeout=300_000)
+        self.call(triton, done, client_timeout=1)
+        eventually(lambda: len(done) == 2)
+        assert [error.status() for error in done] == [
+            "StatusCode.UNAVAILABLE",
+            "StatusCode.DEADLINE_EXCEEDED",
+        ]
+        assert done[0].message().startswith("deadline:")
+
+
+def test_overload_is_refused_at_once_and_deadlines_fire_in_the_queue():
+    async def run(small):
+        async with AsyncClient(small.grpc) as client:
+            held = [asyncio.create_task(client.generate("x", **ENDLESS)) for _ in range(2)]
+            await asyncio.to_thread(eventually, lambda: small.metric("requests_running") == 2)
+            calls = [client.generate("x", timeout_s=2) for _ in range(13)]
+            burst, errors = asyncio.as_completed(calls), []
+            for call in burst:
+                with pytest.raises(Unavailable) as refusal:
+                    await call
+                errors.append(refusal.value.reason)
+                if len(errors) == 10:
+                    gateway = small._web.post(f"{small.openai}/completions", json={"prompt": "x"})
+                    plain = small.post(model="dllm_sync", text_input="x")
+            assert not any(task.done() for task in held)
+            return errors, gateway, plain
+
+    limits = ["--max-running-requests=2", "--max-waiting-requests=3"]
+    with Server("--plugins=support.faults", *limits, openai=True) as small:
+        errors, gateway, plain = asyncio.run(run(small))
+    assert errors == ["queue_full"] * 10 + ["deadline"] * 3
+    assert (gateway.status_code, gateway.headers["retry-after"]) == (429, "1")
+    assert plain.status_code == 503 and plain.json()["error"].startswith("queue_full:")

@@ -1,0 +1,32 @@
+"""Steps one algorithm over logits that the test makes up."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from dllm_backend.algorithms.base import Canvases
+from dllm_backend.algorithms.scores import Scores, Vocabulary
+from dllm_backend.request import Sampling
+
+MASK = 1
+
+
+def history(rule, tokens, logits_for, vocab_size):
+    """The canvas after each pass, from `tokens`, whose unmasked slots are the prompt's."""
+    tokens, vocabulary = torch.tensor([tokens]), Vocabulary(vocab_size, MASK)
+    width, zero = tokens.shape[1], torch.zeros(1, 1, dtype=torch.long)
+    state = {name: value[None] for name, value in rule.initial_state(width, vocabulary).items()}
+    canvases = Canvases(tokens, tokens == MASK, tokens != MASK, zero, zero.bool(), zero, state)
+    numbers = {k: torch.tensor([[float(v)]]) for k, v in rule if not isinstance(v, str)}
+    most, seen = rule.max_steps(int(canvases.open.sum())), []
+    while not canvases.final:
+        assert len(seen) < most
+        logits = logits_for(canvases.tokens[0].tolist()).clone()
+        scores = Scores(logits, np.arange(width), [Sampling()], tokens.int(), vocabulary)
+        step = zero + len(seen)
+        canvases = rule.step(
+            replace(canvases, step=step, is_last=step + 1 >= most), scores, numbers
+        )
+        seen.append(canvases.tokens[0].tolist())
+    return seen
