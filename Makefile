@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SGLANG_BIN := .venv-sglang/bin
 
-.PHONY: install serve lint test lock
+.PHONY: install install-sglang serve lint test test-sglang bench load soak gpu-check lock
 
 install: .venv/.installed
+install-sglang: .venv-sglang/.installed
 
-.venv/.installed: pyproject.toml constraints.txt
+.venv/.installed: pyproject.toml requirements/constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint requirements/constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-sglang/.installed: pyproject.toml $(wildcard requirements/sglang-*.txt)
+	$(PYTHON) -m venv .venv-sglang
+	$(SGLANG_BIN)/pip install --quiet --no-warn-conflicts --requirement requirements/sglang-cpu.txt --editable .
+	$(SGLANG_BIN)/pip install --quiet --no-deps --requirement requirements/sglang-bare.txt
 	touch $@
 
 serve: install
@@ -21,7 +29,28 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
+	deploy/install-haproxy.sh
 	$(BIN)/pytest
+	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/cuda
+
+test-sglang: install-sglang
+	$(SGLANG_BIN)/pytest --worker sglang tests/conformance tests/sglang
+
+bench: install install-sglang
+	$(BIN)/python -m load.bench $(ARGS)
+
+load: install
+	$(BIN)/python -m load.run_locust $(ARGS)
+
+soak: install
+	$(BIN)/python -m load.soak $(ARGS)
+
+# Installs nothing: it runs on whatever Python a GPU machine has.
+gpu-check: export PYTHONPATH = backend:tests:.$(shell $(PYTHON) -c 'import pydantic' 2>/dev/null || echo :tests/cuda/stand_ins)
+gpu-check:
+	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("gpu-check needs a GPU")'
+	$(PYTHON) -m pytest --noconftest tests/cuda
+	$(PYTHON) -m load.gpu $(ARGS)
 
 lock:
-	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements/constraints.txt

@@ -34,7 +34,9 @@ class ServerError(DllmError):
 
 
 def error_for(message: str, otherwise: type[DllmError]) -> DllmError:
-    """Inside an HTTP stream an error has no status, so the message's prefix decides first."""
+    """On an HTTP stream the status is missing or always 400, so the message decides first."""
+    if message.startswith("internal error"):
+        return ServerError(message)
     prefix = message.partition(":")[0]
     if prefix in UNAVAILABLE_REASONS:
         return Unavailable(message)

@@ -42,7 +42,7 @@ def test_16_concurrent_prompts_give_the_cacheless_decoders_tokens(served):
     lengths = [1, block - 1, block, block + 1, 2 * block, 17, 33, 47, 90, 200]
     prompts = [random_prompt(length, seed) for seed, length in enumerate(lengths)]
     prompts += [[MASK], [MASK] * block, [5, MASK] * block + [MASK], [7] * block + [MASK, 9]]
-    prompts += [prompts[8][:70] + [MASK], prompts[9][:150]]
+    prompts += [[*prompts[8][:70], MASK], prompts[9][:150]]
     answers = [decode(model, prompt, 24, block=block, threshold=0.6) for prompt in prompts]
     results = all_at_once(server, [(p, {"max_tokens": 24, "threshold": 0.6}) for p in prompts])
     check_all(answers, [result.token_ids for result in results])
@@ -82,4 +82,5 @@ def test_a_whole_prompt_and_each_commit_share_a_pass(served):
         result = client.generate(
             random_prompt(64, 7), max_tokens=3 * block, threshold=0, ignore_eos=True
         )
-    assert result.stats.passes == 3
+    # With overlap, the pass in flight when a block finishes is spent as its commit.
+    assert result.stats.passes in ((4, 5, 6) if "--overlap" in server.process.args else (3,))

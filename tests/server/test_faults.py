@@ -174,7 +174,7 @@ def test_overload_is_refused_at_once_and_deadlines_fire_in_the_queue():
                 errors.append(refusal.value.reason)
                 if len(errors) == 10:
                     gateway = small._web.post(f"{small.openai}/completions", json={"prompt": "x"})
-                    plain = small.post(model="dllm_sync", text_input="x")
+                    plain = small.infer("x")
             assert not any(task.done() for task in held)
             return errors, gateway, plain
 

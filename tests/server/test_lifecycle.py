@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 import pytest
 
 from dllm_client import Client, Unavailable
 from support.faults import ENDLESS
-from support.server import ROOT, Server, eventually, free_ports, run_cli
+from support.server import ROOT, Server, eventually, free_ports, is_alive, run_cli
 from support.wire import BAD_INPUT, SPELL, WORDS
 
 FAULTY = "--plugins=support.faults"
@@ -30,13 +29,6 @@ def leaving_nothing_behind(server):
     assert not any(Path(region).exists() for region in regions)
     for port in server.ports.values():
         socket.create_server(("127.0.0.1", port)).close()
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 @contextmanager
@@ -155,12 +147,16 @@ def test_an_exported_repository_unloads_reloads_and_drains(tmp_path):
             with a_short_and_an_endless_stream(server):
                 control("unload")
             eventually(lambda: len(list(filter(is_alive, server.descendants()))) == 1, 20)
-            assert server.post(model="dllm_sync", messages=SPELL).status_code == 503
+            assert server.infer("x").status_code == 503
             assert control("load").is_success
             assert server.post(model="dllm_sync", messages=SPELL).json()["text_output"] == WORDS
             eventually(lambda: server.metric("kv_tokens_total") == 8192)
-        with leaving_nothing_behind(server), a_short_and_an_endless_stream(server):
+        server._web.close()  # Triton waits for idle connections too
+        with leaving_nothing_behind(server), Client(server.grpc) as client:
+            stream = client.stream([5] * 8, **ENDLESS | {"max_tokens": 80})
+            next(stream)
             server.process.terminate()
+            assert len(list(stream)) == 9
 
 
 def test_a_second_instance_is_refused(tmp_path):

@@ -34,6 +34,13 @@ def eventually(condition, seconds=10):
     return result
 
 
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def run_cli(*arguments, **options):
     command = [COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
@@ -91,7 +98,7 @@ class Server:
         self._web.close()
         self.process.send_signal(signal.SIGTERM)
         try:
-            return self.process.wait(60)
+            return self.process.wait(20)
         finally:
             self.process.kill()
 
@@ -112,6 +119,11 @@ class Server:
 
     def post(self, route="generate", model="dllm", **body):
         return self._web.post(f"{self.http}/v2/models/{model}/{route}", json=body)
+
+    def infer(self, text):
+        """Unlike /generate in Triton 2.51, this route gives each error its own status."""
+        tensor = {"name": "text_input", "datatype": "BYTES", "shape": [1], "data": [text]}
+        return self.post("infer", "dllm_sync", inputs=[tensor])
 
     def metrics(self):
         return self._web.get(f"http://127.0.0.1:{self.ports['metrics']}/metrics").text

@@ -13,8 +13,14 @@ MASK = 1
 
 
 def history(rule, tokens, logits_for, vocab_size):
+    return [
+        c.tokens[0].tolist() for c in steps(rule, tokens, logits_for, Vocabulary(vocab_size, MASK))
+    ]
+
+
+def steps(rule, tokens, logits_for, vocabulary):
     """The canvas after each pass, from `tokens`, whose unmasked slots are the prompt's."""
-    tokens, vocabulary = torch.tensor([tokens]), Vocabulary(vocab_size, MASK)
+    tokens = torch.tensor([tokens])
     width, zero = tokens.shape[1], torch.zeros(1, 1, dtype=torch.long)
     state = {name: value[None] for name, value in rule.initial_state(width, vocabulary).items()}
     canvases = Canvases(tokens, tokens == MASK, tokens != MASK, zero, zero.bool(), zero, state)
@@ -28,5 +34,5 @@ def history(rule, tokens, logits_for, vocab_size):
         canvases = rule.step(
             replace(canvases, step=step, is_last=step + 1 >= most), scores, numbers
         )
-        seen.append(canvases.tokens[0].tolist())
+        seen.append(canvases)
     return seen

@@ -1,7 +1,6 @@
 """The body of `dllm_sync`: a thread for each call, which waits for the decoupled model."""
 
 import json
-import logging
 import queue
 import secrets
 import sys
@@ -11,17 +10,10 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from dllm_backend.bridge.inputs import ABORT_KEY, CALL_KEY, CALLERS_PARAMETERS
-from dllm_backend.bridge.responder import Responder
+from dllm_backend.bridge.responder import FAILURE_TENSOR, Responder
 from dllm_backend.bridge.stub import prepare_process
 from dllm_backend.errors import RequestError, Unavailable
 from dllm_backend.messages import OutgoingMessage
-
-logger = logging.getLogger(__name__)
-
-CODES = {
-    getattr(pb_utils.TritonError, name): name
-    for name in ("INVALID_ARG", "UNAVAILABLE", "CANCELLED")
-}
 
 
 class Forwarder:
@@ -70,11 +62,15 @@ class Forwarder:
             responses = list(request.exec(decoupled=True))
         except Exception as error:
             raise Unavailable("engine_down", f"{self._target} can't be reached: {error}") from None
-        tensors: list[Any] = []
+        arrays: dict[str, Any] = {}
         for response in responses:
             if response.has_error():
-                failure = RequestError(response.error().message())
-                failure.code = CODES.get(response.error().code(), "INTERNAL")
-                raise failure
-            tensors = response.output_tensors() or tensors
-        return [pb_utils.Tensor(tensor.name(), tensor.as_numpy().copy()) for tensor in tensors]
+                reason = response.error().message()
+                raise Unavailable("engine_down", f"{self._target} can't be reached: {reason}")
+            arrays |= {t.name(): t.as_numpy().copy() for t in response.output_tensors()}
+        if arrays.keys() == {FAILURE_TENSOR}:
+            code, message = (text.decode() for text in arrays[FAILURE_TENSOR])
+            failure = RequestError(message)
+            failure.code = code
+            raise failure
+        return [pb_utils.Tensor(name, array) for name, array in arrays.items()]

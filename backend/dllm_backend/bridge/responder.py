@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from dllm_backend.errors import RequestError, internal_error
@@ -22,6 +23,7 @@ IDLE_S = 0.25
 LEAST_SWEEP_GAP_S, SWEEP_GAP_PER_SENDER_S, LONGEST_SWEEP_GAP_S = 0.02, 0.002, 0.5
 # An abort can come before its request has reached the scheduler, so it is repeated.
 ABORT_AGAIN_S = 0.1
+FAILURE_TENSOR = "finish_reason"  # alone, it carries a forwarded call's error code and message
 
 
 @dataclass(slots=True)
@@ -122,7 +124,7 @@ class Responder:
             self._admitted.discard(request_id)  # before its client can send the next
         try:
             if message.type == "error":
-                response = _error_response(message.data)
+                response = _error_response(message.data, reply)
             else:
                 tensors = [] if message.data is None else reply.render(message.data)
                 response = pb_utils.InferenceResponse(tensors)
@@ -133,7 +135,8 @@ class Responder:
             self._admitted.discard(request_id)
             self._abort(request_id)
             try:
-                _send(reply.sender, _error_response(internal_error("sending a response")), True)
+                fallback = _error_response(internal_error("sending a response"), reply)
+                _send(reply.sender, fallback, True)
             except Exception:
                 logger.exception("could not send the error either")
         if is_final:
@@ -154,7 +157,11 @@ def _send(sender: Any, response: Any, is_final: bool) -> None:
     sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if is_final else 0)
 
 
-def _error_response(error: RequestError) -> Any:
+def _error_response(error: RequestError, reply: _Reply) -> Any:
+    message = str(error).encode(errors="backslashreplace")
+    if reply.key is not None:
+        # Triton 2.51 loses an error that follows another response on its way to a calling model.
+        failure = np.array([error.code.encode(), message], object)
+        return pb_utils.InferenceResponse([pb_utils.Tensor(FAILURE_TENSOR, failure)])
     code = getattr(pb_utils.TritonError, error.code)
-    message = str(error).encode(errors="backslashreplace").decode()
-    return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
+    return pb_utils.InferenceResponse(error=pb_utils.TritonError(message.decode(), code))

@@ -216,7 +216,7 @@ class DllmScheduler:
         else:
             self._in_flight.popleft()
             for sequence in self._stepper.apply(step, future.result()):
-                self._fail(sequence.job, RequestError("the model gave NaN or infinite values"))
+                self._fail(sequence.job, RequestError("internal error: the model gave NaN"))
             self._send_pictures(step)
         self._last_progress = time.monotonic()
         return True

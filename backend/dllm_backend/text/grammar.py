@@ -1,19 +1,22 @@
 """`json_schema`, `regex` and `choice`, compiled and matched by llguidance."""
 
+from __future__ import annotations
+
 import json
 import threading
 from collections.abc import Collection, Sequence
-
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from typing import TYPE_CHECKING
 
 from dllm_backend.errors import InvalidRequest
 from dllm_backend.text.parameters import SamplingParameters
 from dllm_backend.text.tokenizer import Tokenizer
 from dllm_backend.validation import brief
 
+if TYPE_CHECKING:  # imported on first use: `make gpu-check` runs without it
+    from llguidance import LLMatcher, LLTokenizer
+
 # Unbounded whitespace lets a model pad its way to `max_tokens`.
 JSON_WHITESPACE = r"[\x20\x0A]{1,2}"
-LIMITS = LLParserLimits(verbose_errors=False)
 
 
 class Matcher:
@@ -56,16 +59,20 @@ class GrammarCompiler:
 
     def compile(self, options: SamplingParameters) -> list[Matcher]:
         """A matcher for each sample. It can take a while, but releases the GIL."""
-        field = options.grammar_field
+        from llguidance import LLMatcher, LLParserLimits
+
+        field, limits = options.grammar_field, LLParserLimits(verbose_errors=False)
         assert field
         if not self._stops:
             raise ValueError(f"{field} needs a stop token to end on, and this model has none")
         vocabulary = self._load_vocabulary(field)
-        matcher = LLMatcher(vocabulary, _source(options), log_level=0, limits=LIMITS)
+        matcher = LLMatcher(vocabulary, _source(options), log_level=0, limits=limits)
         Matcher(matcher, self._stops, field).allowed_after([])  # the first mask is the slow one
         return [Matcher(matcher.deep_copy(), self._stops, field) for _ in range(options.n)]
 
     def _load_vocabulary(self, field: str) -> LLTokenizer:
+        from llguidance import LLTokenizer
+
         with self._lock:
             if self._vocabulary is None:
                 try:
@@ -81,6 +88,8 @@ class GrammarCompiler:
 
 
 def _source(options: SamplingParameters) -> str:
+    from llguidance import LLMatcher
+
     if options.json_schema is not None:
         schema = json.dumps(options.json_schema)
         return LLMatcher.grammar_from_json_schema(

@@ -62,7 +62,7 @@ class FixedShapeForward:
         by_row[1] = self._spare_slot
         slots = rows.slots(rows.segment, rows.positions)
         by_row[:, :count] = rows.positions, slots, rows.visible_until, rows.window_end
-        tiles, pages = _cut_into_tiles(rows, self._most_tiles(size)), rows.page_table.ravel()
+        tiles, pages = cut_into_tiles(rows, self._most_tiles(size)), rows.page_table.ravel()
         self._by_row[:, :size] = to_device(by_row, self._pages.device)
         self._tiles[: len(tiles)] = to_device(tiles, self._pages.device)
         self._pages[: len(pages)] = to_device(pages, self._pages.device)
@@ -105,7 +105,7 @@ class FixedShapeForward:
         return min(rows, self._most_segments + rows // TILE_ROWS)
 
 
-def _cut_into_tiles(rows: Rows, most: int) -> Indices:
+def cut_into_tiles(rows: Rows, most: int) -> Indices:
     within = np.arange(len(rows.segment)) - rows.first_rows[rows.segment]
     first = np.flatnonzero(within % TILE_ROWS == 0)
     segment, tiles = rows.segment[first], np.zeros((most, 3), np.int64)

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import psutil
 import torch
 
 from dllm_backend.algorithms.scores import LOGITS_AT_ONCE
@@ -29,6 +28,7 @@ CGROUP_FILES = [
 def plan_capacity(
     info: ModelInfo, settings: Settings, device: torch.device, bytes_per_token: int, free: int
 ) -> Capacity:
+    kind = "cpu" if device.type == "cpu" else "cuda"
     layouts, most_positions = info.family.layouts.values(), info.config.max_positions
     longest = settings.max_model_len or most_positions
     if longest > most_positions:
@@ -39,7 +39,7 @@ def plan_capacity(
     block = 1 if is_full else info.block_size
     least_rows = block + max(layout.lookback for layout in layouts)
     wanted_rows = (settings.max_model_len or min(longest, 4096)) if is_full else 2 * least_rows
-    batch_tokens = settings.max_batch_tokens or max(BATCH_TOKENS[device.type], wanted_rows)
+    batch_tokens = settings.max_batch_tokens or max(BATCH_TOKENS[kind], wanted_rows)
     prefill = settings.chunked_prefill_size or max(batch_tokens // 2, block)
     for name, value, least in (
         ("max_batch_tokens", batch_tokens, (is_full and settings.max_model_len) or least_rows),
@@ -57,7 +57,7 @@ def plan_capacity(
     if tokens is None:
         # A pass holds the logits, one temporary of their size, and sampling's pieces.
         logits_peak = 4 * (2 * batch_tokens * info.config.vocab_size + 6 * LOGITS_AT_ONCE)
-        fitting = int((free - logits_peak) * POOL_SHARE[device.type]) // bytes_per_token
+        fitting = int((free - logits_peak) * POOL_SHARE[kind]) // bytes_per_token
         if fitting < max(page_size, least_rows):
             raise StartupError(
                 f"no memory is left for the KV pool: {free >> 20} MiB are free, and a pass needs "
@@ -90,7 +90,8 @@ def free_memory(device: torch.device, cgroup: Path = Path("/sys/fs/cgroup")) -> 
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    free: int = psutil.virtual_memory().available
+    lines = Path("/proc/meminfo").read_text("ascii").splitlines()
+    free = next(int(line.split()[1]) << 10 for line in lines if line.startswith("MemAvailable"))
     for *files, reclaimable in CGROUP_FILES:
         try:
             limit, used, stat = ((cgroup / file).read_text("ascii") for file in files)

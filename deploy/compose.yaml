@@ -1,0 +1,41 @@
+# Two replicas, a GPU each, behind HAProxy:  docker compose -f deploy/compose.yaml up --build
+x-replica: &replica
+  build: ..
+  environment:
+    - DLLM_MODEL
+    - DLLM_WORKER
+    - HF_TOKEN
+  volumes:
+    - cache:/cache
+  shm_size: 1gb
+  init: true
+  restart: unless-stopped
+  stop_grace_period: 45s # shutdown_grace, and time to exit
+
+services:
+  replica-1:
+    <<: *replica
+    deploy:
+      resources:
+        reservations:
+          devices: [{ driver: nvidia, device_ids: ["0"], capabilities: [gpu] }]
+  replica-2:
+    <<: *replica
+    deploy:
+      resources:
+        reservations:
+          devices: [{ driver: nvidia, device_ids: ["1"], capabilities: [gpu] }]
+  balancer:
+    image: haproxy:3.2
+    environment:
+      HTTP_BIND: 0.0.0.0:8000
+      GRPC_BIND: 0.0.0.0:8001
+    volumes:
+      - ./haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro
+    ports:
+      - 127.0.0.1:8000:8000
+      - 127.0.0.1:8001:8001
+    restart: unless-stopped
+
+volumes:
+  cache:

@@ -1,0 +1,1 @@
+"""Benchmarks, the soak and the Locust file. Everything here stays on loopback."""

@@ -1,0 +1,108 @@
+"""Random SDAR checkpoints of realistic shapes, stored as bfloat16 as real ones are."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from dllm_backend.settings import BUNDLED_MODEL
+
+BLOCK = 4
+MASK = 1
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    mlp: int
+    vocab: int
+    mask: int = MASK
+    experts: int = 0  # with 8 chosen, each of width `mlp`
+
+    def layer_matrices(self) -> list[tuple[int, int]]:
+        """[out, in] of a dense layer's products, with QKV and gate/up each fused."""
+        inner, fused = self.heads * self.head_dim, (self.heads + 2 * self.kv_heads) * self.head_dim
+        hidden = self.hidden
+        return [(fused, hidden), (hidden, inner), (2 * self.mlp, hidden), (hidden, self.mlp)]
+
+
+BENCH = Shape(30, 576, 9, 3, 64, 1536, 49152)
+BENCH_EXPERTS = Shape(12, 576, 9, 3, 64, 192, 49152, experts=64)
+SDAR_1_7B = Shape(28, 2048, 16, 8, 128, 6144, 151936)
+
+
+def write(shape: Shape, folder: Path) -> Path:
+    generator, hidden = torch.Generator().manual_seed(0), shape.hidden
+    tensors = {}
+
+    def matrix(name: str, outputs: int, inputs: int, gain: float = 1.0) -> None:
+        values = torch.randn(outputs, inputs, generator=generator) * gain / inputs**0.5
+        tensors[f"{name}.weight"] = values.bfloat16()
+
+    def norm(name: str, size: int) -> None:
+        tensors[f"{name}.weight"] = torch.ones(size, dtype=torch.bfloat16)
+
+    matrix("model.embed_tokens", shape.vocab, hidden, hidden**0.5)
+    matrix("lm_head", shape.vocab, hidden, 2)
+    tensors["lm_head.weight"][shape.mask] = 0  # SGLang would write the mask, and stall on it
+    norm("model.norm", hidden)
+    for layer in (f"model.layers.{index}" for index in range(shape.layers)):
+        for x, heads in zip("qkv", (shape.heads, shape.kv_heads, shape.kv_heads), strict=True):
+            matrix(f"{layer}.self_attn.{x}_proj", heads * shape.head_dim, hidden)
+        matrix(f"{layer}.self_attn.o_proj", hidden, shape.heads * shape.head_dim)
+        for mlp in [f"mlp.experts.{index}" for index in range(shape.experts)] or ["mlp"]:
+            matrix(f"{layer}.{mlp}.gate_proj", shape.mlp, hidden)
+            matrix(f"{layer}.{mlp}.up_proj", shape.mlp, hidden)
+            matrix(f"{layer}.{mlp}.down_proj", hidden, shape.mlp)
+        if shape.experts:
+            matrix(f"{layer}.mlp.gate", shape.experts, hidden)
+        for name in ("input_layernorm", "post_attention_layernorm"):
+            norm(f"{layer}.{name}", hidden)
+        for name in ("q_norm", "k_norm"):
+            norm(f"{layer}.self_attn.{name}", shape.head_dim)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        shutil.copy(BUNDLED_MODEL / name, folder)
+    (folder / "config.json").write_text(json.dumps(config(shape)), "utf-8")
+    return folder
+
+
+def config(shape: Shape) -> dict[str, object]:
+    mixture = {
+        "architectures": ["SDARMoeForCausalLM"],
+        "model_type": "sdar_moe",
+        "num_experts": shape.experts,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": shape.mlp,
+        "norm_topk_prob": True,
+    }
+    return {
+        "architectures": ["SDARForCausalLM"],
+        "model_type": "sdar",
+        "vocab_size": shape.vocab,
+        "num_hidden_layers": shape.layers,
+        "hidden_size": shape.hidden,
+        "intermediate_size": shape.mlp,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 10000.0,
+        "tie_word_embeddings": False,
+        "torch_dtype": "bfloat16",
+        "mask_token_id": shape.mask,
+        "eos_token_id": 0,
+        **(mixture if shape.experts else {}),
+    }

@@ -1,0 +1,86 @@
+"""Starts a server on free loopback ports, and reads its metrics and memory."""
+
+import contextlib
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+
+COMMAND = Path(sys.executable).with_name("dllm-triton")
+
+
+@dataclass(frozen=True)
+class Server:
+    process: psutil.Process
+    http: str
+    grpc: str
+    metrics: str
+    start_s: float
+
+    def metric(self, name: str) -> float:
+        """The sum over its labels."""
+        return sum(
+            map(
+                float, re.findall(rf"^dllm_{name}{{.*}} (\S+)$", httpx.get(self.metrics).text, re.M)
+            )
+        )
+
+
+def family(process: psutil.Process) -> list[psutil.Process]:
+    return [process, *process.children(recursive=True)]
+
+
+def resident_bytes(process: psutil.Process) -> int:
+    """Pages that the processes share count once."""
+    return sum(member.memory_full_info().pss for member in family(process))
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as held:
+        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in sockets]
+
+
+@contextlib.contextmanager
+def running(command: Sequence[object], ready_url: str) -> Iterator[psutil.Process]:
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+        try:
+            deadline = time.monotonic() + 600
+            with httpx.Client(timeout=60) as web:
+                while not _answers(web, ready_url):
+                    if process.poll() is not None or time.monotonic() > deadline:
+                        log.seek(0)
+                        raise RuntimeError(f"{command[0]} did not start:\n{log.read()[-4000:]}")
+                    time.sleep(0.1)
+            yield psutil.Process(process.pid)
+        finally:
+            members = family(psutil.Process(process.pid)) if process.poll() is None else []
+            process.terminate()
+            for straggler in psutil.wait_procs(members, timeout=15)[1]:
+                straggler.kill()
+
+
+@contextlib.contextmanager
+def serve(*flags: object, command: Path = COMMAND) -> Iterator[Server]:
+    http, grpc, metrics = free_ports(3)
+    ports = ["--http-port", http, "--grpc-port", grpc, "--metrics-port", metrics]
+    url, started = f"http://127.0.0.1:{http}", time.monotonic()
+    with running([command, "serve", *ports, *flags], f"{url}/v2/health/ready") as process:
+        metrics_url, seconds = f"http://127.0.0.1:{metrics}/metrics", time.monotonic() - started
+        yield Server(process, url, f"grpc://127.0.0.1:{grpc}", metrics_url, seconds)
+
+
+def _answers(web: httpx.Client, url: str) -> bool:
+    try:
+        return web.get(url).is_success
+    except httpx.HTTPError:
+        return False

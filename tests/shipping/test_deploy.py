@@ -1,0 +1,114 @@
+"""No Docker engine runs in CI. So the files are validated, and the scripts and the proxy run."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pytest
+
+from dllm_client import Client
+from support.engine import user
+from support.faults import ENDLESS
+from support.server import ROOT, Server, eventually, free_ports
+
+DEPLOY, TOOLS = ROOT / "deploy", Path(sys.executable).parent
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["hadolint", ROOT / "Dockerfile"],
+        ["check-jsonschema", "--builtin-schema", "vendor.compose-spec", DEPLOY / "compose.yaml"],
+        ["kubernetes-validate", "--strict", *DEPLOY.glob("kubernetes/*.yaml")],
+    ],
+    ids=lambda command: command[0],
+)
+def test_files_are_valid(command):
+    result = subprocess.run([TOOLS / command[0], *command[1:]], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "WARN" not in result.stdout
+
+
+def test_the_entrypoint_caps_bodies_and_needs_the_images_own_server(tmp_path):
+    def run(*arguments):
+        command = [DEPLOY / "image/entrypoint.sh", *arguments]
+        return subprocess.run(
+            command, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}, capture_output=True, text=True
+        )
+
+    assert "no tritonserver" in run().stderr
+    for name in ("tritonserver", "dllm-triton"):
+        (tmp_path / name).write_text('#!/bin/sh\nprintf "%s|" "$@"')
+        (tmp_path / name).chmod(0o755)
+    cap = "--|--http-max-input-size=8388608|"
+    assert run().stdout == f"serve|--host|0.0.0.0|{cap}"
+    assert (
+        run("--model", "a b", "--", "--x").stdout == f"serve|--host|0.0.0.0|--model|a b|{cap}--x|"
+    )
+
+
+def test_the_health_check(server):
+    for port, is_healthy in ((server.ports["http"], True), (free_ports(1)[0], False)):
+        result = subprocess.run(
+            DEPLOY / "image/health.sh", env=os.environ | {"HEALTH_PORT": str(port)}
+        )
+        assert (result.returncode == 0) == is_healthy
+
+
+def test_two_replicas_behind_haproxy(server):
+    haproxy, (http, grpc) = shutil.which("haproxy") or "/usr/sbin/haproxy", free_ports(2)
+    urls = [f"http://127.0.0.1:{http}", f"grpc://127.0.0.1:{grpc}"]
+    with Server("--plugins=support.faults") as second:
+        environment = {"HTTP_BIND": f"127.0.0.1:{http}", "GRPC_BIND": f"127.0.0.1:{grpc}"}
+        for number, replica in enumerate((server, second), 1):
+            environment[f"HOST_{number}"] = "127.0.0.1"
+            environment |= {
+                f"{e.upper()}_PORT_{number}": str(replica.ports[e]) for e in ("http", "grpc")
+            }
+        proxy = subprocess.Popen([haproxy, "-db", "-f", DEPLOY / "haproxy.cfg"], env=environment)
+        try:
+            for url in urls:
+                check_balance_and_streaming(url, [server, second])
+            route = f"{urls[0]}/v2/models/dllm/generate"
+            assert httpx.post(route, content=b" " * 5_000_000).status_code == 413
+            assert httpx.post(route, content=iter([b"{}"])).status_code == 411
+            assert httpx.post(f"{urls[0]}/v2/logging", json={}).status_code == 403
+            check_that_a_stop_loses_nothing(urls, second)
+        finally:
+            proxy.terminate()
+            proxy.wait()
+
+
+def check_balance_and_streaming(url, replicas):
+    with Client(url) as client:
+        eventually(client.is_ready)
+        streams = [client.stream("x", **ENDLESS) for _ in range(4)]
+        # Each first block arrives while its request has most of a minute still to run.
+        assert all(next(stream).finish_reason is None for stream in streams)
+        eventually(lambda: [replica.metric("requests_running") for replica in replicas] == [2, 2])
+        for stream in streams:
+            stream.close()
+    for replica in replicas:
+        replica.wait_until_idle()
+
+
+def check_that_a_stop_loses_nothing(urls, replica):
+    def keep_asking(url):
+        with Client(url) as client:
+            while replica.process.poll() is None:
+                answer = client.generate(user("spell 123456"), algorithm="faulty", delay=0.01)
+                assert answer.text.endswith("four hundred fifty six")
+
+    with ThreadPoolExecutor(8) as pool:
+        callers = [pool.submit(keep_asking, url) for url in urls * 4]
+        try:
+            eventually(lambda: replica.metric("requests_total", '"ok"') > 30)
+        finally:
+            replica.stop()
+        for caller in callers:
+            caller.result()
+    assert replica.process.returncode == 0

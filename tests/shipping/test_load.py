@@ -1,0 +1,64 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from load.soak import soak
+from support.faults import ENDLESS
+from support.server import ROOT, eventually
+
+
+def locust(server, *arguments):
+    command = [sys.executable, "-m", "locust", "-f", ROOT / "load/locustfile.py", "--headless"]
+    command += [
+        "--only-summary",
+        "--host",
+        server.http,
+        "--grpc-url",
+        server.grpc,
+        "--spawn-rate=100",
+    ]
+    return subprocess.Popen(
+        [*command, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def test_50_grpc_users_are_50_requests_in_the_server(server):
+    slow = json.dumps(ENDLESS | {"max_tokens": 2000})
+    with locust(server, "GrpcUser", "--users=50", "--run-time=20s", f"--parameters={slow}") as run:
+        try:
+            eventually(
+                lambda: server.metric("requests_running") + server.metric("requests_waiting") >= 50,
+                20,
+            )
+        finally:
+            run.terminate()
+            run.communicate()
+    server.wait_until_idle()
+
+
+def test_a_run_of_all_users_passes_and_reports_the_figures(server):
+    run = locust(server, "--users=9", "--run-time=4s")
+    report = run.communicate()[0]
+    assert run.returncode == 0, report
+    for name in ("time to first token", "time between blocks", "tokens/s", "grpc", "http", "sync"):
+        assert name in report
+
+
+@pytest.mark.parametrize(
+    ("argument", "reported"),
+    [
+        (f"--parameters={json.dumps(ENDLESS | {'timeout_s': 0.4})}", "deadline"),
+        ("--max-first-token-p95-ms=0.01", "time to first token"),
+    ],
+    ids=["an error inside a stream", "a threshold"],
+)
+def test_what_fails_a_run(server, argument, reported):
+    run = locust(server, "HttpStreamUser", "--users=3", "--run-time=2s", argument)
+    assert reported in run.communicate()[0]
+    assert run.returncode == 1
+
+
+def test_a_minute_of_the_soak():
+    assert soak(60, least_requests=500) == []

@@ -1,0 +1,60 @@
+import pytest
+
+from dllm_backend import StartupError
+from dllm_backend.discovery import Catalog
+from dllm_backend.plugin import Algorithm, Family
+from support import checkpoints
+from support.engine import Engine, ask
+from support.oracle import decode
+from support.server import ROOT
+
+FAMILY = """
+from dllm_backend.plugin import Family, Layout
+
+class Blocky(Family):
+    name = "Blocky"
+    architectures = ("BlockyForCausalLM",)
+    layouts = {"masks": Layout("grid")}
+    block_size = 4
+    mask_token_id = 1
+"""
+
+
+def test_a_dense_family_from_a_package(tmp_path, monkeypatch):
+    (tmp_path / "blocky/inner").mkdir(parents=True)
+    for name, text in (("__init__.py", ""), ("inner/__init__.py", ""), ("inner/family.py", FAMILY)):
+        (tmp_path / "blocky" / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    checkpoint = checkpoints.build(
+        tmp_path / "model", "Llama", {"architectures": ["BlockyForCausalLM"]}
+    )
+    with Engine(checkpoint.folder, plugins=["blocky"]) as engine:
+        (tokens,) = engine.tokens([ask([5, 6, 7], max_tokens=9)])
+    decode(checkpoint.model, [5, 6, 7], 9).check(tokens)
+
+
+@pytest.mark.parametrize(
+    ("module", "text", "named"),
+    [
+        ("broken", "1 / 0", "plugin broken can't be imported: ZeroDivisionError"),
+        (
+            "twin",
+            "from dllm_backend.plugin import Algorithm\nclass A(Algorithm): name = 'jacobi'",
+            "plugin twin takes the name 'jacobi'",
+        ),
+    ],
+)
+def test_a_broken_plugin_is_named(tmp_path, monkeypatch, module, text, named):
+    (tmp_path / f"{module}.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(StartupError, match=named):
+        Catalog([module]).find(Algorithm)
+
+
+def test_the_scheduler_names_no_family_and_the_docs_name_each():
+    catalog, docs = Catalog(), (ROOT / "docs/models.md").read_text()
+    scheduler = "".join(
+        f.read_text() for f in ROOT.glob("backend/dllm_backend/scheduler/*.py")
+    ).lower()
+    assert not [name for name in catalog.find(Family) if name.lower() in scheduler]
+    assert not [name for name in catalog.find(Family) | catalog.find(Algorithm) if name not in docs]
