@@ -165,9 +165,7 @@ def soak(seconds: float, least_requests: int) -> list[str]:
         early, late = (
             statistics.median(part) for part in (series[quarter : 2 * quarter], series[-quarter:])
         )
-        print(
-            f"{name} memory: {early / 1e6:.0f} MB in the second quarter, {late / 1e6:.0f} MB in the last"
-        )
+        print(f"{name} memory in quarters 2 and 4: {early / 1e6:.0f} MB, {late / 1e6:.0f} MB")
         checks[f"{name} memory is level"] = late <= early * (1 + MEMORY_GROWTH)
     return [name for name, holds in checks.items() if not holds]
 

@@ -1,11 +1,14 @@
 """Matrix products. On a CPU, weights are packed once for the fastest exact kernel it has."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from dllm_backend.errors import StartupError
 
 Linear = Callable[[Tensor], Tensor]  # [rows, in] -> [rows, out]
 
@@ -23,7 +26,9 @@ def make_linear(weight: Tensor, bias: Tensor | None, precision: Precision) -> Li
     bias = None if bias is None else bias.to(device, dtype)
     if device.type == "cpu" and dtype == torch.float32:
         weight = weight.contiguous()
-        if _has_half_kernel() and _fits_half(weight):
+        if precision.quantization == "int8":
+            return int8_linear(weight, bias)
+        if _has_fbgemm() and _fits_half(weight):
             return half_weight_linear(weight, bias)
         if torch.backends.mkldnn.is_available():
             return onednn_linear(weight, bias)
@@ -47,7 +52,28 @@ def half_weight_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     return lambda x: product(x, packed)
 
 
-def _has_half_kernel() -> bool:
+def int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    """Lossy: weights have a scale an output, and inputs a scale a row."""
+    if not _has_fbgemm():
+        raise StartupError("setting quantization is 'int8', but this torch has no FBGEMM")
+    weight = weight.float()
+    steps = weight.abs().amax(1).clamp_(min=1e-12).double() / 127
+    with warnings.catch_warnings(action="ignore"):
+        rounded = torch.quantize_per_channel(weight, steps, (0 * steps).long(), 0, torch.qint8)
+    packed = torch.ops.quantized.linear_prepack(rounded, None)
+    product = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
+    # Without VNNI, sums of two products are held in 16 bits, so inputs give up one bit.
+    levels = 127 if torch.cpu._is_vnni_supported() else 63
+
+    def linear(x: Tensor) -> Tensor:
+        scale = x.abs().amax(1, keepdim=True).clamp_(min=1e-12)
+        y: Tensor = product(x / scale, 1 / levels, levels + 1, packed).mul_(scale)
+        return y if bias is None else y.add_(bias)
+
+    return linear
+
+
+def _has_fbgemm() -> bool:
     # torch is retiring its quantized operators.
     return torch.backends.quantized.engine in ("x86", "fbgemm") and hasattr(
         torch.ops.quantized, "linear_dynamic_fp16"

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from dllm_backend.kernels.norm import make_rms_norm
 from dllm_backend.models.config import DecoderConfig
-from dllm_backend.models.layers import GatedMlp, RmsNorm
+from dllm_backend.models.layers import GatedMlp, rms_norm
 from dllm_backend.models.network import Network, Pass
 from dllm_backend.models.rotary import Rotary, Rotation
 from dllm_backend.models.weights import Weights
@@ -29,17 +29,18 @@ class Attention:
         self._out = weights.linear(
             {f"{name}.o_proj": config.hidden_size}, heads * size, bias=config.output_bias
         )
-        self._qk_norm = None  # [heads + kv_heads, head_dim], so one call serves both
+        self._qk_norm = None
         if config.qk_norm:
             q, k = (weights.tensor(f"{name}.{x}_norm.weight", size) for x in "qk")
-            self._qk_norm = torch.cat([q.expand(heads, -1), k.expand(kv_heads, -1)])
+            both = torch.cat([q.expand(heads, -1), k.expand(kv_heads, -1)])  # so one call does
+            self._qk_norm = make_rms_norm(both, config.norm_eps)
 
     def __call__(self, x: Tensor, rotation: Rotation, inputs: Pass) -> Tensor:
         config = self._config
-        qkv = self._qkv(x).unflatten(1, (-1, config.head_dim))
+        qkv = self._qkv(x).view(len(x), -1, config.head_dim)
         qk = qkv[:, : config.heads + config.kv_heads]
-        if self._qk_norm is not None:
-            torch.mul(F.rms_norm(qk, [config.head_dim], eps=config.norm_eps), self._qk_norm, out=qk)
+        if self._qk_norm:
+            self._qk_norm(qk, out=qk)
         rotation.apply_(qk)
         q, kv = qkv.tensor_split([config.heads], 1)
         if rotation.query_scale is not None:
@@ -52,9 +53,9 @@ class Layer:
         self, config: DecoderConfig, weights: Weights, layer: int, mixture: MakeMixture
     ) -> None:
         name, hidden, eps = f"model.layers.{layer}", config.hidden_size, config.norm_eps
-        self._attention_norm = RmsNorm(weights, f"{name}.input_layernorm", hidden, eps)
+        self._attention_norm = rms_norm(weights, f"{name}.input_layernorm", hidden, eps)
         self._attention = Attention(config, weights, layer)
-        self._mlp_norm = RmsNorm(weights, f"{name}.post_attention_layernorm", hidden, eps)
+        self._mlp_norm = rms_norm(weights, f"{name}.post_attention_layernorm", hidden, eps)
         self._mlp = mixture(config, weights, f"{name}.mlp", layer) or GatedMlp(
             weights, f"{name}.mlp", hidden, config.mlp_size, bias=config.mlp_bias
         )
@@ -80,7 +81,7 @@ class Decoder(Network):
             weights.read("lm_head.weight", *shape) if stored_head else self._embedding
         )
         self._layers = [Layer(config, weights, layer, mixture) for layer in range(config.layers)]
-        self._norm = RmsNorm(weights, "model.norm", config.hidden_size, config.norm_eps)
+        self._norm = rms_norm(weights, "model.norm", config.hidden_size, config.norm_eps)
 
     def __call__(self, inputs: Pass) -> Tensor:
         x = self._embedding.index_select(0, inputs.tokens).to(self._dtype)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dllm_backend.models.experts import Experts
-from dllm_backend.models.layers import GatedMlp, RmsNorm
+from dllm_backend.models.layers import Activation, GatedMlp, rms_norm
 from dllm_backend.models.network import Network, Pass
 from dllm_backend.models.rotary import Rotary, Rotation
 from dllm_backend.models.weights import Weights
@@ -50,7 +50,7 @@ class Mixture:
         self._router = weights.tensor(f"{name}.router.proj.weight", count, hidden)
         self._expert_scale = weights.tensor(f"{name}.router.per_expert_scale", count)
         self._experts = Experts(weights, f"{name}.experts", count, hidden, size, gelu)
-        self._norm = RmsNorm(weights, f"{name}.pre_feedforward_layernorm_2", hidden, self._eps)
+        self._norm = rms_norm(weights, f"{name}.pre_feedforward_layernorm_2", hidden, self._eps)
 
     def __call__(self, x: Tensor) -> Tensor:
         scores = F.linear(F.rms_norm(x, x.shape[-1:], self._scale, self._eps), self._router)
@@ -62,8 +62,8 @@ class Layer:
     def __init__(self, config: Any, weights: Weights, layer: int) -> None:
         name, hidden = f"{DECODER}.layers.{layer}", config.hidden_size
 
-        def norm(part: str) -> RmsNorm:
-            return RmsNorm(weights, f"{name}.{part}", hidden, config.rms_norm_eps)
+        def norm(part: str) -> Activation:
+            return rms_norm(weights, f"{name}.{part}", hidden, config.rms_norm_eps)
 
         self.kind = config.layer_types[layer]
         self.attention = Attention(config, weights, layer)
@@ -102,12 +102,12 @@ class GemmaDecoder(Network):
         self.soft_embed = lambda probabilities: mix(probabilities.to(self._dtype)) * self._scale
 
         name = f"{DECODER}.self_conditioning"
-        self._conditioning_norm = RmsNorm(weights, f"{name}.pre_norm", hidden, self._eps)
+        self._conditioning_norm = rms_norm(weights, f"{name}.pre_norm", hidden, self._eps)
         self._conditioning = GatedMlp(
             weights, name, hidden, config.intermediate_size, activation=gelu
         )
         self._layers = [Layer(config, weights, i) for i in range(config.num_hidden_layers)]
-        self._norm = RmsNorm(weights, f"{DECODER}.norm", hidden, self._eps)
+        self._norm = rms_norm(weights, f"{DECODER}.norm", hidden, self._eps)
         self.kv_shapes = [layer.attention.kv_shape for layer in self._layers]
         sizes = {layer.kind: layer.attention.kv_shape[1] for layer in self._layers}
         self._rotaries = {

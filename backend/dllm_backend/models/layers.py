@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
+from dllm_backend.kernels.norm import make_rms_norm
 from dllm_backend.models.weights import Weights
 
 Activation = Callable[[Tensor], Tensor]
@@ -35,9 +36,5 @@ class GatedMlp:
         return self._down(gated(self._gate_up(x), self._activation))
 
 
-class RmsNorm:
-    def __init__(self, weights: Weights, name: str, size: int, eps: float) -> None:
-        self._weight, self._eps = weights.tensor(f"{name}.weight", size), eps
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], self._weight, self._eps)
+def rms_norm(weights: Weights, name: str, size: int, eps: float) -> Callable[[Tensor], Tensor]:
+    return make_rms_norm(weights.tensor(f"{name}.weight", size), eps)

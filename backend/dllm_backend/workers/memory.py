@@ -1,5 +1,7 @@
 """Resolves the settings that depend on the model and the machine, the KV pool's size above all."""
 
+import contextlib
+import ctypes
 from pathlib import Path
 
 import torch
@@ -10,6 +12,7 @@ from dllm_backend.errors import StartupError
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.settings import Settings
 
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 PAGE_TOKENS = 16
 # Of the memory that is free once the weights are in. A CPU's is shared with everything else.
 POOL_SHARE = {"cpu": 0.5, "cuda": 0.9}
@@ -100,3 +103,10 @@ def free_memory(device: torch.device, cgroup: Path = Path("/sys/fs/cgroup")) -> 
         except (OSError, ValueError):
             continue  # no such cgroup, or its limit is "max"
     return free
+
+
+def keep_temporaries_mapped() -> None:
+    """glibc hands large blocks back at once, so each pass would fault its tensors in anew."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 64 << 20)

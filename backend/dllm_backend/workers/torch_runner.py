@@ -14,7 +14,7 @@ from dllm_backend.models.family import ModelInfo
 from dllm_backend.models.network import Pass
 from dllm_backend.models.weights import Weights
 from dllm_backend.settings import Settings
-from dllm_backend.workers.memory import free_memory, plan_capacity
+from dllm_backend.workers.memory import free_memory, keep_temporaries_mapped, plan_capacity
 from dllm_backend.workers.runner import Feed
 
 
@@ -35,6 +35,7 @@ class TorchRunner:
         weights = Weights(checkpoint.weight_files(), precision, info.family.renames)
         self.network = network = info.family.build(info.config, weights)
         weights.check_all_read()
+        keep_temporaries_mapped()
         self.vocabulary = Vocabulary(
             info.config.vocab_size, info.mask_token_id, network.soft_embed, info.config.hidden_size
         )
