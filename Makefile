@@ -34,7 +34,7 @@ test: lint
 	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/cuda
 
 test-sglang: install-sglang
-	$(SGLANG_BIN)/pytest --worker sglang tests/conformance tests/sglang
+	$(SGLANG_BIN)/pytest --worker sglang tests/conformance tests/with_sglang
 
 bench: install install-sglang
 	$(BIN)/python -m load.bench $(ARGS)

@@ -4,13 +4,14 @@ x-replica: &replica
   environment:
     - DLLM_MODEL
     - DLLM_WORKER
+    - DLLM_SHUTDOWN_DELAY=3 # longer than the balancer takes to notice
     - HF_TOKEN
   volumes:
     - cache:/cache
   shm_size: 1gb
   init: true
   restart: unless-stopped
-  stop_grace_period: 45s # shutdown_grace, and time to exit
+  stop_grace_period: 45s # shutdown_delay, shutdown_grace, and time to exit
 
 services:
   replica-1:

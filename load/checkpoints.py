@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from dllm_backend.settings import BUNDLED_MODEL
 
 BLOCK = 4
-MASK = 1
+ROPE_THETA = 10000.0
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Shape:
     head_dim: int
     mlp: int
     vocab: int
-    mask: int = MASK
+    mask: int = 1
     experts: int = 0  # with 8 chosen, each of width `mlp`
 
     def layer_matrices(self) -> list[tuple[int, int]]:
@@ -99,7 +99,7 @@ def config(shape: Shape) -> dict[str, object]:
         "attention_bias": False,
         "max_position_embeddings": 8192,
         "rms_norm_eps": 1e-6,
-        "rope_theta": 10000.0,
+        "rope_theta": ROPE_THETA,
         "tie_word_embeddings": False,
         "torch_dtype": "bfloat16",
         "mask_token_id": shape.mask,

@@ -58,10 +58,13 @@ def running(command: Sequence[object], ready_url: str) -> Iterator[psutil.Proces
             with httpx.Client(timeout=60) as web:
                 while not _answers(web, ready_url):
                     if process.poll() is not None or time.monotonic() > deadline:
-                        log.seek(0)
-                        raise RuntimeError(f"{command[0]} did not start:\n{log.read()[-4000:]}")
+                        raise RuntimeError(f"{command[0]} did not start")
                     time.sleep(0.1)
             yield psutil.Process(process.pid)
+        except Exception:
+            log.seek(0)
+            print(f"The log of {command[0]} ends:\n{log.read()[-4000:]}", file=sys.stderr)
+            raise
         finally:
             members = family(psutil.Process(process.pid)) if process.poll() is None else []
             process.terminate()

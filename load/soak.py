@@ -22,6 +22,13 @@ from training.tasks import draw_example
 CALLERS = 32
 NEAR_TIE = 1e-4
 ALGORITHMS = ["low_confidence", "joint_threshold", "entropy_bound", "factor", "fixed_steps"]
+EXTRAS: list[dict[str, Any]] = [
+    {},
+    {},
+    {"ignore_eos": True},
+    {"temperature": 0.7, "seed": 1},
+    {"regex": "[a-z ]+"},
+]
 BAD: list[dict[str, Any]] = [
     {"top_p": 2},
     {"regex": "("},
@@ -62,9 +69,7 @@ def make_cases(client: Client, count: int) -> list[Case]:
             "diffusion_canvas_length": rng.choice([8, 8, 8, 4, 3]),
             "max_tokens": rng.choice([3, 24, 40]),
             "priority": rng.randrange(3),
-        } | rng.choice(
-            [{}, {}, {"ignore_eos": True}, {"temperature": 0.7, "seed": 1}, {"regex": "[a-z ]+"}]
-        )
+        } | rng.choice(EXTRAS)
         cases.append(
             Case(messages, parameters, client.generate(messages, logprobs=2, **parameters))
         )

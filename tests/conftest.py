@@ -1,22 +1,21 @@
+import importlib.util
+
 import pytest
 
-pytest.register_assert_rewrite("support")
+from dllm_backend.workers.sglang import cpu
 
-from dllm_client import Client  # noqa: E402
-from support import checkpoints  # noqa: E402
-from support.engine import Engine  # noqa: E402
-from support.server import Server  # noqa: E402
+pytest.register_assert_rewrite("support")
+if importlib.util.find_spec("sglang"):
+    cpu.adapt()  # before transformers' models import the torchvision that SGLang brings
+
+from dllm_client import Client
+from support import checkpoints
+from support.engine import Engine
+from support.server import Server
 
 
 def pytest_addoption(parser):
     parser.addoption("--worker", default="torch", help="The worker for tests/conformance.")
-
-
-def pytest_configure(config):
-    if config.getoption("worker") == "sglang":
-        from dllm_backend.workers.sglang import cpu
-
-        cpu.adapt()
 
 
 @pytest.fixture(scope="session")

@@ -78,6 +78,9 @@ class Settings(Fields):
     shutdown_grace: Number = Field(
         30, ge=0, le=86400, description="Seconds for open requests to finish after SIGTERM."
     )
+    shutdown_delay: Number = Field(
+        0, ge=0, le=3600, description="Seconds to keep taking gRPC requests after SIGTERM."
+    )
     pooling: Literal["mean", "last"] = Field("mean", description="How embeddings are pooled.")
     plugins: Names = Field([], description="Packages to search, separated by commas.")
     cuda_graphs: bool = Field(True, description="Replay passes as CUDA graphs.")

@@ -62,7 +62,7 @@ def test_the_health_check(server):
 def test_two_replicas_behind_haproxy(server):
     haproxy, (http, grpc) = shutil.which("haproxy") or "/usr/sbin/haproxy", free_ports(2)
     urls = [f"http://127.0.0.1:{http}", f"grpc://127.0.0.1:{grpc}"]
-    with Server("--plugins=support.faults") as second:
+    with Server("--plugins=support.faults", "--shutdown-delay=3") as second:
         environment = {"HTTP_BIND": f"127.0.0.1:{http}", "GRPC_BIND": f"127.0.0.1:{grpc}"}
         for number, replica in enumerate((server, second), 1):
             environment[f"HOST_{number}"] = "127.0.0.1"

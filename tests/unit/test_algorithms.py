@@ -1,4 +1,4 @@
-"""The rules that SGLang lacks, against their definitions. tests/sglang has the others."""
+"""The rules that SGLang lacks, against their definitions. tests/with_sglang has the others."""
 
 import pytest
 import torch

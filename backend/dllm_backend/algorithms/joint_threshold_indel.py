@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
@@ -27,13 +28,12 @@ class JointThresholdInDel(Algorithm):
         return open_slots + self.max_post_edit_steps + 1
 
     def initial_state(self, width: int, vocabulary: Vocabulary) -> dict[str, Tensor]:
-        assert vocabulary.mask_token_id is not None
         passes = width + MOST_POST_EDIT_STEPS + 2
         return {
             "inserted": torch.zeros(width, dtype=torch.bool),
             "late_passes": torch.zeros(1, dtype=torch.long),  # those with no original mask left
             "inputs": torch.full([passes, width], -1),
-            "writes": torch.full([passes, width], vocabulary.mask_token_id),
+            "writes": torch.full([passes, width], vocabulary.size),
         }
 
     def step(self, canvases: Canvases, scores: Scores, parameters: Parameters) -> Canvases:
@@ -88,7 +88,11 @@ def _leave_cycle(
         return tokens
     row = scores.spread(torch.arange(len(scores.logits), device=slot.device)).gather(1, slot)
     tried = writes.gather(2, slot[:, None].expand(-1, writes.shape[1], 1))[..., 0]
-    untried = scores.logits[row[:, 0]].scatter_(1, tried, -torch.inf).max(1, keepdim=True)
+    logits = F.pad(scores.logits[row[:, 0]], [0, 1])  # the last column stands for "no write"
+    may_mask = (~canvases.open | canvases.state["inserted"]).gather(1, slot)[:, 0]
+    mask_logit = scores.mask_logit[row[:, 0]].where(may_mask, -torch.inf)
+    logits[:, scores.vocabulary.mask_token_id] = mask_logit
+    untried = logits.scatter_(1, tried, -torch.inf).max(1, keepdim=True)
     return untried.indices.where(chosen & (untried.values > -torch.inf), tokens)
 
 

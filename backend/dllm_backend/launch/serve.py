@@ -65,11 +65,12 @@ def serve(
                 f"warning: this tritonserver is an old build, unfit to listen on {addresses.host}. "
                 "Use a current tritonserver image, or a proxy in front that caps request bodies."
             )
+        longest_exit_s = settings.shutdown_delay + settings.shutdown_grace + EXIT_PATIENCE_S
         arguments = [
             f"--model-repository={scratch / 'models'}",
             "--disable-auto-complete-config",
             "--log-info=false",
-            f"--exit-timeout-secs={int(settings.shutdown_grace + EXIT_PATIENCE_S) + 1}",
+            f"--exit-timeout-secs={int(longest_exit_s) + 1}",
             *(f"--{endpoint}-address={addresses.host}" for endpoint in TRITON_ENDPOINTS),
             *(f"--{endpoint}-port={addresses.ports[endpoint]}" for endpoint in TRITON_ENDPOINTS),
             *([] if Path("/dev/nvidiactl").exists() else WITHOUT_GPU),
@@ -85,7 +86,7 @@ def serve(
                     triton.read_log()  # after a good start, only complaints about a missing GPU
                 with _gateway(settings, addresses, api_key):
                     print(_ready_message(settings, addresses), flush=True)
-                    supervisor.watch(settings.shutdown_grace)
+                    supervisor.watch(addresses, settings.shutdown_delay, settings.shutdown_grace)
 
 
 @contextlib.contextmanager
@@ -134,17 +135,32 @@ class Supervisor:
                 time.sleep(0.05)
         return False
 
-    def watch(self, grace_s: float) -> None:
+    def watch(self, addresses: Addresses, delay_s: float, grace_s: float) -> None:
         self._wait(lambda: bool(self._signals or self._fault()), float("inf"), poll_s=0.25)
         fault = self._fault()
         _say(f"stopping; open requests have {grace_s:g} s to finish" if not fault else "stopping")
-        self._control.drain.send()
-        self._triton.terminate()
+        if delay_s and not fault:
+            self._fail_health_checks(addresses, delay_s)
+            self._control.drain.send()
+        else:
+            self._control.drain.send()
+            self._triton.terminate()
         if not fault:
             self._wait(self._control.drained.is_sent, grace_s + 1)
         self._wait(lambda: False, EXIT_PATIENCE_S)
         if fault:
             raise StartupError(fault)
+
+    def _fail_health_checks(self, addresses: Addresses, seconds: float) -> None:
+        """Gives a balancer time to turn away, since it can't send a gRPC request again.
+
+        On SIGTERM Triton takes no new HTTP connections, but serves on until the last one closes.
+        """
+        with httpx.Client(trust_env=False, timeout=1) as held:
+            with contextlib.suppress(httpx.HTTPError):
+                held.get(f"http://{addresses.local('http')}/v2/health/live")
+            self._triton.terminate()
+            self._wait(lambda: False, seconds)
 
     def _fault(self) -> str | None:
         if (exit_code := self._triton.exit_code) is not None:

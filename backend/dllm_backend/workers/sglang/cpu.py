@@ -1,12 +1,22 @@
 """What SGLang needs in order to run on a plain CPU. With CUDA present, it does nothing."""
 
 import importlib.util
+import os
 import sys
 from functools import cache
 from types import ModuleType
 from typing import Any
 
 import torch
+
+
+def share_cores(ranks: int) -> None:
+    """SGLang wants a NUMA node for each rank, unless it is told which cores each one gets."""
+    if ranks > 1 and not torch.cuda.is_available():
+        cores = sorted(os.sched_getaffinity(0))
+        shares = (",".join(map(str, cores[rank::ranks] or cores)) for rank in range(ranks))
+        os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", "|".join(shares))
+        torch.set_num_threads(max(1, len(cores) // ranks))
 
 
 @cache

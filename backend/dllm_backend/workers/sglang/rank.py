@@ -41,13 +41,15 @@ class Entries:
     width: int
 
 
-def register_config(model_type: str, rope_theta: float) -> None:
-    """Stands in for the checkpoint's own config class, so that none of its code runs.
+class PlainConfig(PreTrainedConfig):
+    """Stands in for the checkpoint's own config class, so that none of its code runs."""
 
-    SGLang reads `rope_theta`, which transformers moves away, and would silently take 10000.
-    """
-    members = {"model_type": model_type, "rope_theta": rope_theta}
-    AutoConfig.register(model_type, type("Config", (PreTrainedConfig,), members), exist_ok=True)
+
+def register_config(model_type: str, rope_theta: float) -> None:
+    # SGLang reads `rope_theta`, which transformers moves away, and would silently take 10000.
+    config_class: Any = PlainConfig
+    config_class.model_type, config_class.rope_theta = model_type, rope_theta
+    AutoConfig.register(model_type, PlainConfig, exist_ok=True)
 
 
 class Rank:
@@ -59,6 +61,7 @@ class Rank:
         # FlashInfer's other path stores keys after attending, so blocks could not share a pass.
         os.environ.setdefault("SGLANG_FLASHINFER_USE_PAGED", "1")
         cpu.adapt()
+        cpu.share_cores(launch.arguments["tp_size"])
         register_config(launch.model_type, launch.rope_theta)
         self._runner = _start(launch, rank)
         self.device = torch.device(self._runner.device)

@@ -42,6 +42,8 @@ def theirs(name, parameters, tokens, logits_for):
     ids = torch.tensor(tokens)
     batch = SimpleNamespace(batch_size=1, input_ids=ids, dllm_prompt_mask=(ids != MASK)[None])
     algorithm, seen = get_algorithm(config), []
+    if name == "JointThresholdInDel":  # our cap on passes doesn't count the prompt's slots
+        algorithm.max_regular_update_steps -= WIDTH - tokens.count(MASK)
     states, done = algorithm.init_step_state(batch), False
     while not done:
         (done,) = algorithm.step(batch, logits_for(batch.input_ids.tolist()), states)
@@ -93,7 +95,7 @@ def test_every_pass_writes_the_same(name, rule, mask_bias):
     assert compared > 80 and favourites[DELETE] and favourites[SPLIT]
 
 
-@pytest.mark.parametrize("sharpening", [0, 4])
+@pytest.mark.parametrize("sharpening", [0, 40])
 def test_renoise_keeps_the_same_slots_and_stops_at_the_same_pass(monkeypatch, sharpening):
     """The two draw from different generators, so what they draw is left out."""
     monkeypatch.setattr(gemma4_renoise, "_sample_denoiser", lambda *_: torch.full([WIDTH], 999))

@@ -1,0 +1,59 @@
+"""Measures everything that docs/performance.md reports. Writes JSON, tables and plots."""
+
+import argparse
+import json
+import multiprocessing
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from load.bench import overload, quality, report, scheduling, speed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--output", type=Path, default=Path("bench-results"))
+    parser.add_argument("parts", nargs="*", help="Only these parts.")
+    args = parser.parse_args()
+    parts: dict[str, Callable[[], Any]] = {
+        "speed": partial(speed.measure, args.repeats),
+        "tradeoff": quality.tradeoff,
+        "int8": quality.int8_cost,
+        "jacobi": quality.jacobi,
+        "scheduler": scheduling.step_costs,
+        "fdfo": partial(scheduling.batching, "fdfo"),
+        "sync": partial(scheduling.batching, "sync"),
+        "prefix": scheduling.cached_prefix,
+        "overload": partial(overload.goodput, args.repeats),
+    }
+    for name in set(args.parts) - parts.keys():
+        parser.error(f"{name} is not one of {', '.join(parts)}")
+    args.output.mkdir(parents=True, exist_ok=True)
+    for name in args.parts or parts:
+        # A process each, so that no part's threads are left to slow the next.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+            result = child.submit(parts[name]).result()
+        (args.output / f"{name}.json").write_text(json.dumps(result, indent=1), "utf-8")
+        _show(name, result, args.output)
+
+
+def _show(name: str, result: Any, folder: Path) -> None:
+    if name == "tradeoff":
+        report.plot_tradeoff(result, folder / "tradeoff.png")
+    if name != "speed":
+        print(name, json.dumps(result), flush=True)
+        return
+    tables = "\n".join([*report.table(result), "", *report.bars(result), ""])
+    (folder / "speed.md").write_text(tables, "utf-8")
+    report.plot_speed(result, folder / "speed.png")
+    print(tables, f"Peak MB: {result['peak_mb']}", f"Answers: {result['agreement']}", sep="\n")
+    if result["agreement"]["different"]:
+        sys.exit("The systems wrote different tokens, and no near-tie explains it.")
+
+
+if __name__ == "__main__":
+    main()

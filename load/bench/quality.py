@@ -1,0 +1,101 @@
+"""Measurements that need a model whose confidence is real."""
+
+import math
+import pydoc_data.topics
+import random
+import time
+from typing import Any
+
+from dllm_backend import Settings, engine
+from dllm_backend.request import Output
+from training.tasks import draw_example
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SWEEPS: dict[str, tuple[str, list[float]]] = {
+    "low_confidence": ("threshold", [0, 0.5, 0.95, 0.999, 0.9999, 1]),
+    "joint_threshold": ("threshold", [0, 0.5, 0.95, 0.9999]),
+    "entropy_bound": ("entropy_bound", [0, 0.001, 0.01, 0.1, 10]),
+    "factor": ("factor", [0, 0.001, 0.1, 1]),
+    "fixed_steps": ("steps", [1, 2, 4, 8]),
+}
+
+
+def chat(text: str, **parameters: object) -> dict[str, Any]:
+    return {"messages": [{"role": "user", "content": text}], "sampling_parameters": parameters}
+
+
+def tokens_per_pass(outputs: list[Output]) -> float:
+    passes = sum(output.stats.passes for output in outputs if output.stats)
+    return sum(len(output.samples[0].token_ids) for output in outputs) / passes
+
+
+def unseen_examples(count: int) -> dict[str, str]:
+    rng, examples = random.Random(1), dict[str, str]()
+    while len(examples) < count:
+        examples |= [draw_example(rng, held_out=True)]
+    return examples
+
+
+def tradeoff() -> list[dict[str, Any]]:
+    """Accuracy against tokens a pass, on the bundled model."""
+    examples, loaded, points = unseen_examples(500), engine.load(Settings()), []
+    for algorithm, (name, values) in SWEEPS.items():
+        for value in values:
+            parameters = {"algorithm": algorithm, name: value, "max_tokens": 32}
+            outputs = engine.answer(*loaded, [chat(prompt, **parameters) for prompt in examples])
+            texts = [output.samples[0].text for output in outputs]
+            right = sum(map(str.__eq__, texts, examples.values())) / len(examples)
+            points.append(
+                parameters | {"accuracy": right, "tokens_per_pass": tokens_per_pass(outputs)}
+            )
+    return points
+
+
+def int8_cost() -> dict[str, float]:
+    """SmolLM2 reads passages of Python's own manual, as exact and as int8."""
+    passages = [" ".join(text.split())[:1000] for text in pydoc_data.topics.topics.values()]
+    template = {"logprobs": 1, "diffusion_canvas_length": 256}
+    requests = [
+        {
+            "text_input": "Python",
+            "sampling_parameters": template | {"template": f" {text}{{{{1}}}}"},
+        }
+        for text in [text for text in passages if len(text) == 1000 and "{{" not in text][:16]
+    ]
+    read = {}
+    for mode in ("none", "int8"):
+        settings = Settings(model=SMOLLM, quantization=mode, block_size=256)
+        outputs = engine.answer(*engine.load(settings), requests)
+        read[mode] = [entry for output in outputs for entry in output.samples[0].logprobs[:-1]]
+    pairs = zip(read["none"], read["int8"], strict=True)
+    count = len(read["none"])
+    return {
+        "tokens": count,
+        "top_1_agreement": sum(a.alternatives[0][0] == b.alternatives[0][0] for a, b in pairs)
+        / count,
+        **{f"perplexity_{m}": math.exp(-sum(e.logprob for e in read[m]) / count) for m in read},
+    }
+
+
+def jacobi() -> list[dict[str, Any]]:
+    loaded, rows = engine.load(Settings(model=SMOLLM, block_size=8)), []
+    text = (
+        "The quick brown fox jumps over the lazy dog, and then it runs back into the dark forest."
+    )
+    prompts = {"free": "Explain how a rainbow forms.", "copying": f"Repeat this twice: {text}"}
+    for kind, prompt in prompts.items():
+        for width in (1, 4, 8):
+            started = time.perf_counter()
+            outputs = engine.answer(
+                *loaded, [chat(prompt, max_tokens=96, diffusion_canvas_length=width)]
+            )
+            speed = len(outputs[0].samples[0].token_ids) / (time.perf_counter() - started)
+            rows.append(
+                {
+                    "prompt": kind,
+                    "width": width,
+                    "tokens_per_s": speed,
+                    "tokens_per_pass": tokens_per_pass(outputs),
+                }
+            )
+    return rows

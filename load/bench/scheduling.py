@@ -1,0 +1,131 @@
+"""The scheduler's own cost, its two ways of batching, and what its cache saves."""
+
+import random
+import statistics
+import threading
+import time
+from concurrent.futures import Future
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from dllm_backend import DllmScheduler, IncomingMessage, Settings, engine
+from dllm_backend.algorithms.low_confidence import LowConfidence
+from dllm_backend.batch import Canvas, Capacity, Outcome, Segment
+from dllm_backend.layout import Layout
+from dllm_backend.request import Generation, Request, Sample
+from dllm_backend.scheduler.policies import POLICIES
+from load.bench.quality import chat, unseen_examples
+from load.checkpoints import BENCH, BLOCK, write
+
+RUNNING = 256
+
+
+class TimedWorker:
+    """Settles a slot a pass, and notes how long the scheduler took since the last one."""
+
+    capacity = Capacity(1 << 16, 16, 4096, 8192, 2048, overlap=False, mask_token_id=1)
+
+    def __init__(self) -> None:
+        self.death: Future[str] = Future()
+        self.gaps: list[float] = []
+        self._left_at = time.perf_counter()
+
+    def submit(self, batch: list[Segment]) -> Future[list[Outcome]]:
+        if len(batch) > 0.9 * RUNNING:
+            self.gaps.append(time.perf_counter() - self._left_at)
+        future: Future[list[Outcome]] = Future()
+        future.set_result([Outcome(s.canvas and _settle_one(s.canvas)) for s in batch])
+        self._left_at = time.perf_counter()
+        return future
+
+
+def _settle_one(canvas: Canvas) -> Canvas:
+    is_open = [flag and slot > canvas.open.index(True) for slot, flag in enumerate(canvas.open)]
+    final = 0 if any(is_open) else len(is_open)
+    return Canvas(canvas.start, [7] * len(is_open), is_open, canvas.step + 1, final)
+
+
+def step_ms(policy: str, waiting: int) -> float:
+    """The mean over 400 steps, with the queue kept full."""
+    settings = Settings.model_validate(
+        {
+            "schedule_policy": policy,
+            "max_running_requests": RUNNING,
+            "max_waiting_requests": waiting,
+        }
+    )
+    rng, worker = random.Random(0), TimedWorker()
+    scheduler = DllmScheduler(
+        worker, request_builder=lambda x: x, result_adapter=lambda x: x, settings=settings
+    )
+
+    def request(number: int) -> IncomingMessage:
+        prompt = [2 + number % 8] * 128 + rng.choices(range(9, 999), k=32)
+        generation = Generation(LowConfidence(), rng.randint(64, 256))
+        sample = Sample(prompt, Layout("grid").frame(BLOCK, len(prompt), 0))
+        return IncomingMessage(
+            str(number), "new_request", Request([sample], generation, stream=True)
+        )
+
+    messages = [request(number) for number in range(RUNNING + waiting + 1000)][::-1]
+    for _ in range(RUNNING + waiting):
+        scheduler.inbox.put(messages.pop())
+    while len(worker.gaps) < 420:  # the loop of `start`, turned here so that it can be fed
+        scheduler._receive(wait=False)
+        scheduler._turn()
+        for message in scheduler.outbox.queue:
+            if message.type != "stream":
+                scheduler.inbox.put(messages.pop())
+        scheduler.outbox.queue.clear()
+    return 1000 * statistics.mean(worker.gaps[20:])
+
+
+def batching(mode: str) -> dict[str, float]:
+    """32 callers on the bundled model, at a threshold that makes blocks differ in their passes."""
+    settings = Settings.model_validate({"batching": mode, "max_running_requests": 32})
+    worker, build = engine.load(settings)
+    requests = [build(chat(p, max_tokens=32, threshold=0.9999)) for p in unseen_examples(1000)]
+    scheduler = DllmScheduler(
+        worker, request_builder=lambda x: x, result_adapter=lambda x: x, settings=settings
+    )
+    for index, request in enumerate(requests):
+        scheduler.inbox.put(IncomingMessage(str(index), "new_request", request))
+    started = time.perf_counter()
+    threading.Thread(target=scheduler.start, daemon=True).start()
+    outputs = [scheduler.outbox.get().data for _ in requests]
+    seconds = time.perf_counter() - started
+    scheduler.stop()
+    return {
+        "tokens_per_s": sum(len(output.samples[0].token_ids) for output in outputs) / seconds,
+        "passes": scheduler.stats.forward_passes_total,
+        "running_ms": 1000 * statistics.median(o.stats.total_s - o.stats.queue_s for o in outputs),
+    }
+
+
+def cached_prefix() -> dict[str, float]:
+    """Seconds to the first block after a prefix of 1,024 tokens, on the bench shape."""
+    with TemporaryDirectory() as folder:
+        worker, build = engine.load(Settings(model=str(write(BENCH, Path(folder)))))
+    scheduler = DllmScheduler(worker, request_builder=build, result_adapter=lambda x: x)
+    threading.Thread(target=scheduler.start, daemon=True).start()
+    seconds: dict[str, list[float]] = {"cold_s": [], "cached_s": []}
+    for _ in range(5):
+        prefix = random.choices(range(5, BENCH.vocab), k=1024)
+        for timings in seconds.values():
+            prompt = prefix + random.choices(range(5, BENCH.vocab), k=4)
+            request = {
+                "input_ids": prompt,
+                "sampling_parameters": {"max_tokens": 4, "ignore_eos": True},
+            }
+            scheduler.inbox.put(IncomingMessage("", "new_request", request))
+            timings.append(scheduler.outbox.get().data.stats.total_s)
+    scheduler.stop()
+    return {name: statistics.median(timings) for name, timings in seconds.items()}
+
+
+def step_costs() -> dict[str, Any]:
+    return {
+        policy: {f"{waiting} waiting": step_ms(policy, waiting) for waiting in (1024, 10240)}
+        for policy in POLICIES
+    }

@@ -1,0 +1,105 @@
+"""All systems on one checkpoint. They take turns within each repeat, so drift hits them alike."""
+
+import contextlib
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from load.bench import local
+from load.bench.isolated import Isolated
+from load.bench.servers import Ours, Sglang
+from load.bench.workload import (
+    CROWD,
+    EIGHT,
+    LONG_CONTEXT,
+    LONG_PROMPT,
+    MANY,
+    ONE,
+    Answer,
+    System,
+    figures,
+)
+from load.checkpoints import BENCH, BENCH_EXPERTS, BLOCK, write
+from load.server import family, serve
+
+NEAR_TIE = 1e-4
+OURS, DIRECT, SGLANG_WORKER, INT8, EXPERTS = "ours", "no Triton", "sglang worker", "int8", "experts"
+SGLANG, SGLANG_SYNC, LOOP, LIMIT = "SGLang", "SGLang, lockstep", "transformers", "limit"
+PLAN = {
+    ONE: [OURS, DIRECT, LIMIT, SGLANG, SGLANG_SYNC, SGLANG_WORKER, LOOP, INT8, EXPERTS],
+    LONG_CONTEXT: [OURS],
+    EIGHT: [INT8, OURS, DIRECT, LIMIT, SGLANG, SGLANG_SYNC, SGLANG_WORKER, LOOP, EXPERTS],
+    LONG_PROMPT: [OURS, SGLANG, SGLANG_WORKER],
+    MANY: [LIMIT, OURS, LOOP],
+    CROWD: [OURS],
+}
+EXACT = (DIRECT, SGLANG, SGLANG_SYNC, SGLANG_WORKER, LOOP)
+
+
+def measure(repeats: int) -> dict[str, Any]:
+    runs: dict[str, dict[str, list[dict[str, float]]]] = defaultdict(lambda: defaultdict(list))
+    agreement = {"same": 0, "near_tie": 0, "different": 0}
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        model = write(BENCH, folder / "dense")
+        servers = {
+            OURS: (ours := Ours(stack, model)),
+            SGLANG: Sglang(stack, model),
+            SGLANG_SYNC: Sglang(stack, model, "--no-dllm-fdfo"),
+            SGLANG_WORKER: Ours(stack, model, "--worker=sglang"),
+            INT8: Ours(stack, model, "--quantization=int8"),
+            EXPERTS: Ours(stack, write(BENCH_EXPERTS, folder / "experts")),
+        }
+        systems: dict[str, System] = {
+            **servers,
+            DIRECT: Isolated(stack, local.Direct, model),
+            LOOP: (loop := Isolated(stack, local.TransformersLoop, model)),
+            LIMIT: Isolated(stack, local.Limit),
+        }
+        for system in systems.values():
+            system.run(ONE.prompts(-1), 2 * BLOCK)
+        for repeat in range(repeats):
+            for workload, names in PLAN.items():
+                prompts, answers = workload.prompts(repeat), {}
+                for name in names:
+                    answers[name] = systems[name].run(prompts, workload.answer)
+                    runs[workload.name][name].append(own := figures(answers[name]))
+                    print(
+                        workload.name, name, f"{own['tokens_per_s']:.1f}", sep=", ", file=sys.stderr
+                    )
+                for name in answers.keys() & EXACT:
+                    for triple in zip(prompts, answers[OURS], answers[name], strict=True):
+                        agreement[_compare(*triple, loop)] += 1
+        kv_bytes = ours.cached_tokens() * 8 * BENCH.layers * BENCH.kv_heads * BENCH.head_dim
+        weight_bytes = (model / "model.safetensors").stat().st_size
+    return {
+        "runs": {name: dict(by_system) for name, by_system in runs.items()},
+        "agreement": agreement,
+        "peak_mb": {name: server.peak_bytes / 1e6 for name, server in servers.items()},
+        "overhead_mb": (ours.peak_bytes - weight_bytes - kv_bytes) / 1e6,
+        **_start_and_idle(),
+    }
+
+
+def _compare(prompt: list[int], ours: Answer, theirs: Answer, loop: Isolated) -> str:
+    if ours.tokens == theirs.tokens:
+        return "same"
+    pairs = enumerate(zip(ours.tokens, theirs.tokens, strict=True))
+    agreed = next(index for index, (a, b) in pairs if a != b) // BLOCK * BLOCK
+    margin = loop.call("closest_call", prompt + ours.tokens[:agreed])
+    return "near_tie" if margin < NEAR_TIE else "different"
+
+
+def _start_and_idle() -> dict[str, float]:
+    with serve() as server:
+
+        def cpu_s() -> float:
+            return sum(sum(member.cpu_times()[:2]) for member in family(server.process))
+
+        time.sleep(2)
+        before = cpu_s()
+        time.sleep(10)
+        return {"start_s": server.start_s, "idle_percent": (cpu_s() - before) * 10}
