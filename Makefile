@@ -30,7 +30,7 @@ lint: install
 
 test: lint
 	deploy/install-haproxy.sh
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/cuda
 
 test-sglang: install-sglang

@@ -54,3 +54,10 @@ def draw_example(rng: random.Random, *, held_out: bool) -> tuple[str, str]:
         prompt, answer = task(rng)
         if is_held_out(prompt) == held_out:
             return prompt, answer
+
+
+def unseen_examples(count: int) -> dict[str, str]:
+    rng, examples = random.Random(1), dict[str, str]()
+    while len(examples) < count:
+        examples |= [draw_example(rng, held_out=True)]
+    return examples

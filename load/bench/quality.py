@@ -2,13 +2,12 @@
 
 import math
 import pydoc_data.topics
-import random
 import time
 from typing import Any
 
 from dllm_backend import Settings, engine
 from dllm_backend.request import Output
-from training.tasks import draw_example
+from training.tasks import unseen_examples
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SWEEPS: dict[str, tuple[str, list[float]]] = {
@@ -27,13 +26,6 @@ def chat(text: str, **parameters: object) -> dict[str, Any]:
 def tokens_per_pass(outputs: list[Output]) -> float:
     passes = sum(output.stats.passes for output in outputs if output.stats)
     return sum(len(output.samples[0].token_ids) for output in outputs) / passes
-
-
-def unseen_examples(count: int) -> dict[str, str]:
-    rng, examples = random.Random(1), dict[str, str]()
-    while len(examples) < count:
-        examples |= [draw_example(rng, held_out=True)]
-    return examples
 
 
 def tradeoff() -> list[dict[str, Any]]:

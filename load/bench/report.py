@@ -23,8 +23,6 @@ RATIOS = [
     (ONE, systems.OURS, systems.LIMIT, 0.6),
     (EIGHT, systems.OURS, systems.LIMIT, 0.75),
     (MANY, systems.OURS, systems.LIMIT, 0.75),
-    (ONE, systems.OURS, systems.DIRECT, 0.95),
-    (EIGHT, systems.OURS, systems.DIRECT, 0.95),
     (ONE, systems.SGLANG_WORKER, systems.SGLANG, 1.15),
     (LONG_PROMPT, systems.SGLANG_WORKER, systems.SGLANG, 5),
     (EIGHT, systems.INT8, systems.OURS, 1.4),
@@ -33,6 +31,10 @@ RATIOS = [
 
 def spread(values: list[float]) -> str:
     return f"{median(values):.3g} ({min(values):.3g} to {max(values):.3g})" if values else ""
+
+
+def _verdict(is_met: bool) -> str:
+    return "yes" if is_met else "no"
 
 
 def _speeds(speed: Results, workload: Workload, system: str) -> list[float]:
@@ -68,13 +70,16 @@ def bars(speed: Results) -> Iterator[str]:
         ratios = [
             a / b for a, b in zip(_speeds(speed, *ours), _speeds(speed, *theirs), strict=True)
         ]
-        yield f"| {name} | {spread(ratios)} | {bar} | {'yes' if median(ratios) >= bar else 'no'} |"
+        yield f"| {name} | {spread(ratios)} | {bar} | {_verdict(median(ratios) >= bar)} |"
+    ratios = speed["through_triton"]
+    verdict = _verdict(median(ratios) >= 0.95)
+    yield f"| Through Triton over no Triton | {spread(ratios)} | 0.95 | {verdict} |"
     for name, key, most in (
         ("Resident MB beyond weights and KV", "overhead_mb", 700),
         ("Bundled model, launch to ready, s", "start_s", 10),
         ("Bundled model, idle, % of a core", "idle_percent", 1),
     ):
-        verdict = "yes" if speed[key] < most else "no"
+        verdict = _verdict(speed[key] < most)
         yield f"| {name} | {speed[key]:.3g} | under {most} | {verdict} |"
 
 

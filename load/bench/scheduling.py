@@ -15,8 +15,9 @@ from dllm_backend.batch import Canvas, Capacity, Outcome, Segment
 from dllm_backend.layout import Layout
 from dllm_backend.request import Generation, Request, Sample
 from dllm_backend.scheduler.policies import POLICIES
-from load.bench.quality import chat, unseen_examples
+from load.bench.quality import chat
 from load.checkpoints import BENCH, BLOCK, write
+from training.tasks import unseen_examples
 
 RUNNING = 256
 

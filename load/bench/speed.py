@@ -73,15 +73,29 @@ def measure(repeats: int) -> dict[str, Any]:
                 for name in answers.keys() & EXACT:
                     for triple in zip(prompts, answers[OURS], answers[name], strict=True):
                         agreement[_compare(*triple, loop)] += 1
+        through_triton = [
+            _through_triton(ours, systems[DIRECT], turn) for turn in range(8 * repeats)
+        ]
         kv_bytes = ours.cached_tokens() * 8 * BENCH.layers * BENCH.kv_heads * BENCH.head_dim
         weight_bytes = (model / "model.safetensors").stat().st_size
     return {
         "runs": {name: dict(by_system) for name, by_system in runs.items()},
+        "through_triton": through_triton,
         "agreement": agreement,
         "peak_mb": {name: server.peak_bytes / 1e6 for name, server in servers.items()},
         "overhead_mb": (ours.peak_bytes - weight_bytes - kv_bytes) / 1e6,
         **_start_and_idle(),
     }
+
+
+def _through_triton(ours: System, direct: System, turn: int) -> float:
+    """A few percent drown in a machine's drift, so this gets many short turns of its own."""
+    prompts, order = ONE.prompts(1000 + turn), [ours, direct, direct, ours]
+    speeds = [
+        figures(s.run([p[i:] + p[:i] for p in prompts], 16))["tokens_per_s"]
+        for i, s in enumerate(order)
+    ]
+    return (speeds[0] + speeds[3]) / (speeds[1] + speeds[2])
 
 
 def _compare(prompt: list[int], ours: Answer, theirs: Answer, loop: Isolated) -> str:

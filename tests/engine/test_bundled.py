@@ -1,19 +1,10 @@
-import random
-
 from dllm_backend.settings import BUNDLED_MODEL
 from support.engine import ask, user
-from training.tasks import draw_example
-
-
-def unseen(count):
-    rng, examples = random.Random(1), {}
-    while len(examples) < count:
-        examples |= [draw_example(rng, held_out=True)]
-    return examples
+from training.tasks import unseen_examples
 
 
 def test_accuracy_and_parallelism_on_unseen_prompts(bundled):
-    examples = unseen(500)
+    examples = unseen_examples(500)
     outputs = bundled.run([ask(user(prompt), max_tokens=32) for prompt in examples])
     right = sum(o.samples[0].text == a for o, a in zip(outputs, examples.values(), strict=True))
     per_pass = sum(len(o.samples[0].token_ids) for o in outputs) / sum(
@@ -25,7 +16,7 @@ def test_accuracy_and_parallelism_on_unseen_prompts(bundled):
 
 
 def test_a_grammar_that_admits_the_answer_costs_few_passes(bundled):
-    examples = unseen(100)
+    examples = unseen_examples(100)
     free, guided = (
         bundled.run([ask(user(prompt), max_tokens=32, **grammar) for prompt in examples])
         for grammar in ({}, {"regex": "[a-z]+( [a-z]+)*"})

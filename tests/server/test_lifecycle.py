@@ -31,6 +31,13 @@ def leaving_nothing_behind(server):
         socket.create_server(("127.0.0.1", port)).close()
 
 
+def orphaned_regions():
+    regions = set(map(str, Path("/dev/shm").glob("dllm_triton_*")))
+    return regions - {
+        m.path for p in psutil.process_iter(["memory_maps"]) for m in p.info["memory_maps"] or ()
+    }
+
+
 @contextmanager
 def a_short_and_an_endless_stream(server):
     """The block starts a shutdown with a grace of 3 s."""
@@ -101,12 +108,12 @@ def test_a_dead_engine_fails_open_requests_and_exits_non_zero(death, cause):
 def test_a_failed_start_ends_with_its_cause(tmp_path, arguments, environment, cause):
     (tmp_path / "gpt2-like").mkdir()
     (tmp_path / "gpt2-like/config.json").write_text('{"architectures": ["GPT2LMHeadModel"]}')
-    regions = set(Path("/dev/shm").iterdir())
+    regions = orphaned_regions()
     server = Server(*arguments, env=environment, cwd=tmp_path)
     assert server.process.wait(100) != 0
     assert cause in server.log.splitlines()[-1]
     assert "Traceback" not in server.log
-    assert set(Path("/dev/shm").iterdir()) <= regions
+    eventually(lambda: orphaned_regions() <= regions)
 
 
 def test_a_taken_port_is_named():

@@ -2,6 +2,7 @@
 
 import json
 
+import httpx
 import numpy as np
 import pytest
 import tritonclient.grpc as grpc
@@ -148,6 +149,13 @@ def test_bad_input_is_named(server, body, named):
         assert response.status_code == 400
         assert named in response.json()["error"]
         assert len(response.text) < 600
+
+
+@pytest.mark.parametrize("model", ["dllm", "dllm_sync"])
+def test_a_parameter_that_is_not_utf_8_is_refused(server, model):
+    body = b'{"text_input": "x", "stop": "\xff"}'
+    response = httpx.post(f"{server.http}/v2/models/{model}/generate", content=body)
+    assert "parameters can't be read" in response.json()["error"]
 
 
 def test_an_empty_tensor_is_refused(server):

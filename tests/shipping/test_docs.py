@@ -9,7 +9,7 @@ import pytest
 
 from support.server import ROOT, Server, eventually
 
-PAGES = ["README.md", "docs/clients.md", "docs/api.md"]
+PAGES = ["README.md", "docs/clients.md", "docs/api.md", "docs/architecture.md"]
 BLOCK = re.compile(r"```(bash|python)\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.S)
 EXAMPLES = [
     pytest.param(*match.groups(), id=f"{page}-{index}")

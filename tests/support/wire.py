@@ -59,6 +59,7 @@ BAD_INPUT = [
     ({"text_input": "x", "sampling_parameters": '{"temperature": NaN}'}, "temperature is nan"),
     ({"text_input": "x", "max_token": 1}, "nearest valid one is 'max_tokens'"),
     (with_parameters(prompt_logprobs=1), "unknown parameter 'prompt_logprobs'"),
+    (with_parameters(n=128, logprobs=256), "logprobs times n times max_tokens"),
     (with_parameters(n=129), "n is 129"),
     (with_parameters(stop=["a"] * 65), "at most 64"),
     (with_parameters(presence_penalty=1), "presence_penalty"),

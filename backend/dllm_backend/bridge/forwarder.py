@@ -9,7 +9,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from dllm_backend.bridge.inputs import ABORT_KEY, CALL_KEY, CALLERS_PARAMETERS
+from dllm_backend.bridge.inputs import ABORT_KEY, CALL_KEY, CALLERS_PARAMETERS, read_parameters
 from dllm_backend.bridge.responder import FAILURE_TENSOR, Responder
 from dllm_backend.bridge.stub import prepare_process
 from dllm_backend.errors import RequestError, Unavailable
@@ -29,7 +29,12 @@ class Forwarder:
 
     def forward(self, request: Any) -> None:
         call = self._responder.adopt(request, render=lambda tensors: tensors)
-        parameters = {CALL_KEY: self._secret + call, CALLERS_PARAMETERS: request.parameters()}
+        try:
+            own = json.dumps(read_parameters(request))
+        except RequestError as error:
+            self._outbox.put(OutgoingMessage(call, "error", error))
+            return
+        parameters = {CALL_KEY: self._secret + call, CALLERS_PARAMETERS: own}
         self._threads.submit(self._answer, call, request.inputs(), parameters, request.timeout())
 
     def close(self) -> None:

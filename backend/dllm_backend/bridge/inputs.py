@@ -1,8 +1,10 @@
 """A Triton request's tensors and parameters as plain values."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
+from dllm_backend.errors import InvalidRequest
 from dllm_backend.text.parameters import GRAMMAR_FIELDS
 from dllm_backend.validation import brief, parse_json
 
@@ -20,6 +22,13 @@ class Wishes:
 
     outputs: frozenset[str] = frozenset()  # besides text_output
     echo: str = ""
+
+
+def read_parameters(request: Any) -> dict[str, Any]:
+    try:
+        return dict(json.loads(request.parameters() or "{}"))
+    except ValueError as error:
+        raise InvalidRequest(f"the request's parameters can't be read: {error}") from None
 
 
 def read_request(request: Any, parameters: dict[str, Any]) -> tuple[dict[str, Any], Wishes]:

@@ -1,15 +1,22 @@
 """Turns Triton requests into inbox messages, without letting a costly one hold up the rest."""
 
-import json
 import logging
 import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from dllm_backend.bridge.inputs import ABORT_KEY, CALL_KEY, is_costly, read_request
+from dllm_backend.bridge.inputs import (
+    ABORT_KEY,
+    CALL_KEY,
+    Wishes,
+    is_costly,
+    read_parameters,
+    read_request,
+)
 from dllm_backend.bridge.outputs import Renderer
 from dllm_backend.bridge.responder import Responder
 from dllm_backend.errors import Cancelled, InvalidRequest, RequestError, internal_error, queue_full
@@ -32,50 +39,47 @@ class Intake:
     def __init__(self, responder: Responder, build: "RequestBuilder", most_requests: int) -> None:
         self._responder, self._build_request = responder, build
         self._most_requests = most_requests
+        self._spell = cache(lambda token: build.tokenizer.decode([token]))
         self._slow_lane = ThreadPoolExecutor(4, "dllm-intake")
 
     def admit(self, request: Any, deliver: Deliver) -> None:
-        arrival, parameters = time.monotonic(), json.loads(request.parameters() or "{}")
-        if ABORT_KEY in parameters:
-            self._responder.abort_by_key(parameters[ABORT_KEY], request)
-            return
-        is_full = self._responder.admitted_requests >= self._most_requests
-        renderer = Renderer(self._build_request.tokenizer.decode)
-        request_id = self._responder.adopt(request, renderer, parameters.get(CALL_KEY), not is_full)
-        timeout = request.timeout() / 1e6 or math.inf
-
-        def build(fields: dict[str, Any]) -> Request:
-            if self._responder.is_abandoned(request_id):
-                raise Cancelled()
-            built = self._build_request(fields)
-            timeout_s = min(built.timeout_s or math.inf, timeout)
-            return replace(built, arrival=arrival, timeout_s=timeout_s)
-
-        def send(data: Request | RequestError) -> None:
-            deliver(IncomingMessage(request_id, "new_request", data))
-
-        if is_full:
-            send(queue_full(self._most_requests))  # before any work is spent on it
-            return
+        arrival, timeout = time.monotonic(), request.timeout() / 1e6 or math.inf
+        parameters, refusal = {}, None
         try:
-            fields, renderer.wishes = read_request(request, parameters)
+            parameters = read_parameters(request)
+            if ABORT_KEY in parameters:
+                self._responder.abort_by_key(parameters[ABORT_KEY], request)
+                return
+            if self._responder.admitted_requests >= self._most_requests:
+                raise queue_full(self._most_requests)  # before any work is spent on it
+            fields, wishes = read_request(request, parameters)
         except Exception as error:
-            send(_refusal(error))
-            return
+            refusal, wishes = _refusal(error), Wishes()
+        render = Renderer(wishes, self._spell)
+        request_id = self._responder.adopt(request, render, parameters.get(CALL_KEY), not refusal)
 
         def finish() -> None:
-            try:
-                send(build(fields))
-            except Exception as error:
-                send(_refusal(error))
+            data = refusal or self._build(request_id, fields, arrival, timeout)
+            deliver(IncomingMessage(request_id, "new_request", data))
 
-        if is_costly(request, fields):
+        if not refusal and is_costly(request, fields):
             self._slow_lane.submit(finish)
         else:
             finish()
 
     def close(self) -> None:
         self._slow_lane.shutdown()
+
+    def _build(
+        self, request_id: str, fields: dict[str, Any], arrival: float, timeout: float
+    ) -> Request | RequestError:
+        if self._responder.is_abandoned(request_id):
+            return Cancelled()
+        try:
+            built = self._build_request(fields)
+        except Exception as error:
+            return _refusal(error)
+        return replace(built, arrival=arrival, timeout_s=min(built.timeout_s or math.inf, timeout))
 
 
 def _refusal(error: Exception) -> RequestError:

@@ -1,7 +1,7 @@
 """The scheduler's outputs as Triton tensors."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -11,20 +11,18 @@ import triton_python_backend_utils as pb_utils
 from dllm_backend.bridge.inputs import Wishes
 from dllm_backend.request import Output, Picture, SampleOutput, TokenLogprob
 
-Decode = Callable[[Sequence[int]], str]
-
 
 class Renderer:
     """Renders the responses of one request."""
 
-    def __init__(self, decode: Decode) -> None:
-        self.wishes = Wishes()
-        self._decode = decode
+    def __init__(self, wishes: Wishes, spell: Callable[[int], str]) -> None:
+        self._wishes = wishes
+        self._spell = spell
 
     def __call__(self, output: Output) -> list[Any]:
-        samples, wanted = output.samples, self.wishes.outputs
-        arrays = {"text_output": _strings(self.wishes.echo + _text(sample) for sample in samples)}
-        self.wishes = Wishes(wanted)  # the prompt is echoed once
+        samples, wanted = output.samples, self._wishes.outputs
+        arrays = {"text_output": _strings(self._wishes.echo + _text(sample) for sample in samples)}
+        self._wishes = Wishes(wanted)  # the prompt is echoed once
         if "token_ids" in wanted:
             arrays["token_ids"] = np.array([t for s in samples for t in s.token_ids], np.int32)
         if "finish_reason" in wanted:
@@ -49,7 +47,7 @@ class Renderer:
         slots = [
             {
                 "token_id": id_,
-                "token": None if id_ is None else self._decode([id_]),
+                "token": None if id_ is None else self._spell(id_),
                 "open": is_open,
             }
             for id_, is_open in zip(picture.token_ids, picture.open, strict=True)
@@ -64,7 +62,7 @@ class Renderer:
         }
 
     def _token(self, token_id: int, logprob: float) -> dict[str, Any]:
-        return {"token_id": token_id, "token": self._decode([token_id]), "logprob": logprob}
+        return {"token_id": token_id, "token": self._spell(token_id), "logprob": logprob}
 
 
 def _text(sample: SampleOutput) -> str:

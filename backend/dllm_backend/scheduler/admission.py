@@ -71,6 +71,8 @@ class Admission:
 
     def publish(self, sequence: Sequence, lease: Lease) -> None:
         """Offers the cache those of the sequence's pages that are exact and finished with."""
+        if sequence.first_row < (len(lease.path) + 1) * self.pool.page_size:
+            return
         rows = min(lease.confirmed, lease.writes_from) if lease.in_flight else lease.confirmed
         pages = min(rows, sequence.first_row) // self.pool.page_size
         if pages > len(lease.path) and self._settings.prefix_cache:

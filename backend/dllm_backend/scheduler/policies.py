@@ -1,8 +1,11 @@
 """The order in which waiting sequences start: by aged priority, then by the chosen policy."""
 
 import random
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from operator import attrgetter
 
 from dllm_backend.scheduler.prefix_cache import Node, PrefixCache
 from dllm_backend.scheduler.sequence import Sequence
@@ -15,19 +18,26 @@ Policy = Callable[[list[Sequence], PrefixCache], list[Sequence]]
 
 def aged_priority(sequence: Sequence, now: float) -> int:
     """Lower is more urgent. A request's credit doubles as it ages, so it overtakes any other."""
-    request = sequence.job.request
-    return request.priority - (1 << min(40, int((now - request.arrival) / AGEING_S))) + 1
+    return sequence.priority - (1 << min(40, int((now - sequence.arrival) / AGEING_S))) + 1
 
 
 def ranked(
     waiting: Iterable[Sequence], policy: Policy, cache: PrefixCache, now: float
 ) -> Iterator[Sequence]:
-    levels: dict[int, list[Sequence]] = defaultdict(list)
-    for sequence in waiting:
-        levels[aged_priority(sequence, now)].append(sequence)
-    for level in sorted(levels):
-        levels[level].sort(key=lambda sequence: sequence.job.request.arrival)
-        yield from policy(levels[level], cache)
+    def urgency(sequence: Sequence) -> int:
+        return aged_priority(sequence, now)
+
+    # Within one priority the oldest is the most urgent, so each level is a slice of its queue.
+    ordered = sorted(waiting, key=attrgetter("arrival"))
+    ordered.sort(key=attrgetter("priority"))
+    queues = [list(queue) for _, queue in groupby(ordered, attrgetter("priority"))]
+    while queues := [queue for queue in queues if queue]:
+        level, members = min(urgency(queue[0]) for queue in queues), []
+        for queue in queues:
+            end = bisect_right(queue, level, key=urgency)
+            members += queue[:end]
+            del queue[:end]
+        yield from policy(sorted(members, key=attrgetter("arrival")), cache)
 
 
 def first_come(oldest_first: list[Sequence], cache: PrefixCache) -> list[Sequence]:

@@ -40,7 +40,10 @@ class Job:
 
 
 class Sequence:
-    """A pass over it has the rows up to `end`, from `first_row` or from the last exact row."""
+    """A pass over it has the rows up to `end`, from `first_row` or from the last exact row.
+
+    Any pass makes its rows before `context_end` exact.
+    """
 
     def __init__(self, job: Job, sample: Sample, capacity: Capacity) -> None:
         self.job = job
@@ -50,6 +53,9 @@ class Sequence:
         self.capacity = capacity
         self.is_watched = job.request.watched and sample is job.request.samples[0]
         self.tokens = list(sample.prompt)
+        self.emitted = 0
+        self.tokens_left = self.generation.max_tokens if self.generation else 0
+        self.priority, self.arrival = job.request.priority, job.request.arrival
         self.finish_reason: FinishReason | None = None
         self.lease: Lease | None = None
         self.match: list[Node] = []  # the cached prefix when last looked up; not locked
@@ -62,20 +68,12 @@ class Sequence:
         self._page_keys: list[bytes] = []
 
         self.end = len(self.tokens)
-        self.first_row = self.frame.floor(self.end)
+        self.first_row = self.context_end = self.frame.floor(self.end)
         if self.generation:
             self._open_canvas(leftover=[])
         # The rows that each pass keeps for it, enough for a canvas or for a block of context.
         block_rows = 0 if self.frame.horizon else self.frame.width + self.frame.layout.lookback
         self.held_rows = max(self.end - self.first_row, block_rows)
-
-    @property
-    def emitted(self) -> int:
-        return len(self.tokens) - len(self.sample.prompt)
-
-    @property
-    def tokens_left(self) -> int:
-        return self.generation.max_tokens - self.emitted if self.generation else 0
 
     def picture(self) -> Picture:
         canvas = self.canvas
@@ -110,12 +108,10 @@ class Sequence:
         self.canvas, generation = canvas, self.generation
         if canvas.final or generation.rule.edits:
             return
-        first = len(self.tokens) - canvas.start
-        last = first + self.tokens_left - 1
-        for slot in range(first, canvas.open.index(True) if any(canvas.open) else first):
-            if slot == last or canvas.tokens[slot] in generation.stop_token_ids:
-                self.canvas = replace(canvas, final=slot + 1)
-                return
+        settled = canvas.open.index(True) if True in canvas.open else 0
+        run = canvas.tokens[len(self.tokens) - canvas.start : settled]
+        if len(run) >= self.tokens_left or not generation.stop_token_ids.isdisjoint(run):
+            self.canvas = replace(canvas, final=settled)
 
     def advance(self) -> int:
         """Moves a finished canvas to the output and opens the next. Returns the tokens emitted."""
@@ -136,6 +132,8 @@ class Sequence:
             self.sample.grammar.advance(tokens)
 
         self.tokens += tokens
+        self.emitted += len(tokens)
+        self.tokens_left -= len(tokens)
         self.output.token_ids += tokens
         if generation.logprobs is not None:
             entries = [self.logprobs[first_slot + i] for i in range(len(tokens))]
@@ -182,7 +180,7 @@ class Sequence:
             suffix=[*fresh[count:], *self.sample.closing],
         )
         self.canvas = Canvas(start, self.spec.seed, is_open)
-        self.first_row = frame.first_row(start)
+        self.first_row, self.context_end = frame.first_row(start), frame.floor(start)
         self.end = frame.last_row(end) + len(self.sample.closing)
         self.logprobs = {}
 

@@ -38,9 +38,9 @@ class Stepper:
             lease = running[sequence]
             if len(lease.pages) * page_size < sequence.end or self._must_wait(sequence, lease):
                 continue
-            start = min(lease.computed, sequence.first_row)
-            rows = sequence.held_rows + spare_rows
-            canvas, prompt_left = sequence.canvas, max(0, lease.prefill_end - start)
+            start = lease.computed if lease.computed < sequence.first_row else sequence.first_row
+            canvas, rows = sequence.canvas, sequence.held_rows + spare_rows
+            prompt_left = lease.prefill_end - start if start < lease.prefill_end else 0
             if (
                 sequence.end - start <= rows
                 and prompt_left <= prompt_rows
@@ -56,8 +56,10 @@ class Stepper:
                 segment = self._chunk(sequence, lease, start, end)
             else:
                 continue
-            spare_rows -= max(0, segment.end - start - sequence.held_rows)
-            prompt_rows -= min(prompt_left, segment.end - start)
+            if (taken := segment.end - start) > sequence.held_rows:
+                spare_rows -= taken - sequence.held_rows
+            if prompt_left:
+                prompt_rows -= min(prompt_left, taken)
             lease.in_flight += 1
             lease.writes_from = start
             step.sequences.append(sequence)
@@ -131,13 +133,14 @@ class Stepper:
             return Segment(start, end, sequence.tokens[start:], lease.pages, frame, pooled=True)
         context = sequence.tokens[start : canvas.start]
         placeholder, sequence.placeholder = sequence.placeholder, index
-        lease.computed = max(lease.computed, frame.kept(canvas.start, 0))
+        if lease.computed < sequence.context_end:
+            lease.computed = sequence.context_end
         return Segment(start, end, context, lease.pages, frame, sequence.spec, canvas, placeholder)
 
     @staticmethod
     def _chunk(sequence: Sequence, lease: Lease, start: int, end: int) -> Segment:
         canvas, frame = sequence.canvas, sequence.frame
-        lease.computed = end = min(end, frame.floor(canvas.start if canvas else sequence.end))
+        lease.computed = end = min(end, sequence.context_end)
         return Segment(
             start, end, sequence.tokens[start:end], lease.pages, frame, pooled=not canvas
         )
@@ -146,9 +149,12 @@ class Stepper:
     def _apply_canvas(sequence: Sequence, lease: Lease, segment: Segment, outcome: Outcome) -> None:
         canvas, frame = outcome.canvas, sequence.frame
         assert canvas and sequence.canvas
-        exact = min(segment.end, frame.kept(canvas.start, outcome.slots_fed_final))
-        lease.confirmed = max(lease.confirmed, exact)
-        lease.computed = max(lease.computed, exact)
+        if lease.confirmed < canvas.start + outcome.slots_fed_final:
+            exact = min(segment.end, frame.kept(canvas.start, outcome.slots_fed_final))
+            lease.confirmed, lease.computed = (
+                max(lease.confirmed, exact),
+                max(lease.computed, exact),
+            )
         if segment.spec is not sequence.spec or sequence.canvas.final:
             return  # the canvas had finished already, and this pass was its commit
         sequence.take_canvas(canvas)

@@ -21,6 +21,7 @@ from dllm_backend.validation import brief, parse_fields, unknown_name
 
 PROMPT_FIELDS = ("text_input", "messages", "input_ids", "embedding_request")
 FIELDS = (*PROMPT_FIELDS, "sampling_parameters", "stream", "return_canvas")
+MAX_ALTERNATIVES = 1 << 20  # in one answer; rendering more would hold up other responses
 DENOISING_CONTROLS = ("diffusion_max_steps", "diffusion_read_only", "diffusion_seed_canvas")
 
 
@@ -177,6 +178,11 @@ class RequestBuilder:
         barred = {self._info.mask_token_id, *(stops if options.min_tokens else ())}
         if options.diffusion_constrained and barred.issuperset(listed):
             raise ValueError("diffusion_constrained leaves no token that may be written")
+        alternatives = len(listed) or options.logprobs or 0
+        if (entries := options.n * max_tokens * alternatives) > MAX_ALTERNATIVES:
+            raise ValueError(
+                f"logprobs times n times max_tokens is {entries}: at most {MAX_ALTERNATIVES}"
+            )
         rule, sampling = rule.adopt(options.sampling)
         given = [slot for slot, token in enumerate(seed_canvas) if token is not None]
         return Generation(
