@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 
 from dllm_client import AsyncClient, Client, Completion, DllmError, InvalidRequest, Unavailable
 from load.server import Server, family, resident_bytes, serve
@@ -125,6 +126,8 @@ async def run(
 
     callers = asyncio.gather(*map(caller, range(CALLERS)))
     while time.monotonic() < end:
+        if server.process.status() == psutil.STATUS_ZOMBIE:
+            raise RuntimeError("the server has exited")
         memory.append((resident_bytes(server.process), _shared_bytes(server)))
         await asyncio.sleep(seconds / 40)
     await callers

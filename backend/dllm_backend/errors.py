@@ -43,3 +43,7 @@ def internal_error(action: str) -> RequestError:
 
 def queue_full(most: int) -> Unavailable:
     return Unavailable("queue_full", f"the server holds its limit of {most} requests")
+
+
+def deadline(allowed_s: float) -> Unavailable:
+    return Unavailable("deadline", f"not finished within {allowed_s:.4g} s")

@@ -22,7 +22,7 @@ class Line:
         if re.search("[\udc80-\udcff]", self.text):
             raise InvalidRequest("the line is not UTF-8; save the file as UTF-8 or UTF-16")
         try:
-            value = json.loads(self.text) if self.is_json else self.text
+            value = json.loads(self.text) if self.is_json else self.text.strip()
         except (ValueError, RecursionError) as error:
             reason = str(error).replace("line 1 ", "")
             raise InvalidRequest(f"the line is not valid JSON: {reason}") from None

@@ -1,6 +1,11 @@
 """What a call can raise, the same over both transports."""
 
+import re
+
 UNAVAILABLE_REASONS = ("queue_full", "deadline", "shutting_down", "engine_down")
+TRITON_IS_NOT_READY = re.compile(
+    "Server (not ready|exiting)|Request for unknown model: .*(no available versions|ready state)"
+)
 
 
 class DllmError(Exception):
@@ -34,10 +39,10 @@ class ServerError(DllmError):
 
 
 def error_for(message: str, otherwise: type[DllmError]) -> DllmError:
-    """On an HTTP stream the status is missing or always 400, so the message decides first."""
+    """On a stream the status is missing or always the same, so the message decides first."""
     if message.startswith("internal error"):
         return ServerError(message)
     prefix = message.partition(":")[0]
-    if prefix in UNAVAILABLE_REASONS:
+    if prefix in UNAVAILABLE_REASONS or TRITON_IS_NOT_READY.match(message):
         return Unavailable(message)
     return Cancelled(message) if prefix == "cancelled" else otherwise(message)

@@ -20,8 +20,9 @@ from dllm_client._errors import (
 )
 from dllm_client._wire import READY_TIMEOUT_S, Inputs, Outputs
 
-STATUS_CODES = {"triton_grpc_error": "true"}  # without it, an error on a stream is only a text
-ERRORS: dict[str, type[DllmError]] = {
+# The header `triton_grpc_error` would give errors a status, but it can crash Triton 2.51.
+ERRORS: dict[str | None, type[DllmError]] = {
+    None: InvalidRequest,  # on a stream, unless its text says otherwise
     "StatusCode.INVALID_ARGUMENT": InvalidRequest,
     "StatusCode.NOT_FOUND": InvalidRequest,
     "StatusCode.UNAVAILABLE": ConnectionFailed,
@@ -32,7 +33,7 @@ ERRORS: dict[str, type[DllmError]] = {
 class GrpcTransport:
     def __init__(self, address: str, model: str, tls: bool, headers: Mapping[str, str]) -> None:
         self._address, self._model, self._tls = address, model, tls
-        self._headers = {name.lower(): value for name, value in headers.items()} | STATUS_CODES
+        self._headers = {name.lower(): value for name, value in headers.items()}
         self._idle: list[Any] = []  # a blocking tritonclient can have one stream at a time
 
     def send(self, inputs: Inputs) -> Generator[Outputs]:
@@ -45,8 +46,9 @@ class GrpcTransport:
         try:
             client.async_stream_infer(self._model, _tensors(inputs))
             while not is_final:
-                outputs, is_final = _read(*events.get(), self._address)
-                yield outputs
+                result, error = events.get()
+                is_final = _is_final(result, error)
+                yield _read(result, error, self._address)
         except InferenceServerException as error:  # the stream broke before the request was sent
             raise _translate(events.get()[1] or error, self._address) from None
         finally:
@@ -76,7 +78,7 @@ class GrpcTransport:
 class AsyncGrpcTransport:
     def __init__(self, address: str, model: str, tls: bool, headers: Mapping[str, str]) -> None:
         self._address, self._model, self._tls = address, model, tls
-        self._headers = {name.lower(): value for name, value in headers.items()} | STATUS_CODES
+        self._headers = {name.lower(): value for name, value in headers.items()}
         self._client: Any = None  # made on first use, inside the caller's event loop
 
     async def send(self, inputs: Inputs) -> AsyncGenerator[Outputs]:
@@ -86,7 +88,11 @@ class AsyncGrpcTransport:
         responses = self._connected().stream_infer(one_request(), headers=self._headers)
         try:
             async for result, error in responses:
-                yield _read(result, error, self._address)[0]
+                if _is_final(result, error):
+                    await anext(responses, None)  # lets the stream end, with nothing to cancel
+                    yield _read(result, error, self._address)
+                    return
+                yield _read(result, error, self._address)
         except InferenceServerException as error:
             raise _translate(error, self._address) from None
         except grpc.RpcError as error:
@@ -129,7 +135,11 @@ def _tensors(inputs: Inputs) -> list[Any]:
     return tensors
 
 
-def _read(result: Any, error: Any, address: str) -> tuple[Outputs, bool]:
+def _is_final(result: Any, error: Any) -> bool:
+    return bool(error or result.get_response().parameters["triton_final_response"].bool_param)
+
+
+def _read(result: Any, error: Any, address: str) -> Outputs:
     if error:
         raise _translate(error, address)
     response = result.get_response()
@@ -139,7 +149,7 @@ def _read(result: Any, error: Any, address: str) -> tuple[Outputs, bool]:
         outputs[output.name] = (
             [v.decode() for v in values] if output.datatype == "BYTES" else values
         )
-    return outputs, response.parameters["triton_final_response"].bool_param
+    return outputs
 
 
 def _translate(error: Any, address: str) -> DllmError:

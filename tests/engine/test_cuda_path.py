@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from dllm_backend import DllmScheduler, IncomingMessage, Settings, engine
+from dllm_backend import DllmScheduler, IncomingMessage, Settings, StartupError, engine
+from dllm_backend.kernels.choice import require_toolchain
 from dllm_backend.kernels.linear import Precision
 from dllm_backend.kernels.triton import attention, confidence, experts
 from dllm_backend.workers.graphs import bucket_sizes
@@ -119,6 +120,13 @@ def test_a_step_reads_nothing_back_and_its_graph_has_fixed_shapes(
     assert graphs[0] == graphs[1]
     assert any("paged_attention" in str(function) for function, _ in graphs[0])
     assert {device for _, tensors in graphs[0] for device, _ in tensors} == {"meta"}
+
+
+def test_a_missing_compiler_is_named(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    with pytest.raises(StartupError, match="C compiler"):
+        require_toolchain()
 
 
 def test_buckets_cover_a_whole_batch_with_little_padding():

@@ -80,7 +80,13 @@ def bd3lm(model, prompt):
 CASES = [
     ("SDAR-MoE", families.sdar_moe, {"threshold": 0.5}, on_grid(threshold=0.5), True),
     ("LLaDA2.0", families.llada2, {}, on_grid(block=8), True),
-    ("LLaDA2.1", families.llada2, {}, on_grid(block=8, threshold=0.7, edit_threshold=0.5), True),
+    (
+        "LLaDA2.1",
+        families.llada2,
+        {"max_post_edit_steps": 2},
+        on_grid(block=8, threshold=0.7, edit_threshold=0.5, max_post_edit_steps=2),
+        True,
+    ),
     ("LLaDA2.2", families.llada22, {"algorithm": "LowConfidence"}, on_grid(block=8), True),
     ("bd3lm", families.a2d, {}, bd3lm, True),
     ("mdlm", families.a2d, {}, laid_out(block=8, context="full", choose=above(1)), False),

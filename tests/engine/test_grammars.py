@@ -43,7 +43,7 @@ SCHEMAS = [
 
 
 def check_valid(engine, schemas, n, **options):
-    options |= {"n": n, "temperature": 1, "seed": 0, "max_tokens": 160}
+    options = {"n": n, "temperature": 1, "seed": 0, "max_tokens": 160} | options
     outputs = engine.run([ask(user("Answer in JSON."), json_schema=s, **options) for s in schemas])
     for schema, output in zip(schemas, outputs, strict=True):
         assert len(output.samples) == n
@@ -56,7 +56,7 @@ def check_valid(engine, schemas, n, **options):
 
 
 def test_200_of_200_are_valid_on_random_weights(engine):
-    outputs = check_valid(engine, SCHEMAS, 10)
+    outputs = check_valid(engine, SCHEMAS, 10, temperature=4)
     assert len({sample.text for output in outputs for sample in output.samples}) > 100
 
 

@@ -48,6 +48,12 @@ def test_errors_are_typed(client):
         client.generate("x", algorithm="faulty", fault="exception")
 
 
+def test_a_model_that_is_not_there(server):
+    for url in (server.grpc, server.http):
+        with Client(url, model="other") as client, pytest.raises(dllm_client.InvalidRequest):
+            client.generate("x")
+
+
 @pytest.mark.parametrize("scheme", ["grpc", "http"])
 def test_no_server(scheme):
     with Client(f"{scheme}://127.0.0.1:{free_ports(1)[0]}") as client:

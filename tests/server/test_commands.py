@@ -75,7 +75,7 @@ def test_a_models_control_characters_never_reach_the_terminal(server, watch):
 )
 @pytest.mark.parametrize("name", ["prompts.txt", "prompts.jsonl"])
 def test_files_as_people_save_them(batch, name, encoding, newline):
-    prompts = ["spell 7", "", "sort b a", "é\u2028世", " "]
+    prompts = ["spell 7" + " \t" * name.endswith("txt"), "", "sort b a", "é\u2028世", " "]
     if name.endswith("jsonl"):
         prompts = [p.strip() and json.dumps({"prompt": p}, ensure_ascii=False) for p in prompts]
     assert (
@@ -116,7 +116,9 @@ def test_an_interrupted_run_resumes(batch, server, tmp_path):
     assert "no connection" in batch(content, *flags, name="in.txt", url=nowhere).stderr
     files = ["--input", tmp_path / "in.txt", "--output", batch.output]
     with subprocess.Popen(
-        [COMMAND, "generate", "--url", server.grpc, *files, *flags, "--concurrency=1"]
+        [COMMAND, "generate", "--url", server.grpc, *files, *flags, "--concurrency=1"],
+        # A shell starts background jobs, these tests perhaps, with SIGINT ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as run:
         eventually(lambda: batch.output.read_text().count("\n") >= 3)
         run.send_signal(signal.SIGINT)

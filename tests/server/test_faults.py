@@ -127,6 +127,21 @@ def test_a_slow_grammar_or_prompt_holds_up_nobody(server):
         assert answered > 3
 
 
+def test_a_request_that_is_still_being_built_counts_and_can_end(server):
+    async def run():
+        options = {"input_processor": "slow", "regex": "a"}
+        async with AsyncClient(server.grpc) as client:
+            calls = [asyncio.create_task(client.generate("x", **options)) for _ in range(12)]
+            await asyncio.to_thread(eventually, lambda: server.metric("requests_waiting") == 12)
+            with pytest.raises(Unavailable, match="deadline"):
+                await client.generate("x", timeout_s=0.1, **options)
+            assert sum(call.done() for call in calls) <= 4  # it did not wait for its turn
+            for call in calls:
+                call.cancel()
+
+    asyncio.run(run())
+
+
 class TestSyncModel:
     @pytest.fixture
     def triton(self, server):

@@ -128,10 +128,20 @@ def test_a_taken_port_is_named():
     assert f"port {port} (--grpc-port): Address already in use" in result.stderr
 
 
-def test_the_checked_in_repository_under_a_plain_tritonserver():
-    with Server(repository=ROOT / "model_repository") as server:
+def test_the_checked_in_repository_under_a_plain_tritonserver_even_once_its_engine_dies():
+    environment = {"DLLM_PLUGINS": "support.faults"}
+    with Server(repository=ROOT / "model_repository", env=environment) as server:
         for model in ("dllm", "dllm_sync"):
             assert server.post(model=model, messages=SPELL).json()["text_output"] == WORDS
+        with Client(server.grpc) as client:
+            next(doomed := client.stream("x", **ENDLESS))
+            killer = client.stream("x", **ENDLESS | {"fault": "scheduler"})
+            for stream in (killer, doomed, client.stream("x")):
+                with pytest.raises(Unavailable, match="engine_down"):
+                    list(stream)
+        assert server.infer("x").status_code == 503
+        server.wait_until_idle()
+        eventually(lambda: server.metric("requests_total", "engine_down") == 4)
 
 
 def test_a_repository_that_release_0_1_exported_still_serves():
@@ -160,11 +170,8 @@ def test_an_exported_repository_unloads_reloads_and_drains(tmp_path):
             assert server.post(model="dllm_sync", messages=SPELL).json()["text_output"] == WORDS
             eventually(lambda: server.metric("kv_tokens_total") == 8192)
         server._web.close()  # Triton waits for idle connections too
-        with leaving_nothing_behind(server), Client(server.grpc) as client:
-            stream = client.stream([5] * 8, **ENDLESS | {"max_tokens": 80})
-            next(stream)
+        with leaving_nothing_behind(server), a_short_and_an_endless_stream(server):
             server.process.terminate()
-            assert len(list(stream)) == 9
 
 
 def test_a_second_instance_is_refused(tmp_path):

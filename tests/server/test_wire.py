@@ -181,4 +181,5 @@ def test_metrics_count_what_happened_and_hold_no_prompt(server):
     assert (figures() - before).tolist() == [72, 32, 6, 2, 2, 2, 2, 1]
     assert 32 <= server.metric("kv_tokens_cached") < server.metric("kv_tokens_total")
     assert server.metric("steps_per_block_count") > 0 == server.metric("preemptions_total")
+    assert "no_such_input" not in server.log
     assert "confidential" not in server.metrics() + server.log

@@ -57,13 +57,18 @@ def borrow_dependencies(venv):
     return venv / "bin/dllm-triton", "serve"
 
 
-def test_the_wheel_serves_with_the_plugin_of_the_docs(source, tmp_path):
-    run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, source)
+@pytest.fixture(scope="module")
+def wheel(source):
+    run(sys.executable, "-m", "build", "--wheel", source)
+    return next(source.glob("dist/*.whl"))
+
+
+def test_the_wheel_serves_with_the_plugin_of_the_docs(wheel, tmp_path):
     plugin, page = tmp_path / "plugin", (ROOT / "docs/plugins.md").read_text()
     plugin.mkdir()
     for name, text in re.findall(r"```\w+\n# (\S+\.(?:py|toml))\n(.*?)```", page, re.S):
         (plugin / name).write_text(text)
-    command = install(tmp_path / "venv", *tmp_path.glob("*.whl"), plugin)
+    command = install(tmp_path / "venv", wheel, plugin)
     with Server(command=command, cwd=tmp_path) as server, Client(server.grpc) as client:
         assert server.post(messages=SPELL).json()["text_output"] == WORDS
         for stride, passes in ((1, 6), (3, 2)):
@@ -77,12 +82,12 @@ def test_a_git_url_serves(source, tmp_path):
         assert server.post(messages=SPELL).json()["text_output"] == WORDS
 
 
-def test_the_images_install_script(source, tmp_path):
+def test_the_images_install_script(wheel, tmp_path):
     environment = os.environ | {
         "PIP_NO_DEPS": "1",
         "PATH": f"{sys.prefix}/bin:{os.environ['PATH']}",
     }
-    run(ROOT / "deploy/image/install.sh", source, tmp_path / "venv", "sglang", env=environment)
+    run(ROOT / "deploy/image/install.sh", wheel, tmp_path / "venv", "sglang", env=environment)
     command, _ = borrow_dependencies(tmp_path / "venv")
     run(command, "export", tmp_path / "models")
     assert (tmp_path / "models/dllm_sync/1/model.py").exists()

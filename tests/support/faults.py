@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 
 from dllm_backend.algorithms.low_confidence import LowConfidence
+from dllm_backend.text.prompts import RawText
 
 # Runs for a minute or so unless something stops it, a block of 8 every pass.
 ENDLESS = {
@@ -35,3 +36,11 @@ class Faulty(LowConfidence):
         elif self.fault != "none":
             raise {"exception": KeyError, "memory": torch.OutOfMemoryError}[self.fault]("secret")
         return super().step(canvases, scores, parameters)
+
+
+class Slow(RawText):
+    name = "slow"
+
+    def tokenize(self, value, chat_template_kwargs):
+        time.sleep(4)
+        return super().tokenize(value, chat_template_kwargs)

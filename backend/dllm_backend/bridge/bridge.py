@@ -10,12 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import triton_python_backend_utils as pb_utils
-
 from dllm_backend.bridge.intake import Deliver, Intake
 from dllm_backend.bridge.metrics import Metrics
 from dllm_backend.bridge.responder import Responder
-from dllm_backend.bridge.stub import prepare_process
+from dllm_backend.bridge.stub import is_being_unloaded, prepare_process
 from dllm_backend.control import CONTROL_PARAMETER, Control
 from dllm_backend.errors import (
     RequestError,
@@ -70,7 +68,7 @@ class Bridge:
             scheduler.stats, self._args["model_name"], self._args["model_version"]
         )
         self._responder = Responder(scheduler.outbox, scheduler.abort, self._keep_house)
-        self._intake = Intake(self._responder, build_request, self._settings.most_requests)
+        self._intake = Intake(self._responder, build_request, self._settings)
         self._thread = threading.Thread(target=self._run, name="dllm-scheduler", daemon=True)
         gc.freeze()  # a full collection would walk all of torch and transformers, mid-stream
         self._serving = True
@@ -105,9 +103,10 @@ class Bridge:
             self._control.failed.send(f"the scheduler has failed: {error}")
 
     def _keep_house(self) -> None:
-        self._metrics.report()
-        if not self._serving:
-            self._responder.fail_all(Unavailable("engine_down", "the scheduler has failed"))
+        self._intake.sweep()
+        self._metrics.report(unbuilt=self._intake.backlog)
+        if not self._serving:  # its thread has ended, so nothing else reads the inbox
+            self._scheduler._refuse_inbox(Unavailable("engine_down", "the scheduler has failed"))
         if not self._draining and (self._control.drain.is_sent() or self._is_unloading()):
             self._draining = True
             self._scheduler.drain(self._settings.shutdown_grace)
@@ -119,9 +118,4 @@ class Bridge:
         if not self._responder.open_requests or time.monotonic() < self._next_unload_check:
             return False
         self._next_unload_check = time.monotonic() + UNLOAD_CHECK_S
-        try:
-            return not pb_utils.is_model_ready(
-                self._args["model_name"], self._args["model_version"]
-            )
-        except pb_utils.TritonModelException:
-            return True  # the server is exiting
+        return is_being_unloaded(self._args["model_name"], int(self._args["model_version"]))

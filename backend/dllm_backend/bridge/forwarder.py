@@ -1,6 +1,8 @@
 """The body of `dllm_sync`: a thread for each call, which waits for the decoupled model."""
 
+import contextlib
 import json
+import logging
 import queue
 import secrets
 import sys
@@ -12,8 +14,10 @@ import triton_python_backend_utils as pb_utils
 from dllm_backend.bridge.inputs import ABORT_KEY, CALL_KEY, CALLERS_PARAMETERS, read_parameters
 from dllm_backend.bridge.responder import FAILURE_TENSOR, Responder
 from dllm_backend.bridge.stub import prepare_process
-from dllm_backend.errors import RequestError, Unavailable
+from dllm_backend.errors import RequestError, Unavailable, internal_error
 from dllm_backend.messages import OutgoingMessage
+
+logger = logging.getLogger(__name__)
 
 
 class Forwarder:
@@ -35,7 +39,11 @@ class Forwarder:
             self._outbox.put(OutgoingMessage(call, "error", error))
             return
         parameters = {CALL_KEY: self._secret + call, CALLERS_PARAMETERS: own}
-        self._threads.submit(self._answer, call, request.inputs(), parameters, request.timeout())
+        # With no thread to be had, the call stays queued for the next that falls free.
+        with contextlib.suppress(RuntimeError):
+            self._threads.submit(
+                self._answer, call, request.inputs(), parameters, request.timeout()
+            )
 
     def close(self) -> None:
         self._threads.shutdown()
@@ -48,6 +56,9 @@ class Forwarder:
             message = OutgoingMessage(call, "result", self._call(inputs, parameters, timeout))
         except RequestError as error:
             message = OutgoingMessage(call, "error", error)
+        except Exception:
+            logger.exception("could not forward a call")
+            message = OutgoingMessage(call, "error", internal_error("forwarding the call"))
         self._outbox.put(message)
 
     def _abort(self, call: str) -> None:

@@ -95,10 +95,6 @@ class Responder:
                 reply.is_abandoned = True
         self._outbox.put(OutgoingMessage(self.adopt(request, lambda _: []), "result", None))
 
-    def fail_all(self, error: RequestError) -> None:
-        for request_id in self._replies.copy():
-            self._outbox.put(OutgoingMessage(request_id, "error", error))
-
     def close(self) -> None:
         self._closing = True
         self._thread.join()
@@ -119,7 +115,7 @@ class Responder:
     def _deliver(self, message: OutgoingMessage) -> None:
         request_id, is_final = message.request_id, message.type != "stream"
         if (reply := self._replies.get(request_id)) is None:
-            return  # it has had its FINAL, from `fail_all` or the fallback below
+            return  # it has had its FINAL, from the fallback below
         if is_final:
             self._admitted.discard(request_id)  # before its client can send the next
         try:
@@ -150,7 +146,10 @@ class Responder:
             reply.is_abandoned = True
             if (now := time.monotonic()) >= reply.next_abort:
                 reply.next_abort = now + ABORT_AGAIN_S
-                self._abort(request_id)
+                try:
+                    self._abort(request_id)
+                except Exception:  # such as no thread to do it on; it will be tried again
+                    logger.exception("could not abort a request")
 
 
 def _send(sender: Any, response: Any, is_final: bool) -> None:

@@ -1,10 +1,13 @@
-"""Makes Triton's stub process fit for ordinary Python code."""
+"""Workarounds for life inside Triton's stub process."""
 
 import contextlib
 import locale
 import logging
 import os
 import sys
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
 
 
 def prepare_process() -> None:
@@ -20,3 +23,21 @@ def prepare_process() -> None:
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         logger.propagate = False
+
+
+def is_being_unloaded(model: str, version: int) -> bool:
+    """Sends the model a request that Triton refuses either way, and reads the reason.
+
+    `is_model_ready` would be plainer, but in 2.51 it can kill the stub while the server exits.
+    """
+    probe = pb_utils.InferenceRequest(
+        model_name=model,
+        model_version=version,
+        inputs=[pb_utils.Tensor("no_such_input", np.zeros(1, np.int32))],
+        requested_output_names=[],
+    )
+    try:
+        reasons = [r.error().message() for r in probe.exec(decoupled=True) if r.has_error()]
+    except pb_utils.TritonModelException as error:
+        reasons = [str(error)]
+    return any("not ready" in reason or "exiting" in reason for reason in reasons)

@@ -1,10 +1,22 @@
 """Which family of kernels a device gets."""
 
 import os
+import shutil
+import sysconfig
+from pathlib import Path
 
 import torch
+
+from dllm_backend.errors import StartupError
 
 
 def uses_triton(device: torch.device) -> bool:
     """In Triton's interpreter a CPU takes the CUDA path too, slowly, so that it can be tested."""
     return device.type != "cpu" or os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def require_toolchain() -> None:
+    """Triton builds a small C module at its first launch, and fails obscurely if it can't."""
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if not has_compiler or not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise StartupError("the CUDA kernels need a C compiler and Python's headers (python3-dev)")

@@ -1,11 +1,13 @@
 """The scheduler's loop: messages in, steps through the worker, messages out."""
 
+import contextlib
 import logging
 import math
 import queue
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -17,6 +19,7 @@ from dllm_backend.errors import (
     InvalidRequest,
     RequestError,
     Unavailable,
+    deadline,
     internal_error,
     queue_full,
 )
@@ -87,6 +90,8 @@ class DllmScheduler:
             farewell = Unavailable("shutting_down", "the server is stopping")
         finally:
             self._close(farewell)
+        # The worker may go on to another scheduler, which would hand out the same pages.
+        futures.wait([future for _, future in self._in_flight], self._settings.shutdown_grace)
 
     def stop(self) -> None:
         """Makes `start` return. Open requests end with an error."""
@@ -108,22 +113,21 @@ class DllmScheduler:
         self.inbox.put(_Call(lambda: None))
 
     def _receive(self, *, wait: bool) -> None:
-        messages, is_busy = [], self._jobs or self._in_flight
-        try:
-            messages.append(self.inbox.get(wait, DEADLINE_CHECK_S if is_busy else None))
+        timeout = DEADLINE_CHECK_S if self._jobs or self._in_flight else None
+        with contextlib.suppress(queue.Empty):
+            self._handle(self.inbox.get(wait, timeout))
             # Only those that are here now, or a flood could hold up the running requests.
-            messages += [self.inbox.get_nowait() for _ in range(self.inbox.qsize())]
-        except queue.Empty:
-            pass
-        for message in messages:
-            if isinstance(message, _Call):
-                message.run()
-            elif getattr(message, "type", None) == "new_request":
-                self._accept(message)
-            else:
-                logger.warning(
-                    "skipped a message of type %s", brief(getattr(message, "type", None))
-                )
+            for _ in range(self.inbox.qsize()):
+                self._handle(self.inbox.get_nowait())
+
+    def _handle(self, message: Any) -> None:
+        kind = getattr(message, "type", None)
+        if isinstance(message, _Call):
+            message.run()
+        elif kind == "new_request":
+            self._accept(message)
+        else:
+            logger.warning("skipped a message of type %s", brief(kind))
 
     def _turn(self) -> bool:
         """Schedules and runs a step if there is room for one, then applies one that has landed."""
@@ -150,6 +154,9 @@ class DllmScheduler:
         except Exception:
             logger.exception("could not build a request")
             self._send_error(message.request_id, internal_error("building the request"))
+        except BaseException:
+            self.inbox.put(message)  # the loop is ending, and must still answer this one
+            raise
         else:
             self._jobs[job.request_id] = job
             self._admission.waiting.update(dict.fromkeys(job.sequences))
@@ -177,8 +184,7 @@ class DllmScheduler:
         self._next_deadline_check = now + DEADLINE_CHECK_S / 2
         for job in [j for j in self._jobs.values() if now >= min(j.deadline, self._closes_at)]:
             if now >= job.deadline:
-                allowed = job.deadline - job.request.arrival
-                self._fail(job, Unavailable("deadline", f"not finished within {allowed:.4g} s"))
+                self._fail(job, deadline(job.deadline - job.request.arrival))
             else:
                 self._fail(job, Unavailable("shutting_down", "not finished within shutdown_grace"))
 
@@ -315,8 +321,11 @@ class DllmScheduler:
         for request_id in self._jobs:
             self._send_error(request_id, error)
         self._jobs.clear()
+        self.stats.requests_running = self.stats.requests_waiting = self.stats.kv_tokens_in_use = 0
+        self._refuse_inbox(error)
+
+    def _refuse_inbox(self, error: RequestError) -> None:
         while not self.inbox.empty():
             message = self.inbox.get_nowait()
             if getattr(message, "type", None) == "new_request":
                 self._send_error(message.request_id, error)
-        self.stats.requests_running = self.stats.requests_waiting = 0

@@ -6,7 +6,7 @@ from torch import Tensor
 from dllm_backend.algorithms.scores import Vocabulary
 from dllm_backend.errors import StartupError
 from dllm_backend.kernels.attention import BucketedAttention, Rows
-from dllm_backend.kernels.choice import uses_triton
+from dllm_backend.kernels.choice import require_toolchain, uses_triton
 from dllm_backend.kernels.linear import Precision
 from dllm_backend.kernels.transfer import Indices, to_device
 from dllm_backend.models.checkpoint import Checkpoint
@@ -32,6 +32,7 @@ class TorchRunner:
             )
         if device.type == "cuda":
             torch.cuda.set_device(device)
+            require_toolchain()
         weights = Weights(checkpoint.weight_files(), precision, info.family.renames)
         self.network = network = info.family.build(info.config, weights)
         weights.check_all_read()

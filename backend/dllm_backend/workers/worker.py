@@ -1,6 +1,7 @@
 """Runs the scheduler's batches: feed the canvases, run the model, step the algorithms."""
 
 import itertools
+import traceback
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -43,7 +44,7 @@ class ThreadedWorker:
         # Another thread waits for the GPU, so that this one can launch the next step meanwhile.
         launched = self._thread.submit(self.launch, batch)
         future = self._waiter.submit(lambda: launched.result()())
-        future.add_done_callback(self._check_device)
+        future.add_done_callback(self._note_failure)
         return future
 
     @torch.inference_mode()
@@ -88,10 +89,13 @@ class ThreadedWorker:
 
         return read
 
-    def _check_device(self, future: Future[list[Outcome]]) -> None:
+    def _note_failure(self, future: Future[list[Outcome]]) -> None:
+        if error := future.exception():
+            # Its frames hold the pass's tensors in a cycle, and a retry needs that memory.
+            traceback.clear_frames(error.__traceback__)
         # Unlike running out of memory, an error in a kernel ruins the CUDA context for good.
-        if isinstance(future.exception(), torch.AcceleratorError):
-            report_death(self.death, f"the GPU has failed: {future.exception()}")
+        if isinstance(error, torch.AcceleratorError):
+            report_death(self.death, f"the GPU has failed: {error}")
 
 
 def _pool_rows(hidden: Tensor | None, rows: Rows) -> Tensor:
