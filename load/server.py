@@ -39,8 +39,8 @@ def family(process: psutil.Process) -> list[psutil.Process]:
 
 
 def resident_bytes(process: psutil.Process) -> int:
-    """Pages that the processes share count once."""
-    return sum(member.memory_full_info().pss for member in family(process))
+    """RSS, because a process's share of common pages moves with what else is running."""
+    return sum(member.memory_info().rss for member in family(process))
 
 
 def free_ports(count: int) -> list[int]:

@@ -17,7 +17,7 @@ import httpx
 import psutil
 
 from dllm_client import AsyncClient, Client, Completion, DllmError, InvalidRequest, Unavailable
-from load.server import Server, family, serve
+from load.server import Server, family, resident_bytes, serve
 from training.tasks import draw_example
 
 CALLERS = 32
@@ -128,9 +128,7 @@ async def run(
     while time.monotonic() < end:
         if server.process.status() == psutil.STATUS_ZOMBIE:
             raise RuntimeError("the server has exited")
-        # RSS, because a process's share of common pages moves with what else is running.
-        resident = sum(member.memory_info().rss for member in family(server.process))
-        memory.append((resident, _shared_bytes(server)))
+        memory.append((resident_bytes(server.process), _shared_bytes(server)))
         await asyncio.sleep(seconds / 40)
     await callers
     return outcomes, memory

@@ -77,15 +77,22 @@ def measure(repeats: int) -> dict[str, Any]:
             _through_triton(ours, systems[DIRECT], turn) for turn in range(8 * repeats)
         ]
         kv_bytes = ours.cached_tokens() * 8 * BENCH.layers * BENCH.kv_heads * BENCH.head_dim
-        weight_bytes = (model / "model.safetensors").stat().st_size
     return {
         "runs": {name: dict(by_system) for name, by_system in runs.items()},
         "through_triton": through_triton,
         "agreement": agreement,
         "peak_mb": {name: server.peak_bytes / 1e6 for name, server in servers.items()},
-        "overhead_mb": (ours.peak_bytes - weight_bytes - kv_bytes) / 1e6,
+        "overhead_mb": (ours.peak_bytes - _held_weight_bytes() - kv_bytes) / 1e6,
+        "weights_mb": _held_weight_bytes() / 1e6,
         **_start_and_idle(),
     }
+
+
+def _held_weight_bytes() -> int:
+    """Two bytes each, but FBGEMM pads a matrix's inputs to a multiple of 512."""
+    products = [*BENCH.layer_matrices() * BENCH.layers, (BENCH.vocab, BENCH.hidden)]
+    padded = sum(outputs * -(-inputs // 512) * 512 for outputs, inputs in products)
+    return 2 * (padded + BENCH.vocab * BENCH.hidden)
 
 
 def _through_triton(ours: System, direct: System, turn: int) -> float:

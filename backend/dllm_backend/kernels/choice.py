@@ -3,16 +3,22 @@
 import os
 import shutil
 import sysconfig
+from ctypes import CDLL
 from pathlib import Path
 
 import torch
 
 from dllm_backend.errors import StartupError
+from dllm_backend.kernels.c import library
 
 
 def uses_triton(device: torch.device) -> bool:
     """In Triton's interpreter a CPU takes the CUDA path too, slowly, so that it can be tested."""
     return device.type != "cpu" or os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def c_kernels(like: torch.Tensor) -> CDLL | None:
+    return library.build() if like.is_cpu and like.dtype is torch.float32 else None
 
 
 def require_toolchain() -> None:

@@ -9,6 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dllm_backend.errors import StartupError
+from dllm_backend.kernels.c import rowwise
+from dllm_backend.kernels.choice import c_kernels
+
+LEAST_PEAK = 1e-12  # a row of zeros still needs a scale
 
 Linear = Callable[[Tensor], Tensor]  # [rows, in] -> [rows, out]
 
@@ -57,7 +61,7 @@ def int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     if not _has_fbgemm():
         raise StartupError("setting quantization is 'int8', but this torch has no FBGEMM")
     weight = weight.float()
-    steps = weight.abs().amax(1).clamp_(min=1e-12).double() / 127
+    steps = weight.abs().amax(1).clamp_(min=LEAST_PEAK).double() / 127
     with warnings.catch_warnings(action="ignore"):
         rounded = torch.quantize_per_channel(weight, steps, (0 * steps).long(), 0, torch.qint8)
     packed = torch.ops.quantized.linear_prepack(rounded, None)
@@ -66,11 +70,18 @@ def int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     levels = 127 if torch.cpu._is_vnni_supported() else 63
 
     def linear(x: Tensor) -> Tensor:
-        scale = x.abs().amax(1, keepdim=True).clamp_(min=1e-12)
-        y: Tensor = product(x / scale, 1 / levels, levels + 1, packed).mul_(scale)
+        unit, peaks = _divide_by_peak(x)
+        y: Tensor = product(unit, 1 / levels, levels + 1, packed).mul_(peaks)
         return y if bias is None else y.add_(bias)
 
     return linear
+
+
+def _divide_by_peak(x: Tensor) -> tuple[Tensor, Tensor]:
+    if c := c_kernels(x):
+        return rowwise.divide_by_peak(c, x, LEAST_PEAK)
+    peaks = x.abs().amax(1, keepdim=True).clamp_(min=LEAST_PEAK)
+    return x / peaks, peaks
 
 
 def _has_fbgemm() -> bool:

@@ -1,29 +1,25 @@
 """RMS normalization."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dllm_backend.kernels.c import rowwise
+from dllm_backend.kernels.choice import c_kernels
+
 
 def make_rms_norm(weight: Tensor, eps: float) -> Callable[..., Tensor]:
-    """Returns norm(x, out=None), over the last axis. `weight` broadcasts against x."""
+    """Returns norm(x, out=None), over the last axis of x, which is [rows, *weight.shape]."""
+    if c := c_kernels(weight):
+        return partial(rowwise.rms_norm, c, weight.contiguous(), eps)
     size = weight.shape[-1]
-    if not weight.is_cpu or weight.dtype != torch.float32:
 
-        def fused(x: Tensor, out: Tensor | None = None) -> Tensor:
-            if weight.ndim == 1 and out is None:
-                return F.rms_norm(x, [size], weight, eps)
-            return torch.mul(F.rms_norm(x, [size], eps=eps), weight, out=out)
+    def norm(x: Tensor, out: Tensor | None = None) -> Tensor:
+        if weight.ndim == 1 and out is None:
+            return F.rms_norm(x, [size], weight, eps)
+        return torch.mul(F.rms_norm(x, [size], eps=eps), weight, out=out)
 
-        return fused
-
-    # On a CPU F.rms_norm is a dozen operators, and a small pass pays for each one.
-    floor, scale = torch.tensor((size * eps) ** 0.5), weight * size**0.5
-
-    def in_four_steps(x: Tensor, out: Tensor | None = None) -> Tensor:
-        length = torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor)
-        return torch.div(x, length, out=out).mul_(scale)
-
-    return in_four_steps
+    return norm

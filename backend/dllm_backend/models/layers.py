@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
+from dllm_backend.kernels.c import rowwise
+from dllm_backend.kernels.choice import c_kernels
 from dllm_backend.kernels.norm import make_rms_norm
 from dllm_backend.models.weights import Weights
 
@@ -12,6 +14,8 @@ Activation = Callable[[Tensor], Tensor]
 
 
 def gated(gate_and_up: Tensor, activation: Activation) -> Tensor:
+    if activation is F.silu and (c := c_kernels(gate_and_up)):
+        return rowwise.silu_gated(c, gate_and_up)
     gate, up = gate_and_up.chunk(2, -1)
     return activation(gate).mul_(up)
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from dllm_backend.errors import StartupError
+from dllm_backend.kernels.c import rowwise
+from dllm_backend.kernels.choice import c_kernels
 from dllm_backend.kernels.linear import Precision
 
 # The others change their frequencies with the sequence's length, which no cache can follow.
@@ -23,6 +25,9 @@ class Rotation:
 
     def apply_(self, x: Tensor) -> None:
         """Turns x, [rows, heads, head_dim], in place."""
+        if c := c_kernels(x):
+            rowwise.rotate_(c, x, self.cos, self.signed_sin)
+            return
         size = self.cos.shape[-1]
         if size < x.shape[-1]:
             x = x[..., :size]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from dllm_backend.batch import Outcome, Worker
 from dllm_backend.errors import (
@@ -24,8 +24,9 @@ from dllm_backend.errors import (
     queue_full,
 )
 from dllm_backend.messages import IncomingMessage, OutgoingMessage
-from dllm_backend.request import Output, Picture, Request, RequestStats
+from dllm_backend.request import Output, Request
 from dllm_backend.scheduler.admission import Admission
+from dllm_backend.scheduler.ledger import Ledger
 from dllm_backend.scheduler.sequence import Job, Sequence
 from dllm_backend.scheduler.stats import Stats
 from dllm_backend.scheduler.stepper import Step, Stepper
@@ -35,8 +36,6 @@ from dllm_backend.validation import brief
 logger = logging.getLogger(__name__)
 
 DEADLINE_CHECK_S = 0.1
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,11 +65,10 @@ class DllmScheduler:
         self.stats = Stats(kv_tokens_total=worker.capacity.total_tokens)
         self._worker = worker
         self._build_request = request_builder
-        self._adapt_result = result_adapter
         self._settings = settings or Settings()
         self._admission = Admission(worker.capacity, self._settings, self.stats)
         self._stepper = Stepper(self._admission, worker.capacity, self._settings)
-        self._jobs: dict[str, Job] = {}
+        self._ledger = Ledger(self.outbox, result_adapter, self._admission, self.stats)
         self._in_flight: deque[tuple[Step, Future[list[Outcome]]]] = deque()
         self._suspects: list[list[Sequence]] = []  # parts of a failed batch, to run one by one
         self._next_deadline_check = 0.0
@@ -104,8 +102,8 @@ class DllmScheduler:
 
     def abort(self, request_id: str) -> None:
         def cancel() -> None:
-            if job := self._jobs.get(request_id):
-                self._fail(job, Cancelled())
+            if job := self._ledger.jobs.get(request_id):
+                self._ledger.fail(job, Cancelled())
 
         self.inbox.put(_Call(cancel))
 
@@ -113,7 +111,7 @@ class DllmScheduler:
         self.inbox.put(_Call(lambda: None))
 
     def _receive(self, *, wait: bool) -> None:
-        timeout = DEADLINE_CHECK_S if self._jobs or self._in_flight else None
+        timeout = DEADLINE_CHECK_S if self._ledger.jobs or self._in_flight else None
         with contextlib.suppress(queue.Empty):
             self._handle(self.inbox.get(wait, timeout))
             # Only those that are here now, or a flood could hold up the running requests.
@@ -136,7 +134,7 @@ class DllmScheduler:
         self._expire(now)
         launched = self._launch(now)
         landed = self._land()
-        handed_over = self._hand_over()
+        handed_over = self._ledger.hand_over(self._stepper.finished())
         self._update_gauges()
         return launched or landed or handed_over
 
@@ -148,26 +146,25 @@ class DllmScheduler:
             job = Job(message.request_id, request, deadline=request.arrival + timeout)
             job.sequences = [Sequence(job, s, self._worker.capacity) for s in request.samples]
         except RequestError as error:
-            self._send_error(message.request_id, error)
+            self._ledger.send_error(message.request_id, error)
         except ValueError as error:
-            self._send_error(message.request_id, InvalidRequest(str(error)))
+            self._ledger.send_error(message.request_id, InvalidRequest(str(error)))
         except Exception:
             logger.exception("could not build a request")
-            self._send_error(message.request_id, internal_error("building the request"))
+            self._ledger.send_error(message.request_id, internal_error("building the request"))
         except BaseException:
             self.inbox.put(message)  # the loop is ending, and must still answer this one
             raise
         else:
-            self._jobs[job.request_id] = job
-            self._admission.waiting.update(dict.fromkeys(job.sequences))
+            self._ledger.open(job)
 
     def _check_room(self, request_id: str) -> None:
         most = self._settings.most_requests
-        if request_id in self._jobs:
+        if request_id in self._ledger.jobs:
             raise InvalidRequest(f"request id {brief(request_id)} belongs to an open request")
         if self._closes_at < math.inf:
             raise Unavailable("shutting_down", "the server takes no new requests")
-        if len(self._jobs) >= most:
+        if len(self._ledger.jobs) >= most:
             raise queue_full(most)
 
     def _check_worker(self, now: float) -> None:
@@ -182,11 +179,12 @@ class DllmScheduler:
         if now < self._next_deadline_check:
             return
         self._next_deadline_check = now + DEADLINE_CHECK_S / 2
-        for job in [j for j in self._jobs.values() if now >= min(j.deadline, self._closes_at)]:
+        ledger = self._ledger
+        for job in [j for j in ledger.jobs.values() if now >= min(j.deadline, self._closes_at)]:
             if now >= job.deadline:
-                self._fail(job, deadline(job.deadline - job.request.arrival))
+                ledger.fail(job, deadline(job.deadline - job.request.arrival))
             else:
-                self._fail(job, Unavailable("shutting_down", "not finished within shutdown_grace"))
+                ledger.fail(job, Unavailable("shutting_down", "not finished within shutdown_grace"))
 
     def _launch(self, now: float) -> bool:
         overlap = self._worker.capacity.overlap and not self._suspects
@@ -222,18 +220,10 @@ class DllmScheduler:
         else:
             self._in_flight.popleft()
             for sequence in self._stepper.apply(step, future.result()):
-                self._fail(sequence.job, RequestError("internal error: the model gave NaN"))
-            self._send_pictures(step)
+                self._ledger.fail(sequence.job, RequestError("internal error: the model gave NaN"))
+            self._ledger.send_pictures(step)
         self._last_progress = time.monotonic()
         return True
-
-    def _send_pictures(self, step: Step) -> None:
-        """Of unfinished canvases. A finished one's goes with its text."""
-        for sequence, segment in zip(step.sequences, step.batch, strict=True):
-            if sequence.is_watched and sequence.lease and segment.spec is sequence.spec:
-                job, canvas = sequence.job, sequence.canvas
-                if canvas and not canvas.final:
-                    self._guarded(job, self._stream, sequence.picture())
 
     def _recover(self, failed: Step, error: BaseException) -> None:
         """Retries a failed batch in halves, until the sequences at fault fail alone."""
@@ -246,81 +236,17 @@ class DllmScheduler:
             shown = (
                 error if isinstance(error, RequestError) else internal_error("running the model")
             )
-            self._fail(sequences[0].job, shown)
-
-    def _hand_over(self) -> bool:
-        """Sends finished blocks on their way, one message a request."""
-        finished: dict[Job, list[Sequence]] = {}
-        for sequence in self._stepper.finished():
-            finished.setdefault(sequence.job, []).append(sequence)
-        for job, sequences in finished.items():
-            self._guarded(job, self._emit, sequences)
-        return bool(finished)
-
-    def _guarded(self, job: Job, send: Callable[[Job, T], None], argument: T) -> None:
-        try:
-            send(job, argument)
-        except RequestError as error:
-            self._fail(job, error)
-        except Exception:
-            logger.exception("could not make a request's output")
-            self._fail(job, internal_error("making the output"))
-
-    def _emit(self, job: Job, sequences: list[Sequence]) -> None:
-        stats, age = self.stats, time.monotonic() - job.request.arrival
-        picture = next((s.picture() for s in sequences if s.is_watched), None)
-        for sequence in sequences:
-            if sequence.canvas:
-                stats.observations.append(("steps_per_block", sequence.canvas.step))
-                stats.generation_tokens_total += sequence.advance()
-            if sequence.finish_reason:
-                self._admission.remove(sequence)
-        if job.request.generation and not job.has_output:
-            job.has_output = True
-            stats.observations.append(("time_to_first_token_seconds", age))
-
-        if all(sequence.finish_reason for sequence in job.sequences):
-            assert job.admitted_at is not None
-            queue_s = job.admitted_at - job.request.arrival
-            figures = RequestStats(job.passes, job.cached_tokens, queue_s, age)
-            data = self._output(job, figures, picture)
-            del self._jobs[job.request_id]
-            stats.outcomes["ok"] += 1
-            stats.observations.append(("e2e_request_latency_seconds", age))
-            self.outbox.put(OutgoingMessage(job.request_id, "result", data))
-        elif job.request.stream:
-            self._stream(job, picture)
-
-    def _stream(self, job: Job, picture: Picture | None) -> None:
-        self.outbox.put(OutgoingMessage(job.request_id, "stream", self._output(job, None, picture)))
-
-    def _output(self, job: Job, stats: RequestStats | None, picture: Picture | None) -> Any:
-        samples = [sequence.take_output() for sequence in job.sequences]
-        return self._adapt_result(Output(samples, job.num_input_tokens, stats, picture))
-
-    def _fail(self, job: Job, error: RequestError) -> None:
-        if self._jobs.get(job.request_id) is job:
-            del self._jobs[job.request_id]
-            for sequence in job.sequences:
-                self._admission.remove(sequence)
-            self._send_error(job.request_id, error)
-
-    def _send_error(self, request_id: str, error: RequestError) -> None:
-        self.stats.outcomes[error.outcome] += 1
-        self.outbox.put(OutgoingMessage(request_id, "error", error))
+            self._ledger.fail(sequences[0].job, shown)
 
     def _update_gauges(self) -> None:
         stats, pool = self.stats, self._admission.pool
         stats.requests_running = len({sequence.job for sequence in self._admission.running})
-        stats.requests_waiting = len(self._jobs) - stats.requests_running
+        stats.requests_waiting = len(self._ledger.jobs) - stats.requests_running
         stats.kv_tokens_in_use = (pool.num_pages - pool.available_pages) * pool.page_size
         stats.kv_tokens_cached = pool.cache.evictable_pages * pool.page_size
 
     def _close(self, error: RequestError) -> None:
-        # Answers only: after a failure, the books on pages can't be trusted.
-        for request_id in self._jobs:
-            self._send_error(request_id, error)
-        self._jobs.clear()
+        self._ledger.close(error)
         self.stats.requests_running = self.stats.requests_waiting = self.stats.kv_tokens_in_use = 0
         self._refuse_inbox(error)
 
@@ -328,4 +254,4 @@ class DllmScheduler:
         while not self.inbox.empty():
             message = self.inbox.get_nowait()
             if getattr(message, "type", None) == "new_request":
-                self._send_error(message.request_id, error)
+                self._ledger.send_error(message.request_id, error)

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from dllm_backend.algorithms.scores import Vocabulary
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.attention import BucketedAttention, Rows
-from dllm_backend.kernels.choice import require_toolchain, uses_triton
+from dllm_backend.kernels.attention import Attend, BucketedAttention, Rows
+from dllm_backend.kernels.c.attention import PagedAttention
+from dllm_backend.kernels.choice import c_kernels, require_toolchain, uses_triton
 from dllm_backend.kernels.linear import Precision
 from dllm_backend.kernels.transfer import Indices, to_device
 from dllm_backend.models.checkpoint import Checkpoint
@@ -67,5 +68,9 @@ class TorchRunner:
 
     def _forward_as_it_comes(self, rows: Rows, feed: Feed) -> Tensor:
         positions = to_device(rows.positions, self.device)
-        attend = BucketedAttention(rows, self.pool, self.device)
+        attend: Attend
+        if self.pool and (c := c_kernels(self.pool[0])):
+            attend = PagedAttention(c, rows, self.pool)
+        else:
+            attend = BucketedAttention(rows, self.pool, self.device)
         return self.network(Pass(feed.tokens, positions, attend, feed.in_canvas, feed.conditioning))

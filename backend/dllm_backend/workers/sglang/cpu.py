@@ -3,11 +3,14 @@
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from functools import cache
 from types import ModuleType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 
 def share_cores(ranks: int) -> None:
@@ -43,3 +46,30 @@ def adapt() -> None:
         return unscaled(layer, x, routing, config) * (config.routed_scaling_factor or 1.0)
 
     fused_moe_native.moe_forward_native = scaled
+
+
+def trim(runner: Any, scored: Callable[[], Tensor | None]) -> bool:
+    """Spares a runner on a CPU the rows that nobody reads. Returns whether it did."""
+    if runner.device != "cpu":
+        return False  # a captured graph would not call the hook
+
+    def keep_scored(_: object, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        (tokens, hidden, *rest), rows = arguments, scored()
+        return tokens, hidden if rows is None else hidden[rows], *rest
+
+    runner.model.logits_processor.register_forward_pre_hook(keep_scored)
+    runner.attn_backend._run_sdpa_forward_extend = _attend_unpadded
+    return True
+
+
+def _attend_unpadded(q: Tensor, out: Tensor, *pool_and_entries: Tensor, **options: Any) -> None:
+    """SGLang's pads each block's queries to the whole sequence, so a prompt's cost is cubic."""
+    keys, values, table, table_rows, lengths = pool_and_entries[:5]
+    assert not options["causal"]
+    q, out = (x.unflatten(0, (len(lengths), -1)).transpose(1, 2) for x in (q, out))
+    for entry, (row, length) in enumerate(zip(table_rows.tolist(), lengths.tolist(), strict=True)):
+        slots = table[row, :length]
+        k, v = (x.index_select(0, slots).transpose(0, 1)[None] for x in (keys, values))
+        out[entry] = F.scaled_dot_product_attention(
+            q[entry, None], k.to(q.dtype), v.to(q.dtype), scale=options["scaling"], enable_gqa=True
+        )[0]

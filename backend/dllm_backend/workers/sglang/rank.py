@@ -39,6 +39,7 @@ class Entries:
     sequence: Indices  # [entries]
     starts: Indices  # [entries]
     width: int
+    scored: Indices | None = None  # the rows whose logits are wanted, if not all
 
 
 class PlainConfig(PreTrainedConfig):
@@ -66,11 +67,13 @@ class Rank:
         self._runner = _start(launch, rank)
         self.device = torch.device(self._runner.device)
         self.pool_tokens: int = self._runner.max_total_num_tokens
+        self._scored: Tensor | None = None
+        self._projects_scored_only = cpu.trim(self._runner, lambda: self._scored)
         self._is_alone = launch.arguments["tp_size"] == 1
 
     @torch.inference_mode()
     def forward(self, entries: Entries, tokens: Tensor | None) -> Tensor:
-        """Logits for every row. Only rank 0 brings the tokens."""
+        """Logits for the scored rows. Only rank 0 brings the tokens."""
         from sglang.srt.configs.model_execution import ModelRole, model_role_scope
         from sglang.srt.distributed.parallel_state import get_tp_group
         from sglang.srt.model_executor import forward_batch_info as info
@@ -106,11 +109,13 @@ class Rank:
             spec_algorithm=runner.spec_algorithm,
             capture_hidden_mode=info.CaptureHiddenMode.NULL,
         )
+        self._scored = None if entries.scored is None else put(entries.scored)
         with model_role_scope(ModelRole.TARGET):
             runner.runner_ids.own_plan(batch).bind(batch, runner.runner_ids)
             batch._init_num_token_non_padded(device=runner.device, is_draft_worker=False)
             logits: Tensor = runner.forward(batch).logits_output.full_logits
-        return logits
+        is_cut = self._scored is None or self._projects_scored_only
+        return logits if is_cut else logits[self._scored]
 
 
 def _start(launch: Launch, rank: int) -> Any:

@@ -67,9 +67,9 @@ class SglangRunner:
         slots = rows.page_table[..., None] * rows.page_size + np.arange(rows.page_size)
         slots = slots.reshape(len(slots), -1)[:, : rows.ends.max()]
         entries = Entries(slots, rows.segment[first], rows.positions[first], self._width)
-        forward = self._together if self.blocks_share_a_pass else self._block_by_block
-        logits = forward(entries, feed.tokens).index_select(0, to_device(scored, self.device))
-        return logits.float(), None
+        if self.blocks_share_a_pass:
+            return self._together(replace(entries, scored=scored), feed.tokens).float(), None
+        return self._block_by_block(entries, feed.tokens)[to_device(scored, self.device)], None
 
     @torch.inference_mode()
     def prove_sharing(self) -> bool:

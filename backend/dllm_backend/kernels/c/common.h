@@ -1,0 +1,20 @@
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+#include <sys/param.h>  // MIN and MAX
+
+typedef int64_t i64;
+
+// Below this many elements, waking a second thread costs more than it saves.
+#define WORTH_THREADS 16384
+
+// e^x for x <= 0, to 3e-7 of its value. Unlike libm's, it vectorizes. NaN stays NaN.
+static inline float exp_negative(float x) {
+    const float rounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
+    union { float value; uint32_t bits; } power = {x * 1.44269504f + rounder};
+    float n = power.value - rounder;
+    float r = x - n * 0.693359375f + n * 2.12194440e-4f;  // x - n ln 2, in two exact parts
+    float series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+    power.bits = (power.bits + 127) << 23;
+    return x < -87 ? 0 : series * power.value;
+}

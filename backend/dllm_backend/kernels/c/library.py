@@ -1,0 +1,47 @@
+"""Compiles the C kernels for this CPU, once a process. It takes about a second."""
+
+import ctypes
+import logging
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+logger = logging.getLogger(__name__)
+
+# gcc, because its OpenMP runtime is torch's, and so both use the same threads.
+COMMAND = ["gcc", "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+COMMAND += ["-fno-math-errno", "-fno-trapping-math"]  # these change no result, unlike -ffast-math
+TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
+SIGNATURES = {
+    "attend": "ppipippiiiif",
+    "divide_by_peak": "pppiif",
+    "rms_norm": "pipipiiif",
+    "rotate": "pippiiii",
+    "silu_gated": "ppii",
+    "summarize": "ppppii",
+}
+
+
+@cache
+def build() -> ctypes.CDLL | None:
+    """None where that fails. Callers then use torch's operators."""
+    sources = sorted(Path(__file__).parent.glob("*.c"))
+    try:
+        with tempfile.TemporaryDirectory(prefix="dllm_kernels_") as folder:
+            output = f"{folder}/kernels.so"
+            subprocess.run(
+                [*COMMAND, *sources, "-lm", "-o", output],
+                check=True,
+                capture_output=True,
+                text=True,
+            )
+            library = ctypes.CDLL(output)
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = getattr(error, "stderr", error)
+        logger.warning("passes will be slower, because gcc can't build the CPU kernels: %s", cause)
+        return None
+    for name, signature in SIGNATURES.items():
+        function = getattr(library, name)
+        function.argtypes, function.restype = [TYPES[letter] for letter in signature], None
+    return library

@@ -1,0 +1,87 @@
+// A stride is the distance between rows. Within a row, elements are contiguous.
+#include "common.h"
+
+// x, out: [rows, heads, size]; weight: [heads, size].
+void rms_norm(const float *x, i64 stride, float *out, i64 out_stride, const float *weight,
+              i64 rows, i64 heads, i64 size, float eps) {
+#pragma omp parallel for if (rows * heads * size > WORTH_THREADS)
+    for (i64 row = 0; row < rows; row++)
+        for (i64 head = 0; head < heads * size; head += size) {
+            const float *from = x + row * stride + head;
+            float *to = out + row * out_stride + head, squares = 0;
+#pragma omp simd reduction(+ : squares)
+            for (i64 i = 0; i < size; i++) squares += from[i] * from[i];
+            float scale = 1 / sqrtf(squares / size + eps);
+#pragma omp simd
+            for (i64 i = 0; i < size; i++) to[i] = from[i] * scale * weight[head + i];
+        }
+}
+
+// x: [rows, heads, size], turned in place; cos, signed_sin: [rows, 2 * half].
+void rotate(float *x, i64 stride, const float *cos, const float *signed_sin,
+            i64 rows, i64 heads, i64 size, i64 half) {
+#pragma omp parallel for if (rows * heads * size > WORTH_THREADS)
+    for (i64 row = 0; row < rows; row++)
+        for (i64 head = 0; head < heads; head++) {
+            float *first = x + row * stride + head * size, *second = first + half;
+            const float *c = cos + row * 2 * half, *s = signed_sin + row * 2 * half + half;
+#pragma omp simd
+            for (i64 i = 0; i < half; i++) {
+                float a = first[i], b = second[i];
+                first[i] = a * c[i] - b * s[i];
+                second[i] = b * c[i] + a * s[i];
+            }
+        }
+}
+
+// x: [rows, 2 * size], gates before ups; out: [rows, size].
+void silu_gated(const float *x, float *out, i64 rows, i64 size) {
+#pragma omp parallel for if (rows * size > WORTH_THREADS)
+    for (i64 row = 0; row < rows; row++) {
+        const float *gate = x + row * 2 * size, *up = gate + size;
+#pragma omp simd
+        for (i64 i = 0; i < size; i++) {
+            float small = exp_negative(-fabsf(gate[i]));
+            out[row * size + i] = gate[i] * (gate[i] < 0 ? small : 1) / (1 + small) * up[i];
+        }
+    }
+}
+
+// x, out: [rows, size]; peaks: [rows]. Each row is divided by its largest magnitude.
+void divide_by_peak(const float *x, float *out, float *peaks, i64 rows, i64 size, float least) {
+#pragma omp parallel for if (rows * size > WORTH_THREADS)
+    for (i64 row = 0; row < rows; row++) {
+        const float *from = x + row * size;
+        float peak = least, poison = 0;  // a maximum drops NaN, and rounding would too
+#pragma omp simd reduction(max : peak) reduction(+ : poison)
+        for (i64 i = 0; i < size; i++) {
+            peak = fabsf(from[i]) > peak ? fabsf(from[i]) : peak;
+            poison += from[i] * 0;
+        }
+#pragma omp simd
+        for (i64 i = 0; i < size; i++) out[row * size + i] = from[i] / peak;
+        peaks[row] = peak + poison;
+    }
+}
+
+// logits: [rows, size] -> each row's maximum, its first index, and the logsumexp.
+void summarize(const float *logits, float *best, i64 *tokens, float *log_total, i64 rows, i64 size) {
+#pragma omp parallel for if (rows * size > WORTH_THREADS)
+    for (i64 row = 0; row < rows; row++) {
+        const float *x = logits + row * size;
+        float top = -INFINITY;
+        int32_t first = size - 1;
+        double total = 0;
+#pragma omp simd reduction(max : top)
+        for (i64 i = 0; i < size; i++) top = x[i] > top ? x[i] : top;
+#pragma omp simd reduction(+ : total) reduction(min : first)
+        for (int32_t i = 0; i < (int32_t)size; i++) {
+            total += exp_negative(x[i] - top);
+            int32_t index = x[i] == top ? i : INT32_MAX;
+            first = index < first ? index : first;
+        }
+        best[row] = top;
+        tokens[row] = first;
+        log_total[row] = top + logf(total);
+    }
+}

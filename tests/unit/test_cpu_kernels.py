@@ -1,0 +1,127 @@
+"""Each fast CPU kernel against plain torch, with sizes that fill no vector evenly."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from dllm_backend.kernels import linear
+from dllm_backend.kernels.attention import BucketedAttention, Rows
+from dllm_backend.kernels.c import library, rowwise
+from dllm_backend.kernels.c.attention import PagedAttention
+from dllm_backend.models.rotary import Rotary
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module", params=["-march=native", "-O2"])
+def c(request):
+    """The second is the architecture's baseline, which has narrower vectors."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            library, "COMMAND", [x.replace("-march=native", request.param) for x in library.COMMAND]
+        )
+        built = library.build.__wrapped__()
+    assert built
+    return built
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(int(sum(shape))))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "window"),
+    [(4, 4, 16, 0), (9, 3, 24, 0), (20, 1, 7, 0), (8, 2, 128, 21), (2, 2, 8, 1)],
+)
+def test_attention_with_blocks_that_straddle_tiles_and_pages(c, heads, kv_heads, size, window):
+    starts, ends = np.array([0, 131, 7, 60]), np.array([37, 135, 8, 90])
+    segment = np.repeat(np.arange(4), ends - starts)
+    positions = np.concatenate(list(map(np.arange, starts, ends)))
+    until = np.minimum((positions // 12 + 1) * 12, ends[segment])
+    pages = np.random.default_rng(0).permutation(36).reshape(4, 9)
+    rows = Rows(ends - starts, ends, pages, 15, segment, positions, until, positions + 1)
+    pool = torch.full([36 * 15, 2 * kv_heads, size], torch.nan)
+    for index, start in enumerate(starts):
+        pool[rows.slots(index, np.arange(start))] = 3 * noise(start, 2 * kv_heads, size)
+    q, kv = noise(len(positions), heads + 2 * kv_heads, size).tensor_split([heads], 1)
+
+    plain_pool = pool.clone()
+    expected = BucketedAttention(rows, [plain_pool], CPU)(0, q, kv, 0.3, window)
+    out = PagedAttention(c, rows, [pool])(0, q, kv, 0.3, window)
+    torch.testing.assert_close(out, expected, atol=2e-5, rtol=0)
+    torch.testing.assert_close(pool, plain_pool, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 700])
+def test_norms(c, rows):
+    x, weight = noise(rows, 77) * 1e-3, noise(77)
+    expected = F.rms_norm(x, [77], weight, 1e-6)
+    torch.testing.assert_close(rowwise.rms_norm(c, weight, 1e-6, x), expected)
+
+    heads, weight = noise(rows, 5, 24), noise(3, 24)
+    expected = torch.cat([F.rms_norm(heads[:, :3], [24], eps=1e-5) * weight, heads[:, 3:]], 1)
+    rowwise.rms_norm(c, weight, 1e-5, heads[:, :3], out=heads[:, :3])
+    torch.testing.assert_close(heads, expected)
+
+
+@pytest.mark.parametrize("share", [1, 0.5])
+def test_rotation(c, share):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": share}
+    rotation = Rotary(rope, 20, 0, linear.Precision(CPU, torch.float32)).at(torch.arange(400) * 7)
+    x = noise(400, 5, 20)
+    expected = x.double()  # which takes the plain path
+    rotation.apply_(expected[:, :3])
+    rowwise.rotate_(c, x[:, :3], rotation.cos, rotation.signed_sin)
+    torch.testing.assert_close(x, expected.float())
+
+
+def test_gating_over_the_whole_range_of_the_exponential(c):
+    gate = torch.cat([torch.linspace(-80, 80, 40001), torch.tensor([-1e30, 1e30, torch.nan])])
+    up = noise(len(gate))
+    out = rowwise.silu_gated(c, torch.cat([gate, up])[None])[0]
+    expected = (F.silu(gate.double()) * up).float()
+    torch.testing.assert_close(out, expected, atol=0, rtol=6e-7, equal_nan=True)
+
+
+def test_argmax_and_confidence(c):
+    logits = noise(7, 5003) * 5
+    logits[1, :4500] = -torch.inf
+    logits[2, [4100, 30, 2078]] = 99  # a tie goes to the first
+    logits[3, -1] = 50
+    logits[4, 77], logits[5], logits[6, 9] = torch.nan, torch.nan, torch.inf
+    best, tokens, log_total = rowwise.summarize(c, logits)
+    assert tokens[:4].tolist() == logits[:4].argmax(1).tolist()
+    assert torch.equal(best[:4], logits[:4].amax(1))
+    torch.testing.assert_close(log_total[:4], logits[:4].logsumexp(1))
+    assert not log_total[4:].isfinite().any() and (tokens < 5003).all()
+
+
+def test_peaks_keep_zeros_and_nan(c):
+    x = noise(3, 99)
+    x[1], x[2, 50] = 0, torch.nan
+    unit, peaks = rowwise.divide_by_peak(c, x, 1e-12)
+    expected = x.abs().amax(1, keepdim=True).clamp(min=1e-12)
+    torch.testing.assert_close(peaks, expected, atol=0, rtol=0, equal_nan=True)
+    assert torch.equal(unit[:2], (x / expected)[:2])
+
+
+@pytest.mark.parametrize(
+    ("pack", "error"),
+    [(linear.half_weight_linear, 1e-6), (linear.onednn_linear, 1e-6), (linear.int8_linear, 0.03)],
+)
+def test_products(pack, error):
+    weight, bias = noise(70, 577).bfloat16(), noise(70)
+    x = noise(5, 577) * torch.logspace(-1, 3, 5)[:, None]  # one row's scale must not harm another
+    expected = F.linear(x.double(), weight.double(), bias.double())
+    errors = (pack(weight, bias)(x) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < error
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"), [("no-such-gcc", "no-such-gcc"), ("gcc", "absent.h")]
+)
+def test_a_failed_build_is_logged_with_its_cause(compiler, cause, monkeypatch, caplog):
+    monkeypatch.setattr(library, "COMMAND", [compiler, "-include", "absent.h"])
+    assert library.build.__wrapped__() is None
+    assert cause in caplog.text
