@@ -26,11 +26,12 @@ class Shape:
     mask: int = 1
     experts: int = 0  # with 8 chosen, each of width `mlp`
 
-    def layer_matrices(self) -> list[tuple[int, int]]:
-        """[out, in] of a dense layer's products, with QKV and gate/up each fused."""
+    def products(self) -> list[tuple[int, int]]:
+        """[out, in] of a dense model's matrices, QKV and gate/up each fused, the head last."""
         inner, fused = self.heads * self.head_dim, (self.heads + 2 * self.kv_heads) * self.head_dim
         hidden = self.hidden
-        return [(fused, hidden), (hidden, inner), (2 * self.mlp, hidden), (hidden, self.mlp)]
+        layer = [(fused, hidden), (hidden, inner), (2 * self.mlp, hidden), (hidden, self.mlp)]
+        return [*layer * self.layers, (self.vocab, hidden)]
 
 
 BENCH = Shape(30, 576, 9, 3, 64, 1536, 49152)

@@ -18,8 +18,8 @@ PROMPT = 128
 def report(shape: Shape, concurrencies: Sequence[int], length: int) -> None:
     bandwidth, arithmetic = _measure_card()
     print(f"Measured peaks: {bandwidth / 1e12:.2f} TB/s, {arithmetic / 1e12:.0f} TFLOP/s")
-    body = shape.layers * sum(outputs * inputs for outputs, inputs in shape.layer_matrices())
-    head, kv = shape.vocab * shape.hidden, 4 * shape.layers * shape.kv_heads * shape.head_dim
+    *layers, head = (outputs * inputs for outputs, inputs in shape.products())
+    body, kv = sum(layers), 4 * shape.layers * shape.kv_heads * shape.head_dim
     with tempfile.TemporaryDirectory() as folder:
         pool = max(concurrencies) * (PROMPT + length + 32)
         worker, build = engine.load(

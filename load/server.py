@@ -26,7 +26,7 @@ class Server:
     start_s: float
 
     def metric(self, name: str) -> float:
-        """The sum over its labels."""
+        """The sum over all labels, and all names that the pattern matches."""
         return sum(
             map(
                 float, re.findall(rf"^dllm_{name}{{.*}} (\S+)$", httpx.get(self.metrics).text, re.M)

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from dllm_client._classify import probabilities, read_parameters
 from dllm_client._errors import ConnectionFailed, InvalidRequest
-from dllm_client._grpc import AsyncGrpcTransport, GrpcTransport
 from dllm_client._http import AsyncHttpTransport, HttpTransport
 from dllm_client._results import Completion, join
 from dllm_client._wire import Inputs, Prompt, embedding_inputs, generation_inputs, read_chunk
@@ -28,6 +27,8 @@ class Client:
         model: str = "dllm",
         headers: Mapping[str, str] | None = None,
     ) -> None:
+        from dllm_client._grpc import GrpcTransport  # 30 MB, which `serve` would hold for nothing
+
         is_grpc, tls, address = _parse_url(url)
         transport = GrpcTransport if is_grpc else HttpTransport
         self._transport = transport(address, model, tls, headers or {})
@@ -93,6 +94,8 @@ class AsyncClient:
         model: str = "dllm",
         headers: Mapping[str, str] | None = None,
     ) -> None:
+        from dllm_client._grpc import AsyncGrpcTransport
+
         is_grpc, tls, address = _parse_url(url)
         transport = AsyncGrpcTransport if is_grpc else AsyncHttpTransport
         self._transport = transport(address, model, tls, headers or {})

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from load.bench import overload, quality, report, scheduling, speed
+from load.bench import footprint, overload, quality, report, scheduling, speed
 
 
 def main() -> None:
@@ -21,12 +21,12 @@ def main() -> None:
     args = parser.parse_args()
     parts: dict[str, Callable[[], Any]] = {
         "speed": partial(speed.measure, args.repeats),
+        "footprint": footprint.measure,
         "tradeoff": quality.tradeoff,
         "int8": quality.int8_cost,
         "jacobi": quality.jacobi,
-        "scheduler": scheduling.step_costs,
-        "fdfo": partial(scheduling.batching, "fdfo"),
-        "sync": partial(scheduling.batching, "sync"),
+        "scheduler": partial(scheduling.step_costs, args.repeats),
+        "batching": partial(scheduling.batching, args.repeats),
         "prefix": scheduling.cached_prefix,
         "overload": partial(overload.goodput, args.repeats),
     }
@@ -50,7 +50,7 @@ def _show(name: str, result: Any, folder: Path) -> None:
     tables = "\n".join([*report.table(result), "", *report.bars(result), ""])
     (folder / "speed.md").write_text(tables, "utf-8")
     report.plot_speed(result, folder / "speed.png")
-    print(tables, f"Peak MB: {result['peak_mb']}", f"Answers: {result['agreement']}", sep="\n")
+    print(tables, f"MB: {result['resident_mb']}", f"Answers: {result['agreement']}", sep="\n")
     if result["agreement"]["different"]:
         sys.exit("The systems wrote different tokens, and no near-tie explains it.")
 

@@ -97,7 +97,7 @@ class Limit:
     """
 
     def __init__(self) -> None:
-        shapes = [*BENCH.layer_matrices() * BENCH.layers, (BENCH.vocab, BENCH.hidden)]
+        shapes = BENCH.products()
         self._inputs = [inputs for _, inputs in shapes]
         self._kernels = [
             [pack(torch.randn(shape).bfloat16(), None) for shape in shapes]

@@ -8,7 +8,8 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from load.bench import speed as systems
-from load.bench.workload import CROWD, EIGHT, LONG_PROMPT, MANY, ONE, Workload
+from load.bench.workload import CROWD, EIGHT, LONG_CONTEXT, LONG_PROMPT, MANY, ONE, Workload
+from load.checkpoints import BENCH
 
 Results = dict[str, Any]
 COLUMNS = ["tokens_per_s", "first_token_s", "between_blocks_s", "tokens_per_pass"]
@@ -74,13 +75,18 @@ def bars(speed: Results) -> Iterator[str]:
     ratios = speed["through_triton"]
     verdict = _verdict(median(ratios) >= 0.95)
     yield f"| Through Triton over no Triton | {spread(ratios)} | 0.95 | {verdict} |"
-    for name, key, most in (
-        ("Resident MB beyond weights and KV", "overhead_mb", 700),
-        ("Bundled model, launch to ready, s", "start_s", 10),
-        ("Bundled model, idle, % of a core", "idle_percent", 1),
-    ):
-        verdict = _verdict(speed[key] < most)
-        yield f"| {name} | {speed[key]:.3g} | under {most} | {verdict} |"
+    pair = (_runs(speed, workload, systems.OURS) for workload in (LONG_CONTEXT, ONE))
+    ratios = [a["between_blocks_s"] / b["between_blocks_s"] for a, b in zip(*pair, strict=True)]
+    most = _multiplications(LONG_CONTEXT) / _multiplications(ONE)
+    name, verdict = "A block's time at ten times the context", _verdict(median(ratios) <= most)
+    yield f"| {name} | {spread(ratios)} | at most {most:.3g} | {verdict} |"
+
+
+def _multiplications(workload: Workload) -> float:
+    """For a row in the middle of the answer. Half of a block's rows reach the head."""
+    *layers, head = (outputs * inputs for outputs, inputs in BENCH.products())
+    context = workload.prompt + workload.answer / 2
+    return sum(layers) + head / 2 + 2 * context * BENCH.layers * BENCH.heads * BENCH.head_dim
 
 
 def plot_speed(speed: Results, path: Path) -> None:

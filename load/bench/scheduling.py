@@ -1,20 +1,23 @@
 """The scheduler's own cost, its two ways of batching, and what its cache saves."""
 
+import gc
+import itertools
 import random
 import statistics
 import threading
 import time
+from collections import defaultdict
 from concurrent.futures import Future
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from dllm_backend import DllmScheduler, IncomingMessage, Settings, engine
 from dllm_backend.algorithms.low_confidence import LowConfidence
-from dllm_backend.batch import Canvas, Capacity, Outcome, Segment
+from dllm_backend.batch import Canvas, Capacity, Outcome, Segment, Worker
 from dllm_backend.layout import Layout
 from dllm_backend.request import Generation, Request, Sample
 from dllm_backend.scheduler.policies import POLICIES
+from dllm_backend.text.builder import RequestBuilder
 from load.bench.quality import chat
 from load.checkpoints import BENCH, BLOCK, write
 from training.tasks import unseen_examples
@@ -82,10 +85,15 @@ def step_ms(policy: str, waiting: int) -> float:
     return 1000 * statistics.mean(worker.gaps[20:])
 
 
-def batching(mode: str) -> dict[str, float]:
+def batching(repeats: int) -> list[dict[str, dict[str, float]]]:
+    loaded = engine.load(Settings())
+    gc.freeze()  # as the server does
+    return [{mode: _batched(mode, *loaded) for mode in ("fdfo", "sync")} for _ in range(repeats)]
+
+
+def _batched(mode: str, worker: Worker, build: RequestBuilder) -> dict[str, float]:
     """32 callers on the bundled model, at a threshold that makes blocks differ in their passes."""
     settings = Settings.model_validate({"batching": mode, "max_running_requests": 32})
-    worker, build = engine.load(settings)
     requests = [build(chat(p, max_tokens=32, threshold=0.9999)) for p in unseen_examples(1000)]
     scheduler = DllmScheduler(
         worker, request_builder=lambda x: x, result_adapter=lambda x: x, settings=settings
@@ -125,8 +133,9 @@ def cached_prefix() -> dict[str, float]:
     return {name: statistics.median(timings) for name, timings in seconds.items()}
 
 
-def step_costs() -> dict[str, Any]:
-    return {
-        policy: {f"{waiting} waiting": step_ms(policy, waiting) for waiting in (1024, 10240)}
-        for policy in POLICIES
-    }
+def step_costs(repeats: int) -> dict[str, list[float]]:
+    gc.freeze()  # as the server does
+    costs = defaultdict(list)
+    for _, policy, waiting in itertools.product(range(repeats), POLICIES, (1024, 10240)):
+        costs[f"{policy}, {waiting} waiting"].append(step_ms(policy, waiting))
+    return costs

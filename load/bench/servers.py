@@ -51,13 +51,6 @@ class Ours(Paused):
         for chunk in self._client.stream(prompt, max_tokens=length, ignore_eos=True):
             yield chunk.token_ids, chunk.stats.passes if chunk.stats else 0
 
-    def cached_tokens(self) -> float:
-        self._set_running(True)
-        try:
-            return self.server.metric("kv_tokens_cached")
-        finally:
-            self._set_running(False)
-
 
 class Sglang(Paused):
     def __init__(self, stack: contextlib.ExitStack, model: Path, *flags: str) -> None:

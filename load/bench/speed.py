@@ -3,7 +3,6 @@
 import contextlib
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,6 @@ from load.bench.workload import (
     figures,
 )
 from load.checkpoints import BENCH, BENCH_EXPERTS, BLOCK, write
-from load.server import family, serve
 
 NEAR_TIE = 1e-4
 OURS, DIRECT, SGLANG_WORKER, INT8, EXPERTS = "ours", "no Triton", "sglang worker", "int8", "experts"
@@ -76,23 +74,12 @@ def measure(repeats: int) -> dict[str, Any]:
         through_triton = [
             _through_triton(ours, systems[DIRECT], turn) for turn in range(8 * repeats)
         ]
-        kv_bytes = ours.cached_tokens() * 8 * BENCH.layers * BENCH.kv_heads * BENCH.head_dim
     return {
         "runs": {name: dict(by_system) for name, by_system in runs.items()},
         "through_triton": through_triton,
         "agreement": agreement,
-        "peak_mb": {name: server.peak_bytes / 1e6 for name, server in servers.items()},
-        "overhead_mb": (ours.peak_bytes - _held_weight_bytes() - kv_bytes) / 1e6,
-        "weights_mb": _held_weight_bytes() / 1e6,
-        **_start_and_idle(),
+        "resident_mb": {name: server.peak_bytes / 1e6 for name, server in servers.items()},
     }
-
-
-def _held_weight_bytes() -> int:
-    """Two bytes each, but FBGEMM pads a matrix's inputs to a multiple of 512."""
-    products = [*BENCH.layer_matrices() * BENCH.layers, (BENCH.vocab, BENCH.hidden)]
-    padded = sum(outputs * -(-inputs // 512) * 512 for outputs, inputs in products)
-    return 2 * (padded + BENCH.vocab * BENCH.hidden)
 
 
 def _through_triton(ours: System, direct: System, turn: int) -> float:
@@ -112,15 +99,3 @@ def _compare(prompt: list[int], ours: Answer, theirs: Answer, loop: Isolated) ->
     agreed = next(index for index, (a, b) in pairs if a != b) // BLOCK * BLOCK
     margin = loop.call("closest_call", prompt + ours.tokens[:agreed])
     return "near_tie" if margin < NEAR_TIE else "different"
-
-
-def _start_and_idle() -> dict[str, float]:
-    with serve() as server:
-
-        def cpu_s() -> float:
-            return sum(sum(member.cpu_times()[:2]) for member in family(server.process))
-
-        time.sleep(2)
-        before = cpu_s()
-        time.sleep(10)
-        return {"start_s": server.start_s, "idle_percent": (cpu_s() - before) * 10}
