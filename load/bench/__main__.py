@@ -1,4 +1,4 @@
-"""Measures everything that docs/performance.md reports. Writes JSON, tables and plots."""
+"""Measures everything that docs/performance.md reports. Prints tables; writes JSON and plots."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from load.bench import footprint, overload, quality, report, scheduling, speed
+from load.bench import close, footprint, overload, quality, report, scheduling, speed
 
 
 def main() -> None:
@@ -21,6 +21,7 @@ def main() -> None:
     args = parser.parse_args()
     parts: dict[str, Callable[[], Any]] = {
         "speed": partial(speed.measure, args.repeats),
+        "close": partial(close.measure, args.repeats),
         "footprint": footprint.measure,
         "tradeoff": quality.tradeoff,
         "int8": quality.int8_cost,
@@ -42,16 +43,18 @@ def main() -> None:
 
 
 def _show(name: str, result: Any, folder: Path) -> None:
+    if name == "speed":
+        report.plot_speed(result, folder / "speed.png")
+        lines = [*report.table(result), "", *report.wide_bars(result), ""]
+        lines += [f"Resident MB: {result['resident_mb']}", f"Answers: {result['agreement']}"]
+    elif name == "close":
+        lines = list(report.close_bars(result))
+    else:
+        lines = [f"{name} {json.dumps(result)}"]
+    print(*lines, sep="\n", flush=True)
     if name == "tradeoff":
         report.plot_tradeoff(result, folder / "tradeoff.png")
-    if name != "speed":
-        print(name, json.dumps(result), flush=True)
-        return
-    tables = "\n".join([*report.table(result), "", *report.bars(result), ""])
-    (folder / "speed.md").write_text(tables, "utf-8")
-    report.plot_speed(result, folder / "speed.png")
-    print(tables, f"MB: {result['resident_mb']}", f"Answers: {result['agreement']}", sep="\n")
-    if result["agreement"]["different"]:
+    if name == "speed" and result["agreement"]["different"]:
         sys.exit("The systems wrote different tokens, and no near-tie explains it.")
 
 

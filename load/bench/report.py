@@ -14,28 +14,29 @@ from load.checkpoints import BENCH
 Results = dict[str, Any]
 COLUMNS = ["tokens_per_s", "first_token_s", "between_blocks_s", "tokens_per_pass"]
 # The workload, the system, the one that it is held against, and the bar.
-RATIOS = [
+Ratio = tuple[Workload, str, str, float]
+WIDE: list[Ratio] = [
     (ONE, systems.OURS, systems.SGLANG, 4),
     (EIGHT, systems.OURS, systems.SGLANG, 2.5),
     (LONG_PROMPT, systems.OURS, systems.SGLANG, 15),
     (ONE, systems.OURS, systems.LOOP, 3),
     (EIGHT, systems.OURS, systems.LOOP, 1),
     (MANY, systems.OURS, systems.LOOP, 1),
-    (ONE, systems.OURS, systems.LIMIT, 0.6),
-    (EIGHT, systems.OURS, systems.LIMIT, 0.75),
-    (MANY, systems.OURS, systems.LIMIT, 0.75),
     (ONE, systems.SGLANG_WORKER, systems.SGLANG, 1.15),
     (LONG_PROMPT, systems.SGLANG_WORKER, systems.SGLANG, 5),
+    (MANY, systems.OURS, systems.LIMIT, 0.75),
+]
+CLOSE: list[Ratio] = [
+    (ONE, systems.OURS, systems.LIMIT, 0.6),
+    (EIGHT, systems.OURS, systems.LIMIT, 0.75),
+    (ONE, systems.OURS, systems.DIRECT, 0.95),
+    (EIGHT, systems.OURS, systems.DIRECT, 0.95),
     (EIGHT, systems.INT8, systems.OURS, 1.4),
 ]
 
 
 def spread(values: list[float]) -> str:
     return f"{median(values):.3g} ({min(values):.3g} to {max(values):.3g})" if values else ""
-
-
-def _verdict(is_met: bool) -> str:
-    return "yes" if is_met else "no"
 
 
 def _speeds(speed: Results, workload: Workload, system: str) -> list[float]:
@@ -62,24 +63,34 @@ def table(speed: Results) -> Iterator[str]:
             yield f"| {' | '.join(cells)} |"
 
 
-def bars(speed: Results) -> Iterator[str]:
-    """Each ratio is taken within a repeat."""
+def wide_bars(speed: Results) -> Iterator[str]:
+    yield from _bars(speed, WIDE)
+    crowd, eight = (_speeds(speed, workload, systems.OURS) for workload in (CROWD, EIGHT))
+    yield _bar("80 at once over 8 at once", crowd, eight, 1)
+
+
+def close_bars(close: Results) -> Iterator[str]:
+    yield from _bars(close, CLOSE)
+    long, short = (
+        [1 / run["between_blocks_s"] for run in _runs(close, workload, systems.OURS)]
+        for workload in (LONG_CONTEXT, ONE)
+    )
+    least = _multiplications(ONE) / _multiplications(LONG_CONTEXT)
+    yield _bar("Blocks a second at ten times the context", long, short, least)
+
+
+def _bars(results: Results, ratios: list[Ratio]) -> Iterator[str]:
     yield "| Measure | Result | Bar | Met |\n|---|---|---|---|"
-    pairs = [(f"{w.name}: {a} over {b}", (w, a), (w, b), bar) for w, a, b, bar in RATIOS]
-    pairs.append(("80 at once over 8 at once", (CROWD, systems.OURS), (EIGHT, systems.OURS), 1))
-    for name, ours, theirs, bar in pairs:
-        ratios = [
-            a / b for a, b in zip(_speeds(speed, *ours), _speeds(speed, *theirs), strict=True)
-        ]
-        yield f"| {name} | {spread(ratios)} | {bar} | {_verdict(median(ratios) >= bar)} |"
-    ratios = speed["through_triton"]
-    verdict = _verdict(median(ratios) >= 0.95)
-    yield f"| Through Triton over no Triton | {spread(ratios)} | 0.95 | {verdict} |"
-    pair = (_runs(speed, workload, systems.OURS) for workload in (LONG_CONTEXT, ONE))
-    ratios = [a["between_blocks_s"] / b["between_blocks_s"] for a, b in zip(*pair, strict=True)]
-    most = _multiplications(LONG_CONTEXT) / _multiplications(ONE)
-    name, verdict = "A block's time at ten times the context", _verdict(median(ratios) <= most)
-    yield f"| {name} | {spread(ratios)} | at most {most:.3g} | {verdict} |"
+    for workload, a, b, least in ratios:
+        ours, theirs = (_speeds(results, workload, name) for name in (a, b))
+        yield _bar(f"{workload.name}: {a} over {b}", ours, theirs, least)
+
+
+def _bar(name: str, ours: list[float], theirs: list[float], least: float) -> str:
+    """Each ratio is taken within a turn."""
+    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    verdict = "yes" if median(ratios) >= least else "no"
+    return f"| {name} | {spread(ratios)} | {least:.3g} | {verdict} |"
 
 
 def _multiplications(workload: Workload) -> float:

@@ -44,7 +44,7 @@ def measure(repeats: int) -> dict[str, Any]:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         model = write(BENCH, folder / "dense")
         servers = {
-            OURS: (ours := Ours(stack, model)),
+            OURS: Ours(stack, model),
             SGLANG: Sglang(stack, model),
             SGLANG_SYNC: Sglang(stack, model, "--no-dllm-fdfo"),
             SGLANG_WORKER: Ours(stack, model, "--worker=sglang"),
@@ -71,25 +71,11 @@ def measure(repeats: int) -> dict[str, Any]:
                 for name in answers.keys() & EXACT:
                     for triple in zip(prompts, answers[OURS], answers[name], strict=True):
                         agreement[_compare(*triple, loop)] += 1
-        through_triton = [
-            _through_triton(ours, systems[DIRECT], turn) for turn in range(8 * repeats)
-        ]
     return {
         "runs": {name: dict(by_system) for name, by_system in runs.items()},
-        "through_triton": through_triton,
         "agreement": agreement,
         "resident_mb": {name: server.peak_bytes / 1e6 for name, server in servers.items()},
     }
-
-
-def _through_triton(ours: System, direct: System, turn: int) -> float:
-    """A few percent drown in a machine's drift, so this gets many short turns of its own."""
-    prompts, order = ONE.prompts(1000 + turn), [ours, direct, direct, ours]
-    speeds = [
-        figures(s.run([p[i:] + p[:i] for p in prompts], 16))["tokens_per_s"]
-        for i, s in enumerate(order)
-    ]
-    return (speeds[0] + speeds[3]) / (speeds[1] + speeds[2])
 
 
 def _compare(prompt: list[int], ours: Answer, theirs: Answer, loop: Isolated) -> str:
