@@ -26,7 +26,7 @@ class Canvas:
     state: Any = None  # the algorithm's own
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class CanvasSpec:
     """What stays the same for all passes over one canvas."""
 

@@ -1,6 +1,5 @@
 """The scheduler's own cost, its two ways of batching, and what its cache saves."""
 
-import gc
 import itertools
 import random
 import statistics
@@ -16,6 +15,7 @@ from dllm_backend.algorithms.low_confidence import LowConfidence
 from dllm_backend.batch import Canvas, Capacity, Outcome, Segment, Worker
 from dllm_backend.layout import Layout
 from dllm_backend.request import Generation, Request, Sample
+from dllm_backend.scheduler.collector import calm_collector
 from dllm_backend.scheduler.policies import POLICIES
 from dllm_backend.text.builder import RequestBuilder
 from load.bench.quality import chat
@@ -87,7 +87,7 @@ def step_ms(policy: str, waiting: int) -> float:
 
 def batching(repeats: int) -> list[dict[str, dict[str, float]]]:
     loaded = engine.load(Settings())
-    gc.freeze()  # as the server does
+    calm_collector()  # as the server does
     return [{mode: _batched(mode, *loaded) for mode in ("fdfo", "sync")} for _ in range(repeats)]
 
 
@@ -134,7 +134,7 @@ def cached_prefix() -> dict[str, float]:
 
 
 def step_costs(repeats: int) -> dict[str, list[float]]:
-    gc.freeze()  # as the server does
+    calm_collector()  # as the server does
     costs = defaultdict(list)
     for _, policy, waiting in itertools.product(range(repeats), POLICIES, (1024, 10240)):
         costs[f"{policy}, {waiting} waiting"].append(step_ms(policy, waiting))

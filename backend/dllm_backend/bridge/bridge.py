@@ -1,6 +1,5 @@
 """Joins a scheduler to Triton: requests become messages, and messages become responses."""
 
-import gc
 import json
 import logging
 import threading
@@ -21,6 +20,7 @@ from dllm_backend.errors import (
     Unavailable,
 )
 from dllm_backend.request import Request
+from dllm_backend.scheduler.collector import calm_collector
 from dllm_backend.scheduler.loop import DllmScheduler
 from dllm_backend.settings import Settings, load_settings
 
@@ -70,7 +70,7 @@ class Bridge:
         self._responder = Responder(scheduler.outbox, scheduler.abort, self._keep_house)
         self._intake = Intake(self._responder, build_request, self._settings)
         self._thread = threading.Thread(target=self._run, name="dllm-scheduler", daemon=True)
-        gc.freeze()  # a full collection would walk all of torch and transformers, mid-stream
+        calm_collector()
         self._serving = True
         self._thread.start()
         self._responder.start()

@@ -20,13 +20,19 @@ class Reserve:
 
     FIRST_SHARE, LEAST_SHARE, SINK_PER_STEP, JUMP = 0.5, 0.1, 0.001, 0.2
 
-    def __init__(self, pool_tokens: int) -> None:
+    def __init__(self, capacity: Capacity) -> None:
         self.share = self.FIRST_SHARE
-        self._clip = min(2048, pool_tokens // 4)
+        self._clip, self._page_size = min(2048, capacity.total_tokens // 4), capacity.page_size
 
-    def tokens(self, sequence: Sequence) -> int:
-        growth = int(self.share * min(sequence.tokens_left, self._clip))
-        return max(sequence.end, len(sequence.tokens) + growth)
+    def missing_pages(self, leases: dict[Sequence, Lease]) -> int:
+        """What these sequences lack for that. It runs over all of them at most steps."""
+        share, clip, size, missing = self.share, self._clip, self._page_size, 0
+        for sequence, lease in leases.items():
+            left = sequence.tokens_left
+            wanted = len(sequence.tokens) + int(share * (left if left < clip else clip))
+            if (short := wanted - len(lease.pages) * size) > 0:
+                missing += -(-short // size)
+        return missing
 
     def adapt(self, *, preempted: bool) -> None:
         change = self.JUMP if preempted else -self.SINK_PER_STEP
@@ -41,7 +47,7 @@ class Admission:
         self.waiting: dict[Sequence, None] = {}
         self.running: dict[Sequence, Lease] = {}  # in the order of admission
         self.held_rows = 0  # of the running sequences; never above max_batch_tokens
-        self.reserve = Reserve(capacity.total_tokens)
+        self.reserve = Reserve(capacity)
         self._draining: set[Lease] = set()  # given up, but a pass in flight still writes them
         self._capacity = capacity
         self._settings = settings
@@ -96,20 +102,18 @@ class Admission:
 
     def _admit(self, now: float) -> None:
         pool, capacity = self.pool, self._capacity
-        reserved_pages = prompt_rows = 0
+        reserved_pages, prompt_rows = self.reserve.missing_pages(self.running), 0
         being_computed: set[tuple[Node | None, bytes]] = set()
 
-        def count_in(sequence: Sequence, lease: Lease) -> None:
-            nonlocal reserved_pages, prompt_rows
-            wanted = pool.pages_for(self.reserve.tokens(sequence))
-            reserved_pages += max(0, wanted - len(lease.pages))
-            if lease.confirmed < lease.prefill_end:
-                prompt_rows += max(0, lease.prefill_end - lease.computed)
-                if page := self._next_page(sequence, lease.path):
-                    being_computed.add(page)
+        def count_prompt(sequence: Sequence, lease: Lease) -> None:
+            nonlocal prompt_rows
+            prompt_rows += max(0, lease.prefill_end - lease.computed)
+            if page := self._next_page(sequence, lease.path):
+                being_computed.add(page)
 
-        for running in self.running.items():
-            count_in(*running)
+        for sequence, lease in self.running.items():
+            if lease.confirmed < lease.prefill_end:
+                count_prompt(sequence, lease)
         policy = POLICIES[self._settings.schedule_policy]
         for sequence in islice(ranked(self.waiting, policy, pool.cache, now), WINDOW):
             if (
@@ -123,12 +127,15 @@ class Admission:
                 continue  # soon it can take that page from the cache
             # Locked first, or the prefix's own pages would count as evictable.
             lease = pool.lease(sequence.match)
-            wanted = self.reserve.tokens(sequence) if self.running else sequence.end
-            if pool.pages_for(wanted) - len(lease.pages) > pool.available_pages - reserved_pages:
+            needed = pool.pages_for(sequence.end) - len(lease.pages)
+            wanted = max(needed, self.reserve.missing_pages({sequence: lease}))
+            if (wanted if self.running else needed) > pool.available_pages - reserved_pages:
                 pool.release(lease)
                 break  # smaller ones behind it must not keep it out for ever
             self._start(sequence, lease, now)
-            count_in(sequence, lease)
+            reserved_pages += wanted - needed
+            if lease.confirmed < lease.prefill_end:
+                count_prompt(sequence, lease)
 
     def _most_held_rows(self, sequence: Sequence) -> int:
         """Canvases leave part of a pass to prompts and commits, if there can be any."""

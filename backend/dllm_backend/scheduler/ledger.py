@@ -80,18 +80,21 @@ class Ledger:
 
     def _emit(self, job: Job, sequences: list[Sequence]) -> None:
         stats, age = self._stats, time.monotonic() - job.request.arrival
-        picture = next((s.picture() for s in sequences if s.is_watched), None)
+        picture, may_be_over = None, False
         for sequence in sequences:
+            if sequence.is_watched:
+                picture = sequence.picture()
             if sequence.canvas:
                 stats.observations.append(("steps_per_block", sequence.canvas.step))
                 stats.generation_tokens_total += sequence.advance()
             if sequence.finish_reason:
                 self._admission.remove(sequence)
+                may_be_over = True
         if job.request.generation and not job.has_output:
             job.has_output = True
             stats.observations.append(("time_to_first_token_seconds", age))
 
-        if all(sequence.finish_reason for sequence in job.sequences):
+        if may_be_over and all(sequence.finish_reason for sequence in job.sequences):
             assert job.admitted_at is not None
             queue_s = job.admitted_at - job.request.arrival
             figures = RequestStats(job.passes, job.cached_tokens, queue_s, age)

@@ -32,11 +32,11 @@ class Job:
     cached_tokens: int = 0
     admitted_at: float | None = None
     has_output: bool = False
+    num_input_tokens: int = field(init=False)
 
-    @property
-    def num_input_tokens(self) -> int:
-        samples = self.request.samples
-        return sum(len(s.prompt) for s in (samples[:1] if self.request.generation else samples))
+    def __post_init__(self) -> None:
+        samples = self.request.samples[:1] if self.request.generation else self.request.samples
+        self.num_input_tokens = sum(len(sample.prompt) for sample in samples)
 
 
 class Sequence:
@@ -119,7 +119,8 @@ class Sequence:
         canvas, generation = self.canvas, self.generation
         first_slot = len(self.tokens) - canvas.start
         tokens = canvas.tokens[first_slot : canvas.final][: self.tokens_left]
-        stop = next((i for i, t in enumerate(tokens) if t in generation.stop_token_ids), None)
+        stops = generation.stop_token_ids.intersection(tokens)
+        stop = min(map(tokens.index, stops)) if stops else None
         # A stop token is counted, but is no part of the text.
         taken = self.sample.reader.feed(tokens[:stop]) if self.sample.reader else None
         if taken is not None or stop is not None:

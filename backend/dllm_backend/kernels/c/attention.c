@@ -67,17 +67,18 @@ static void attend_tile(const Plan *plan, const Layer *layer, i64 segment, i64 k
     best -= 1e30f;  // not -inf: a lane may see none of the first keys
 
     for (int32_t key = start; key < end; key += KEYS) {
-        const float *k[KEYS];
+        const float *k[KEYS], *next[KEYS];
         Lanes scores[KEYS] = {0};
         EACH(j, KEYS) {  // spare keys repeat the last: an unwritten slot may hold NaN
             k[j] = keys + slots[MIN(key + j, end - 1)] * 2 * values;
-            const float *next = keys + slots[MIN(key + KEYS + j, end - 1)] * 2 * values;
-            for (i64 i = 0; i < size; i += CACHE_LINE) {  // the weights have pushed the pool out
-                __builtin_prefetch(next + i);
-                __builtin_prefetch(next + values + i);
-            }
+            next[j] = keys + slots[MIN(key + KEYS + j, end - 1)] * 2 * values;
         }
-        EACH(i, size) EACH(j, KEYS) scores[j] += q[i] * k[j][i];
+        EACH(i, size) {
+            // The weights have pushed the pool out of the caches. Each turn asks for one line of
+            // the next keys and values: all at once, they would stall the core.
+            __builtin_prefetch(next[i % KEYS] + i / KEYS % 2 * values + i / CACHE_LINE * CACHE_LINE);
+            EACH(j, KEYS) scores[j] += q[i] * k[j][i];
+        }
 
         Lanes top = best;
         EACH(j, KEYS) {
