@@ -4,6 +4,7 @@ locust -f load/locustfile.py --host http://127.0.0.1:8000 --grpc-url grpc://127.
 """
 
 import json
+import logging
 import random
 import time
 from collections.abc import Generator
@@ -19,6 +20,8 @@ grpc.experimental.gevent.init_gevent()
 import httpx  # noqa: E402
 
 from dllm_client import Client, Completion, DllmError  # noqa: E402
+
+logging.getLogger("httpx").setLevel(logging.WARNING)  # or each call is a line of the log
 
 SYSTEM = [{"role": "system", "content": f"You are careful helper {letter}."} for letter in "ABC"]
 FIRST_TOKEN = "time to first token"

@@ -19,7 +19,7 @@ from dllm_backend.messages import OutgoingMessage
 logger = logging.getLogger(__name__)
 
 IDLE_S = 0.25
-# A poll costs about 0.1 ms and interrupts a CPU's pass, so sweeps make 100 a second where they can.
+# A poll costs about 0.1 ms and interrupts a CPU's pass, so sweeps aim at 100 polls a second.
 # A stream is also polled after each of its responses.
 LEAST_SWEEP_GAP_S, SWEEP_GAP_PER_SENDER_S, LONGEST_SWEEP_GAP_S = 0.02, 0.01, 0.5
 # An abort can come before its request has reached the scheduler, so it is repeated.
