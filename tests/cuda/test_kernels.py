@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from dllm_backend.kernels.attention import BucketedAttention, Rows
+from dllm_backend.kernels.attention import BucketedAttention
 from dllm_backend.kernels.triton.attention import paged_attention
 from dllm_backend.kernels.triton.confidence import summarize_in_one_pass
 from dllm_backend.kernels.triton.experts import grouped_product
 from dllm_backend.workers.graphs import cut_into_tiles
+from support.rows import straddling_rows
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # The interpreter has no bfloat16.
@@ -29,12 +30,8 @@ def noise(*shape, dtype=torch.float32):
 def test_attention_with_blocks_that_straddle_tiles_and_pages(
     heads, kv_heads, size, window, dtype, tolerance
 ):
-    starts, ends = np.array([0, 131, 7, 60]), np.array([37, 135, 8, 90])
-    segment = np.repeat(np.arange(4), ends - starts)
-    positions = np.concatenate(list(map(np.arange, starts, ends)))
-    until = np.minimum((positions // 12 + 1) * 12, ends[segment])
-    pages = np.random.default_rng(0).permutation(36).reshape(4, 9)
-    rows = Rows(ends - starts, ends, pages, 15, segment, positions, until, positions + 1)
+    rows = straddling_rows()
+    ends, segment, positions = rows.ends, rows.segment, rows.positions
 
     pool = torch.full([36 * 15, 2 * kv_heads, size], torch.nan, device=DEVICE, dtype=dtype)
     for index, end in enumerate(ends):
@@ -43,7 +40,7 @@ def test_attention_with_blocks_that_straddle_tiles_and_pages(
     kv = pool[rows.slots(segment, positions)].float()
     expected = BucketedAttention(rows, [pool.float()], DEVICE)(0, q.float(), kv, 0.3, window)
 
-    plan = cut_into_tiles(rows, 12), pages.ravel(), until, positions + 1
+    plan = cut_into_tiles(rows, 12), rows.page_table.ravel(), rows.visible_until, rows.window_end
     out = q.new_zeros(q.shape)
     paged_attention(q, pool, *(torch.tensor(x, device=DEVICE) for x in plan), out, 0.3, window, 15)
     torch.testing.assert_close(out.flatten(1).float(), expected, atol=tolerance, rtol=0)

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 
 from dllm_backend.kernels import linear
-from dllm_backend.kernels.attention import BucketedAttention, Rows
+from dllm_backend.kernels.attention import BucketedAttention
 from dllm_backend.kernels.c import library, rowwise
 from dllm_backend.kernels.c.attention import PagedAttention
 from dllm_backend.models.rotary import Rotary
+from support.rows import straddling_rows
 
 CPU = torch.device("cpu")
 
@@ -35,12 +36,8 @@ def noise(*shape):
     [(4, 4, 16, 0), (9, 3, 24, 0), (20, 1, 7, 0), (8, 2, 128, 21), (2, 2, 8, 1)],
 )
 def test_attention_with_blocks_that_straddle_tiles_and_pages(c, heads, kv_heads, size, window):
-    starts, ends = np.array([0, 131, 7, 60]), np.array([37, 135, 8, 90])
-    segment = np.repeat(np.arange(4), ends - starts)
-    positions = np.concatenate(list(map(np.arange, starts, ends)))
-    until = np.minimum((positions // 12 + 1) * 12, ends[segment])
-    pages = np.random.default_rng(0).permutation(36).reshape(4, 9)
-    rows = Rows(ends - starts, ends, pages, 15, segment, positions, until, positions + 1)
+    rows = straddling_rows()
+    starts, positions = rows.ends - rows.counts, rows.positions
     pool = torch.full([36 * 15, 2 * kv_heads, size], torch.nan)
     for index, start in enumerate(starts):
         pool[rows.slots(index, np.arange(start))] = 3 * noise(start, 2 * kv_heads, size)
