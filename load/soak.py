@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from contextlib import aclosing
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,18 @@ from load.server import Server, family, resident_bytes, serve
 from training.tasks import draw_example
 
 CALLERS = 32
+POOL_TOKENS = 768
+BLOCK = 8  # of the bundled model
+# Admission foresees short answers so well that they are hardly ever preempted. This one takes a
+# block every pass, up to twice the most that is reserved for an answer.
+LONG_ANSWER = {
+    "algorithm": "low_confidence",
+    "threshold": 0,
+    "diffusion_canvas_length": BLOCK,
+    "ignore_eos": True,
+    "max_tokens": POOL_TOKENS // 2,
+}
+CASES_PER_LONG_ANSWER = 40
 NEAR_TIE = 1e-4
 ALGORITHMS = ["low_confidence", "joint_threshold", "entropy_bound", "factor", "fixed_steps"]
 EXTRAS: list[dict[str, Any]] = [
@@ -50,14 +63,17 @@ class Case:
         expected = self.alone.token_ids
         if tokens == (expected if is_whole else expected[: len(tokens)]):
             return "right"
-        gaps = [e.alternatives[0].logprob - e.alternatives[-1].logprob for e in self.alone.logprobs]
+        # Only a tie in the block where the answers part can have parted them.
+        parting = next(i for i, (a, b) in enumerate(zip_longest(tokens, expected)) if a != b)
+        nearby = self.alone.logprobs[max(0, parting - BLOCK + 1) : parting + BLOCK]
+        gaps = [e.alternatives[0].logprob - e.alternatives[-1].logprob for e in nearby]
         return "near-tie" if any(0 < gap < NEAR_TIE for gap in gaps) else "WRONG"
 
 
 def make_cases(client: Client, count: int) -> list[Case]:
     rng, cases = random.Random(0), []
     turns = [draw_example(rng, held_out=True) for _ in range(4)]
-    for _ in range(count):
+    for number in range(count):
         messages = []
         for prompt, answer in turns[rng.randrange(3) :][: rng.randrange(3)]:
             messages += [
@@ -67,10 +83,10 @@ def make_cases(client: Client, count: int) -> list[Case]:
         messages.append({"role": "user", "content": draw_example(rng, held_out=True)[0]})
         parameters = {
             "algorithm": rng.choice(ALGORITHMS),
-            "diffusion_canvas_length": rng.choice([8, 8, 8, 4, 3]),
+            "diffusion_canvas_length": rng.choice([BLOCK, BLOCK, BLOCK, 4, 3]),
             "max_tokens": rng.choice([3, 24, 40]),
             "priority": rng.randrange(3),
-        } | rng.choice(EXTRAS)
+        } | (rng.choice(EXTRAS) if number % CASES_PER_LONG_ANSWER else LONG_ANSWER)
         cases.append(
             Case(messages, parameters, client.generate(messages, logprobs=2, **parameters))
         )
@@ -142,7 +158,7 @@ def _shared_bytes(server: Server) -> int:
 def soak(seconds: float, least_requests: int) -> list[str]:
     """Returns what went wrong."""
     flags = (
-        "--max-total-tokens=768",
+        f"--max-total-tokens={POOL_TOKENS}",
         "--overlap",
         "--schedule-policy=lpm",
         "--chunked-prefill-size=64",

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from load.soak import soak
+from dllm_client import Completion, Sample, TokenChoice, TokenLogprob
+from load.soak import Case, soak
 from support.faults import ENDLESS
 from support.server import ROOT, eventually
 
@@ -58,6 +59,26 @@ def test_what_fails_a_run(server, argument, reported):
     run = locust(server, "HttpStreamUser", "--users=3", "--run-time=2s", argument)
     assert reported in run.communicate()[0]
     assert run.returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("tokens", "is_whole", "verdict"),
+    [
+        ([5] * 32, True, "right"),
+        ([5] * 8, False, "right"),
+        ([5] * 8, True, "WRONG"),
+        ([5] * 33, True, "WRONG"),
+        ([5] * 17 + [6] * 15, True, "near-tie"),
+        ([6] * 32, True, "WRONG"),
+    ],
+)
+def test_the_soak_excuses_only_a_tie_where_the_answers_part(tokens, is_whole, verdict):
+    def entry(gap):
+        return TokenLogprob(5, "", 0, 0, [TokenChoice(5, "", 0), TokenChoice(6, "", -gap)])
+
+    entries = [entry(1e-6 if position == 20 else 1) for position in range(32)]
+    alone = Completion([Sample("", [5] * 32, "length", entries)], 1, None)
+    assert Case([], {}, alone).judge(tokens, is_whole=is_whole) == verdict
 
 
 def test_a_minute_of_the_soak():
