@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from dllm_backend.kernels import linear
 from dllm_backend.kernels.attention import BucketedAttention
-from dllm_backend.kernels.c import library, rowwise
+from dllm_backend.kernels.c import int8, library, rowwise
 from dllm_backend.kernels.c.attention import PagedAttention
 from dllm_backend.models.rotary import Rotary
 from support.rows import straddling_rows
@@ -104,10 +104,38 @@ def test_peaks_keep_zeros_and_nan(c):
 
 
 @pytest.mark.parametrize(
-    ("pack", "error"),
-    [(linear.half_weight_linear, 1e-6), (linear.onednn_linear, 1e-6), (linear.int8_linear, 0.03)],
+    ("rows", "size", "outputs"), [(0, 8, 8), (1, 1, 1), (5, 577, 70), (8, 64, 32), (515, 33, 600)]
 )
-def test_products(pack, error):
+def test_int8_products_lose_only_the_rounding_of_their_inputs(c, rows, size, outputs):
+    weight = (noise(outputs, size) * 60).clamp(-127, 127).to(torch.int8)
+    x, steps = noise(rows, size) * torch.logspace(-3, 3, rows)[:, None], noise(outputs).abs()
+    real = weight.double() * steps[:, None]
+    errors = int8.product(c, weight, steps, 1e-12)(x) - F.linear(x.double(), real)
+    half_steps = x.abs().amax(1, keepdim=True) / 32767 / 2
+    assert (errors.abs() <= half_steps * real.abs().sum(1)).all()
+
+
+def test_int8_products_do_not_overflow_and_keep_rows_apart(c):
+    multiply = int8.product(c, torch.full([3, 30000], 127, dtype=torch.int8), torch.ones(3), 1e-12)
+    x = torch.tensor([1.0, -1, 0, 1, 1])[:, None].repeat(1, 30000)
+    x[3, 9], x[4, 9] = torch.nan, torch.inf
+    out = multiply(x)
+    torch.testing.assert_close(out[:3], 127 * 30000 * x[:3, :3], atol=0, rtol=1e-3)
+    assert not out[3:].isfinite().any()
+    assert torch.equal(out[:1], multiply(x[:1]))
+
+
+@pytest.mark.parametrize(
+    ("pack", "capability", "error"),
+    [
+        (linear.half_weight_linear, "AVX2", 1e-6),
+        (linear.onednn_linear, "AVX2", 1e-6),
+        (linear.int8_linear, "AVX2", 0.012),
+        (linear.int8_linear, "AVX512", 0.03),
+    ],
+)
+def test_products(pack, capability, error, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     weight, bias = noise(70, 577).bfloat16(), noise(70)
     x = noise(5, 577) * torch.logspace(-1, 3, 5)[:, None]  # one row's scale must not harm another
     expected = F.linear(x.double(), weight.double(), bias.double())

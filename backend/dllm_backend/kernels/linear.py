@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.c import rowwise
+from dllm_backend.kernels.c import int8, rowwise
 from dllm_backend.kernels.choice import c_kernels
 
 LEAST_PEAK = 1e-12  # a row of zeros still needs a scale
@@ -58,10 +58,20 @@ def half_weight_linear(weight: Tensor, bias: Tensor | None) -> Linear:
 
 def int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     """Lossy: weights have a scale an output, and inputs a scale a row."""
+    weight = weight.float()
+    steps = weight.abs().amax(1).clamp_(min=LEAST_PEAK) / 127
+    # The C kernel is written for AVX2's width. FBGEMM also has AVX-512 and VNNI.
+    if torch.backends.cpu.get_cpu_capability() == "AVX2" and (c := c_kernels(weight)):
+        rounded = (weight / steps[:, None]).round_().to(torch.int8)
+        product = int8.product(c, rounded, steps, LEAST_PEAK)
+    else:
+        product = _fbgemm_int8_product(weight, steps.double())
+    return product if bias is None else lambda x: product(x).add_(bias)
+
+
+def _fbgemm_int8_product(weight: Tensor, steps: Tensor) -> Linear:
     if not _has_fbgemm():
         raise StartupError("setting quantization is 'int8', but this torch has no FBGEMM")
-    weight = weight.float()
-    steps = weight.abs().amax(1).clamp_(min=LEAST_PEAK).double() / 127
     with warnings.catch_warnings(action="ignore"):
         rounded = torch.quantize_per_channel(weight, steps, (0 * steps).long(), 0, torch.qint8)
     packed = torch.ops.quantized.linear_prepack(rounded, None)
@@ -69,12 +79,12 @@ def int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     # Without VNNI, sums of two products are held in 16 bits, so inputs give up one bit.
     levels = 127 if torch.cpu._is_vnni_supported() else 63
 
-    def linear(x: Tensor) -> Tensor:
+    def multiply(x: Tensor) -> Tensor:
         unit, peaks = _divide_by_peak(x)
-        y: Tensor = product(unit, 1 / levels, levels + 1, packed).mul_(peaks)
-        return y if bias is None else y.add_(bias)
+        y: Tensor = product(unit, 1 / levels, levels + 1, packed)
+        return y.mul_(peaks)
 
-    return linear
+    return multiply
 
 
 def _divide_by_peak(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,7 @@ TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 SIGNATURES = {
     "attend": "ppipippiiiif",
     "divide_by_peak": "pppiif",
+    "int8_product": "pppppiiif",
     "rms_norm": "pipipiiif",
     "rotate": "pippiiii",
     "silu_gated": "ppii",

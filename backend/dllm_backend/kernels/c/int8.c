@@ -1,0 +1,83 @@
+// 8-bit weights times 16-bit inputs. AVX2 multiplies those as fast as 8-bit inputs, and they
+// keep a row's small values beside its outliers.
+#include "common.h"
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define LANES 8
+#define PANEL 16       // outputs whose weights lie together
+#define TILE 4         // rows whose sums stay in registers
+#define CACHED_ROWS 256
+
+typedef int32_t sums_t __attribute__((vector_size(4 * LANES)));
+
+// Adds x[0] * weights[lane][0] + x[1] * weights[lane][1] to each lane.
+static inline void add_pairs(sums_t *sums, const int16_t *x, const int8_t *weights) {
+#ifdef __AVX2__
+    int32_t pair;
+    memcpy(&pair, x, sizeof pair);
+    __m256i wide = _mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)weights));
+    *sums += (sums_t)_mm256_madd_epi16(_mm256_set1_epi32(pair), wide);
+#else
+    for (int lane = 0; lane < LANES; lane++)
+        (*sums)[lane] += x[0] * weights[2 * lane] + x[1] * weights[2 * lane + 1];
+#endif
+}
+
+// Returns the row's step. Its magnitudes add up to at most 2^24 steps, so no sum overflows.
+static inline float round_row(const float *x, int16_t *rounded, i64 size, float least_peak) {
+    float peak = least_peak, total = 0;
+#pragma omp simd reduction(max : peak) reduction(+ : total)
+    for (i64 i = 0; i < size; i++) {
+        peak = fabsf(x[i]) > peak ? fabsf(x[i]) : peak;
+        total += fabsf(x[i]);
+    }
+    float to_fit = peak / INT16_MAX, to_add_up = total / (1 << 24);
+    float step = to_fit > to_add_up ? to_fit : to_add_up;  // in this order, NaN stays NaN
+    if (isfinite(step))
+#pragma omp simd
+        for (i64 i = 0; i < size; i++) rounded[i] = rintf(x[i] / step);
+    return step;
+}
+
+// x: [rows, size]; weights: [panels, pairs, PANEL, 2]; weight_steps: [outputs];
+// rounded: [rows up to a multiple of TILE, 2 * pairs], scratch; out: [rows, outputs].
+void int8_product(const float *x, int16_t *rounded, const int8_t *weights,
+                  const float *weight_steps, float *out, i64 rows, i64 size, i64 outputs,
+                  float least_peak) {
+    i64 width = roundup(size, 2);
+    for (; rows > 0; rows -= CACHED_ROWS, x += CACHED_ROWS * size, out += CACHED_ROWS * outputs) {
+        i64 count = MIN(rows, CACHED_ROWS), pace = 2 * PANEL / howmany(count, TILE);
+        float steps[CACHED_ROWS];
+#pragma omp parallel if (size * outputs > WORTH_THREADS)
+        {
+#pragma omp for
+            for (i64 row = 0; row < count; row++)
+                steps[row] = round_row(x + row * size, rounded + row * width, size, least_peak);
+#pragma omp for nowait
+            for (i64 first = 0; first < outputs; first += PANEL) {
+                // The next panel is fetched at a pace that spreads it over this one's tiles.
+                const int8_t *panel = weights + first * width, *ahead = panel + PANEL * width;
+                for (i64 row = 0; row < count; row += TILE) {
+                    sums_t sums[TILE][PANEL / LANES] = {0};
+#pragma GCC unroll 2
+                    for (i64 i = 0; i < width; i += 2, ahead += pace) {
+                        __builtin_prefetch(ahead, 0, 2);
+                        for (int r = 0; r < TILE; r++)
+                            for (int v = 0; v < PANEL / LANES; v++)
+                                add_pairs(&sums[r][v], rounded + (row + r) * width + i,
+                                          panel + i * PANEL + 2 * LANES * v);
+                    }
+                    int32_t totals[TILE][PANEL];
+                    memcpy(totals, sums, sizeof totals);
+                    for (i64 r = 0; r < MIN(TILE, count - row); r++)
+#pragma omp simd
+                        for (i64 o = 0; o < MIN(PANEL, outputs - first); o++)
+                            out[(row + r) * outputs + first + o] =
+                                totals[r][o] * weight_steps[first + o] * steps[row + r];
+                }
+            }
+        }
+    }
+}
