@@ -1,6 +1,13 @@
-"""gRPC, on tritonclient. Each request has its own stream, because a cancel ends a whole stream."""
+"""gRPC, on tritonclient. Each request has its own stream, because a cancel ends a whole stream.
 
+Triton 2.51 can hang or crash when a stream's cancel meets a response. So a caller that leaves
+sends an abort down the stream and lets it end. It is cancelled only if it does not.
+"""
+
+import asyncio
 import queue
+import secrets
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Mapping
 from typing import Any
 
@@ -20,7 +27,8 @@ from dllm_client._errors import (
 )
 from dllm_client._wire import READY_TIMEOUT_S, Inputs, Outputs
 
-# The header `triton_grpc_error` would give errors a status, but it can crash Triton 2.51.
+ABORT_PATIENCE_S = 2.0
+# The header `triton_grpc_error` would give errors a status, but it ends a stream as a cancel does.
 ERRORS: dict[str | None, type[DllmError]] = {
     None: InvalidRequest,  # on a stream, unless its text says otherwise
     "StatusCode.INVALID_ARGUMENT": InvalidRequest,
@@ -28,6 +36,8 @@ ERRORS: dict[str | None, type[DllmError]] = {
     "StatusCode.UNAVAILABLE": ConnectionFailed,
     "StatusCode.CANCELLED": Cancelled,
 }
+
+Event = tuple[Any, Any]  # a result or an error, as tritonclient gives them
 
 
 class GrpcTransport:
@@ -37,14 +47,15 @@ class GrpcTransport:
         self._idle: list[Any] = []  # a blocking tritonclient can have one stream at a time
 
     def send(self, inputs: Inputs) -> Generator[Outputs]:
+        request, abort = _request_and_abort(self._model, inputs)
         client = self._take_client()
-        events: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         client.start_stream(
             lambda result, error: events.put((result, error)), headers=self._headers
         )
         is_final = False
         try:
-            client.async_stream_infer(self._model, _tensors(inputs))
+            client.async_stream_infer(**request)
             while not is_final:
                 result, error = events.get()
                 is_final = _is_final(result, error)
@@ -52,7 +63,7 @@ class GrpcTransport:
         except InferenceServerException as error:  # the stream broke before the request was sent
             raise _translate(events.get()[1] or error, self._address) from None
         finally:
-            client.stop_stream(cancel_requests=not is_final)
+            client.stop_stream(cancel_requests=not (is_final or _abort(client, abort, events)))
             self._idle.append(client)
 
     def is_ready(self) -> bool:
@@ -80,27 +91,22 @@ class AsyncGrpcTransport:
         self._address, self._model, self._tls = address, model, tls
         self._headers = {name.lower(): value for name, value in headers.items()}
         self._client: Any = None  # made on first use, inside the caller's event loop
+        self._calls: set[_AsyncCall] = set()
 
     async def send(self, inputs: Inputs) -> AsyncGenerator[Outputs]:
-        async def one_request() -> AsyncIterator[dict[str, Any]]:
-            yield {"model_name": self._model, "inputs": _tensors(inputs)}
-
-        responses = self._connected().stream_infer(one_request(), headers=self._headers)
+        call = _AsyncCall(
+            self._connected(), self._headers, *_request_and_abort(self._model, inputs)
+        )
+        self._calls.add(call)
+        call.reader.add_done_callback(lambda _: self._calls.discard(call))
         try:
-            async for result, error in responses:
-                if _is_final(result, error):
-                    await anext(responses, None)  # lets the stream end, with nothing to cancel
-                    yield _read(result, error, self._address)
-                    return
+            is_final = False
+            while not is_final:
+                result, error = await call.events.get()
+                is_final = _is_final(result, error)
                 yield _read(result, error, self._address)
-        except InferenceServerException as error:
-            raise _translate(error, self._address) from None
-        except grpc.RpcError as error:
-            raise _translate(
-                InferenceServerException(error.details(), str(error.code())), self._address
-            ) from None
         finally:
-            responses.cancel()
+            call.end(abort=True)
 
     async def is_ready(self) -> bool:
         try:
@@ -117,9 +123,76 @@ class AsyncGrpcTransport:
         return self._client
 
     async def close(self) -> None:
+        for call in self._calls:
+            call.end(abort=True)
+        await asyncio.gather(*(call.reader for call in self._calls), return_exceptions=True)
         if self._client is not None:
             await self._client.close()
             self._client = None
+
+
+class _AsyncCall:
+    """A stream, read by a task of its own: gRPC cancels a stream whose reader is cancelled."""
+
+    def __init__(
+        self, client: Any, headers: dict[str, str], request: dict[str, Any], abort: dict[str, Any]
+    ) -> None:
+        self.events: asyncio.Queue[Event] = asyncio.Queue()
+        self._must_abort: asyncio.Future[bool] = asyncio.Future()
+
+        async def requests() -> AsyncIterator[dict[str, Any]]:
+            yield request
+            if await self._must_abort:
+                yield abort
+
+        self.reader = asyncio.create_task(
+            self._read(client.stream_infer(requests(), headers=headers))
+        )
+
+    def end(self, *, abort: bool) -> None:
+        """Closes our side of the stream. Only the first call counts."""
+        if not self._must_abort.done():
+            self._must_abort.set_result(abort)
+            timer = self.reader.get_loop().call_later(ABORT_PATIENCE_S, self.reader.cancel)
+            self.reader.add_done_callback(lambda _: timer.cancel())
+
+    async def _read(self, responses: Any) -> None:
+        # Follows every other event, so that no caller can wait for ever.
+        last = InferenceServerException("the stream closed early", "StatusCode.CANCELLED")
+        try:
+            async for event in responses:
+                if not self._must_abort.done():  # or it may be the abort's own answer
+                    self.events.put_nowait(event)
+                if _is_final(*event):
+                    self.end(abort=False)
+        except InferenceServerException as error:
+            last = error
+        except grpc.RpcError as error:
+            last = InferenceServerException(error.details(), str(error.code()))
+        finally:
+            responses.cancel()
+            self.events.put_nowait((None, last))
+            self.end(abort=False)
+
+
+def _request_and_abort(model: str, inputs: Inputs) -> tuple[dict[str, Any], dict[str, Any]]:
+    key = secrets.token_hex(16)
+    return (
+        {"model_name": model, "inputs": _tensors(inputs), "parameters": {"call_key": key}},
+        {"model_name": model, "inputs": [], "parameters": {"abort_call_key": key}},
+    )
+
+
+def _abort(client: Any, abort: dict[str, Any], events: queue.SimpleQueue[Event]) -> bool:
+    """Whether both the open request and its abort have had their last response in time."""
+    give_up_at, unanswered = time.monotonic() + ABORT_PATIENCE_S, 2
+    try:
+        client.async_stream_infer(**abort)
+        while unanswered:
+            unanswered -= _is_final(*events.get(timeout=max(0, give_up_at - time.monotonic())))
+    except (InferenceServerException, queue.Empty):
+        return False
+    return True
 
 
 def _tensors(inputs: Inputs) -> list[Any]:

@@ -2,20 +2,23 @@
 
 import asyncio
 import json
+import queue
 import socket
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException
 
-from dllm_client import AsyncClient, Client, ServerError, Unavailable
+from dllm_backend import errors as backend_errors
+from dllm_client import AsyncClient, Cancelled, Client, ServerError, Unavailable, _grpc
 from support.engine import user
 from support.faults import ENDLESS
 from support.server import Server, eventually
-from support.wire import grpc_stream, tensors
+from support.wire import grpc_stream, tensors, with_parameters
 
 BRIEF = ENDLESS | {"delay": 0.02, "max_tokens": 160}
 
@@ -66,6 +69,62 @@ def test_100_streams_left_mid_block_leak_nothing(server, transport):
     before = server.metric("requests_total", "cancelled")
     asyncio.run(run())
     eventually(lambda: server.metric("requests_total", "cancelled") == before + 100)
+
+
+def test_tritons_own_cancel_aborts_a_stream(server):
+    before, events = server.metric("requests_total", "cancelled"), queue.Queue()
+    # Its responses are a second apart, because Triton 2.51 can hang if a cancel meets one.
+    inputs = tensors(
+        grpc, text_input="x", stream=True, sampling_parameters=json.dumps(ENDLESS | {"delay": 1})
+    )
+    with grpc.InferenceServerClient(server.grpc.removeprefix("grpc://")) as client:
+        client.start_stream(lambda result, error: events.put(error))
+        client.async_stream_infer("dllm", inputs)
+        assert events.get(timeout=30) is None
+        time.sleep(0.2)
+        client.stop_stream(cancel_requests=True)
+    eventually(lambda: server.metric("requests_total", "cancelled") == before + 1)
+
+
+@pytest.mark.parametrize("model", ["dllm", "dllm_sync"])
+def test_an_abort_ends_only_the_request_with_its_key(server, model):
+    inputs, events = tensors(grpc, **with_parameters(**ENDLESS)), queue.Queue()
+    with grpc.InferenceServerClient(server.grpc.removeprefix("grpc://")) as client:
+        client.start_stream(lambda result, error: events.put(str(error)))
+        for key in "ab":
+            client.async_stream_infer(model, inputs, parameters={"call_key": key})
+        eventually(lambda: server.metric("requests_running") == 2)
+        for key, left in (("a", 1), ("unknown", 1), ("b", 0)):
+            client.async_stream_infer(model, [], parameters={"abort_call_key": key})
+            time.sleep(0.3)
+            eventually(lambda left=left: server.metric("requests_running") == left)
+        answers = Counter(events.get(timeout=30) for _ in range(5))
+    assert answers == {"None": 3, str(backend_errors.Cancelled()): 2}
+
+
+def test_our_clients_leave_without_cancelling_a_grpc_stream(server, monkeypatch):
+    async def leave(url):
+        async with AsyncClient(url) as client:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(client.generate("x", **ENDLESS), 0.3)
+            still_open = client.stream("x", **ENDLESS)
+            await anext(still_open)
+        with pytest.raises(Cancelled):
+            [chunk async for chunk in still_open]
+
+    monkeypatch.setattr(_grpc, "ABORT_PATIENCE_S", 60)
+    before = server.metric("requests_total", "cancelled")
+    server._web.post(f"{server.http}/v2/logging", json={"log_verbose_level": 1}).raise_for_status()
+    start = len(server.log)
+    try:
+        asyncio.run(leave(server.grpc))
+        with Client(server.grpc) as client, closing(client.stream("x", **ENDLESS)) as stream:
+            next(stream)
+        eventually(lambda: server.metric("requests_total", "cancelled") == before + 3)
+    finally:
+        server._web.post(f"{server.http}/v2/logging", json={"log_verbose_level": 0})
+    eventually(lambda: "Done for ModelStreamInferHandler" in server.log[start:])
+    assert "Cancellation notification" not in server.log[start:]
 
 
 def test_cancellation_racing_completion(server):

@@ -32,13 +32,16 @@ class Forwarder:
         self._responder.start()
 
     def forward(self, request: Any) -> None:
-        call = self._responder.adopt(request, render=lambda tensors: tensors)
         try:
-            own = json.dumps(read_parameters(request))
+            own = read_parameters(request)
         except RequestError as error:
-            self._outbox.put(OutgoingMessage(call, "error", error))
+            self._outbox.put(OutgoingMessage(self._responder.adopt(request, list), "error", error))
             return
-        parameters = {CALL_KEY: self._secret + call, CALLERS_PARAMETERS: own}
+        if ABORT_KEY in own:
+            self._responder.abort_by_key(own[ABORT_KEY], request)
+            return
+        call = self._responder.adopt(request, render=list, key=own.get(CALL_KEY))
+        parameters = {CALL_KEY: self._secret + call, CALLERS_PARAMETERS: json.dumps(own)}
         # With no thread to be had, the call stays queued for the next that falls free.
         with contextlib.suppress(RuntimeError):
             self._threads.submit(

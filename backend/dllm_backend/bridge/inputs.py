@@ -12,8 +12,9 @@ MAX_INPUT_BYTES = 4 << 20
 JSON_INPUTS = ("messages", "embedding_request", "sampling_parameters")
 SWITCH_PREFIX = "return_"
 COSTLY_BYTES = 16 << 10
-# Request parameters that dllm_sync sets.
-CALL_KEY, ABORT_KEY, CALLERS_PARAMETERS = "sync_call", "sync_abort", "sync_parameters"
+# A request with ABORT_KEY cancels those whose CALL_KEY has the same value.
+CALL_KEY, ABORT_KEY = "call_key", "abort_call_key"
+CALLERS_PARAMETERS = "sync_parameters"  # set by dllm_sync
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,14 +40,14 @@ def read_request(request: Any, parameters: dict[str, Any]) -> tuple[dict[str, An
     exclude_input = fields.pop("exclude_input_in_output", fields.get("stream", False))
 
     fields["return_canvas"] = "canvas" in outputs
-    if CALL_KEY in parameters:
+    if CALLERS_PARAMETERS in parameters:
         fields["stream"] = False
-        parameters = parse_json(parameters.get(CALLERS_PARAMETERS) or "{}", "parameters")
+        parameters = parse_json(parameters[CALLERS_PARAMETERS] or "{}", "parameters")
 
     given = fields.get("sampling_parameters")
     if not isinstance(given := {} if given is None else given, dict):
         raise ValueError(f"sampling_parameters is {brief(given)}: it must be a JSON object")
-    parameters = parameters | given
+    parameters = {name: value for name, value in parameters.items() if name != CALL_KEY} | given
     if "id" not in given:
         parameters.pop("id", None)  # the generate endpoint's own field, which Triton 2.51 passes on
     wants_logprobs = outputs & {"logprobs", "cumulative_logprob"}

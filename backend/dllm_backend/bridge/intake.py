@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from dllm_backend.bridge.inputs import (
     ABORT_KEY,
     CALL_KEY,
+    CALLERS_PARAMETERS,
     Wishes,
     is_costly,
     read_parameters,
@@ -74,7 +75,13 @@ class Intake:
         except Exception as error:
             refusal, wishes = _refusal(error), Wishes()
         render = Renderer(wishes, self._spell)
-        request_id = self._responder.adopt(request, render, parameters.get(CALL_KEY), not refusal)
+        request_id = self._responder.adopt(
+            request,
+            render,
+            parameters.get(CALL_KEY),
+            is_admitted=not refusal,
+            is_forwarded=CALLERS_PARAMETERS in parameters,
+        )
 
         def send(data: Request | RequestError) -> None:
             deliver(IncomingMessage(request_id, "new_request", data))

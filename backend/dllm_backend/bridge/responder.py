@@ -32,6 +32,7 @@ class _Reply:
     sender: Any
     render: Callable[[Any], list[Any]]
     key: object  # lets another request abort this one
+    is_forwarded: bool  # by dllm_sync
     is_abandoned: bool = False
     next_abort: float = 0.0
 
@@ -73,14 +74,16 @@ class Responder:
         request: Any,
         render: Callable[[Any], list[Any]],
         key: object = None,
+        *,
         is_admitted: bool = False,
+        is_forwarded: bool = False,
     ) -> str:
         """Takes over the request's sender. Returns the id that its messages must carry."""
         request_id = str(next(self._ids))
         if is_admitted:
             self._admitted.add(request_id)
-        self._replies[request_id] = _Reply(request.get_response_sender(), render, key)
-        if key is not None:
+        self._replies[request_id] = _Reply(request.get_response_sender(), render, key, is_forwarded)
+        if is_forwarded:
             # Until a forwarded call's first response, it holds one of Triton's few threads.
             self._outbox.put(OutgoingMessage(request_id, "stream", None))
         return request_id
@@ -91,9 +94,10 @@ class Responder:
 
     def abort_by_key(self, key: object, request: Any) -> None:
         """`request` is the one that brought the key. It gets an empty answer."""
-        for reply in self._replies.copy().values():
-            if reply.key == key:
+        for request_id, reply in self._replies.copy().items():
+            if reply.key is not None and reply.key == key:
                 reply.is_abandoned = True
+                self._poll(request_id, reply)  # abandoned, so its sender is not touched
         self._outbox.put(OutgoingMessage(self.adopt(request, lambda _: []), "result", None))
 
     def close(self) -> None:
@@ -159,7 +163,7 @@ def _send(sender: Any, response: Any, is_final: bool) -> None:
 
 def _error_response(error: RequestError, reply: _Reply) -> Any:
     message = str(error).encode(errors="backslashreplace")
-    if reply.key is not None:
+    if reply.is_forwarded:
         # Triton 2.51 loses an error that follows another response on its way to a calling model.
         failure = np.array([error.code.encode(), message], object)
         return pb_utils.InferenceResponse([pb_utils.Tensor(FAILURE_TENSOR, failure)])
