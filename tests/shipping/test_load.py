@@ -25,6 +25,22 @@ def locust(server, *arguments):
     )
 
 
+def locust_until(server, outcome, count, *arguments):
+    """Its exit code and report. A count ends it: a busy machine does little in a set time."""
+
+    def ended():
+        return server.metric("requests_total", f'"{outcome}"')
+
+    before = ended()
+    with locust(server, "--run-time=90s", *arguments) as run:
+        try:
+            eventually(lambda: ended() >= before + count, 60)
+        finally:
+            run.terminate()
+            report = run.communicate()[0]
+    return run.returncode, report
+
+
 def test_50_grpc_users_are_50_requests_in_the_server(server):
     slow = json.dumps(ENDLESS | {"max_tokens": 2000})
     with locust(server, "GrpcUser", "--users=50", "--run-time=20s", f"--parameters={slow}") as run:
@@ -40,25 +56,24 @@ def test_50_grpc_users_are_50_requests_in_the_server(server):
 
 
 def test_a_run_of_all_users_passes_and_reports_the_figures(server):
-    run = locust(server, "--users=9", "--run-time=4s")
-    report = run.communicate()[0]
-    assert run.returncode == 0, report
+    code, report = locust_until(server, "ok", 100, "--users=9")
+    assert code == 0, report
     for name in ("time to first token", "time between blocks", "tokens/s", "grpc", "http", "sync"):
         assert name in report
 
 
 @pytest.mark.parametrize(
-    ("argument", "reported"),
+    ("argument", "outcome", "reported"),
     [
-        (f"--parameters={json.dumps(ENDLESS | {'timeout_s': 0.4})}", "deadline"),
-        ("--max-first-token-p95-ms=0.01", "time to first token"),
+        (f"--parameters={json.dumps(ENDLESS | {'timeout_s': 0.4})}", "deadline", "deadline"),
+        ("--max-first-token-p95-ms=0.01", "ok", "time to first token"),
     ],
     ids=["an error inside a stream", "a threshold"],
 )
-def test_what_fails_a_run(server, argument, reported):
-    run = locust(server, "HttpStreamUser", "--users=3", "--run-time=2s", argument)
-    assert reported in run.communicate()[0]
-    assert run.returncode == 1
+def test_what_fails_a_run(server, argument, outcome, reported):
+    code, report = locust_until(server, outcome, 9, "HttpStreamUser", "--users=3", argument)
+    assert reported in report
+    assert code == 1
 
 
 @pytest.mark.parametrize(
