@@ -16,7 +16,7 @@ from triton.compiler import ASTSource
 from dllm_backend import DllmScheduler, IncomingMessage, Settings, StartupError, engine
 from dllm_backend.kernels.choice import require_toolchain
 from dllm_backend.kernels.linear import Precision
-from dllm_backend.kernels.triton import attention, confidence, experts
+from dllm_backend.kernels.triton import attention, confidence, experts, rowwise
 from dllm_backend.workers.graphs import bucket_sizes
 from dllm_backend.workers.torch_runner import TorchRunner
 from support import checkpoints, families
@@ -41,15 +41,22 @@ def compile_for_sm90(kernel, types, constants, **options):
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(16, 8, 128), (16, 2, 512)])
 def test_attention_compiles(heads, kv_heads, size):
     constants = {"HEADS": heads, "KV_HEADS": kv_heads, "SIZE": size, "PAGE": 16}
-    types = "*bf16 *bf16 *i64 *i64 *i64 *i64 *bf16 i32 fp32 i32"
+    types = "*bf16 *bf16 *i64 *i64 *i64 *i64 *fp32 *fp32 i32 i32 fp32 i32"
     constants |= attention.tiling(heads, kv_heads, size, 2)
-    compile_for_sm90(attention.attention_kernel, types, constants, num_stages=2)
+    compile_for_sm90(attention.attention_kernel, types, constants, **attention.LAUNCH)
+    constants = {"HEADS": heads, "SIZE": size, "PADDED_SIZE": size, "PARTS": 16, "QUERIES": 1}
+    compile_for_sm90(attention.join_kernel, "*fp32 *fp32 *i64 *bf16 i32", constants)
 
 
 def test_the_other_kernels_compile():
     compile_for_sm90(confidence.summary_kernel, "*fp32 i32 i32 *fp32 *i64 *fp32", {"TILE": 2048})
     constants = {"EXPERTS": 256, "ROWS": 64, "COLUMNS": 64, "DEPTH": 64}
     compile_for_sm90(experts.grouped_kernel, "*bf16 *bf16 *i64 *bf16 i32 i32 i32", constants)
+    constants = {"SIZE": 2816, "PADDED_SIZE": 4096}
+    compile_for_sm90(rowwise.norm_kernel, "*bf16 *bf16 *bf16 *bf16 fp32", constants)
+    constants = {"HEADS": 20, "SIZE": 128, "PAIRS": 32, "OWN_HEADS": 16, "LANES": 64}
+    compile_for_sm90(rowwise.rotation_kernel, "*bf16 *fp32 *fp32 *bf16 i32 fp32", constants)
+    compile_for_sm90(rowwise.gating_kernel, "*bf16 *bf16", {"SIZE": 768, "TILE": 1024})
 
 
 class Recorder(TorchDispatchMode):

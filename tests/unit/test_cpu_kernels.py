@@ -9,6 +9,7 @@ from dllm_backend.kernels import linear
 from dllm_backend.kernels.attention import BucketedAttention
 from dllm_backend.kernels.c import int8, library, rowwise
 from dllm_backend.kernels.c.attention import PagedAttention
+from dllm_backend.kernels.rowwise import RmsNorm
 from dllm_backend.models.rotary import Rotary
 from support.rows import straddling_rows
 
@@ -54,22 +55,23 @@ def test_attention_with_blocks_that_straddle_tiles_and_pages(c, heads, kv_heads,
 def test_norms(c, rows):
     x, weight = noise(rows, 77) * 1e-3, noise(77)
     expected = F.rms_norm(x, [77], weight, 1e-6)
-    torch.testing.assert_close(rowwise.rms_norm(c, weight, 1e-6, x), expected)
+    torch.testing.assert_close(rowwise.rms_norm(c, x, None, weight, 1e-6), expected)
 
-    heads, weight = noise(rows, 5, 24), noise(3, 24)
-    expected = torch.cat([F.rms_norm(heads[:, :3], [24], eps=1e-5) * weight, heads[:, 3:]], 1)
-    rowwise.rms_norm(c, weight, 1e-5, heads[:, :3], out=heads[:, :3])
-    torch.testing.assert_close(heads, expected)
+    summed = x + (update := x.flip(1))
+    out = rowwise.rms_norm(c, x, update, weight, 1e-6)
+    torch.testing.assert_close(out, F.rms_norm(summed, [77], weight, 1e-6))
+    assert torch.equal(x, summed)
 
 
+@pytest.mark.parametrize("weight", [None, noise(3, 20)])
 @pytest.mark.parametrize("share", [1, 0.5])
-def test_rotation(c, share):
+def test_rotation(c, share, weight):
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": share}
     rotation = Rotary(rope, 20, 0, linear.Precision(CPU, torch.float32)).at(torch.arange(400) * 7)
     x = noise(400, 5, 20)
     expected = x.double()  # which takes the plain path
-    rotation.apply_(expected[:, :3])
-    rowwise.rotate_(c, x[:, :3], rotation.cos, rotation.signed_sin)
+    rotation.apply_(expected[:, :3], None if weight is None else RmsNorm(weight, 1e-2))
+    rowwise.rotate_(c, x[:, :3], rotation.cos, rotation.sin, weight, 1e-2)
     torch.testing.assert_close(x, expected.float())
 
 

@@ -11,14 +11,17 @@ import torch
 from dllm_backend.errors import StartupError
 from dllm_backend.kernels.c import library
 
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
 
 def uses_triton(device: torch.device) -> bool:
     """In Triton's interpreter a CPU takes the CUDA path too, slowly, so that it can be tested."""
-    return device.type != "cpu" or os.environ.get("TRITON_INTERPRET") == "1"
+    return device.type != "cpu" or IS_INTERPRETED
 
 
 def c_kernels(like: torch.Tensor) -> CDLL | None:
-    return library.build() if like.is_cpu and like.dtype is torch.float32 else None
+    is_plain = like.is_cpu and like.dtype is torch.float32 and not IS_INTERPRETED
+    return library.build() if is_plain else None
 
 
 def require_toolchain() -> None:

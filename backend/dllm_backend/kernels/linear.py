@@ -39,6 +39,15 @@ def make_linear(weight: Tensor, bias: Tensor | None, precision: Precision) -> Li
     return plain_linear(weight.to(device, dtype), bias)
 
 
+def make_head(weight: Tensor, precision: Precision) -> Linear:
+    """Gives float32. Rounded to bfloat16, logits near 20 would tie within an eighth."""
+    if precision.device.type == "cuda" and precision.dtype != torch.float32:
+        columns = weight.to(precision.device, precision.dtype).T
+        return lambda x: torch.mm(x, columns, out_dtype=torch.float32)
+    product = make_linear(weight, None, precision)
+    return lambda x: product(x).float()
+
+
 def plain_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     return lambda x: F.linear(x, weight, bias)
 

@@ -1,10 +1,16 @@
 """Sampling whose noise is a function of a key, so that nothing else in a batch can change it."""
 
+from typing import TypeVar
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+Keys = TypeVar("Keys", Tensor, NDArray[np.int32])
 
-def scramble(x: Tensor) -> Tensor:
+
+def scramble(x: Keys) -> Keys:
     """A bijection on int32 in which every input bit reaches every output bit (lowbias32)."""
     x = x ^ ((x >> 16) & 0xFFFF)
     x *= 0x7FEB352D

@@ -10,8 +10,11 @@ from torch import Tensor
 Indices = NDArray[np.int64]
 
 
-def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+def staged(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Still on the host, but where the device can fetch it by itself."""
     tensor = torch.from_numpy(array)
-    if device.type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    return staged(array, device).to(device, non_blocking=True)

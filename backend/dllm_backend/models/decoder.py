@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from dllm_backend.kernels.norm import make_rms_norm
+from dllm_backend.kernels.linear import make_head
+from dllm_backend.kernels.rowwise import RmsNorm
 from dllm_backend.models.config import DecoderConfig
 from dllm_backend.models.layers import GatedMlp, rms_norm
 from dllm_backend.models.network import Network, Pass
@@ -33,15 +34,12 @@ class Attention:
         if config.qk_norm:
             q, k = (weights.tensor(f"{name}.{x}_norm.weight", size) for x in "qk")
             both = torch.cat([q.expand(heads, -1), k.expand(kv_heads, -1)])  # so one call does
-            self._qk_norm = make_rms_norm(both, config.norm_eps)
+            self._qk_norm = RmsNorm(both, config.norm_eps)
 
     def __call__(self, x: Tensor, rotation: Rotation, inputs: Pass) -> Tensor:
         config = self._config
         qkv = self._qkv(x).view(len(x), -1, config.head_dim)
-        qk = qkv[:, : config.heads + config.kv_heads]
-        if self._qk_norm:
-            self._qk_norm(qk, out=qk)
-        rotation.apply_(qk)
+        rotation.apply_(qkv[:, : config.heads + config.kv_heads], self._qk_norm)
         q, kv = qkv.tensor_split([config.heads], 1)
         if rotation.query_scale is not None:
             q *= rotation.query_scale
@@ -60,10 +58,12 @@ class Layer:
             weights, f"{name}.mlp", hidden, config.mlp_size, bias=config.mlp_bias
         )
 
-    def __call__(self, x: Tensor, rotation: Rotation, inputs: Pass) -> Tensor:
-        x += self._attention(self._attention_norm(x), rotation, inputs)
-        x += self._mlp(self._mlp_norm(x), inputs.positions)
-        return x
+    def __call__(
+        self, x: Tensor, update: Tensor | None, rotation: Rotation, inputs: Pass
+    ) -> Tensor:
+        """Takes and returns an update that x still lacks: the next norm adds it on its way."""
+        update = self._attention(self._attention_norm(x, update), rotation, inputs)
+        return self._mlp(self._mlp_norm(x, update), inputs.positions)
 
 
 class Decoder(Network):
@@ -77,15 +77,16 @@ class Decoder(Network):
         self._embedding = embedding.to(weights.precision.device)
         # A tied checkpoint may store the head as well. Then transformers uses that, and so do we.
         stored_head = not config.tied_head or weights.has("lm_head.weight")
-        self.head = weights.pack(
-            weights.read("lm_head.weight", *shape) if stored_head else self._embedding
+        self.head = make_head(
+            weights.read("lm_head.weight", *shape) if stored_head else self._embedding,
+            weights.precision,
         )
         self._layers = [Layer(config, weights, layer, mixture) for layer in range(config.layers)]
         self._norm = rms_norm(weights, "model.norm", config.hidden_size, config.norm_eps)
 
     def __call__(self, inputs: Pass) -> Tensor:
         x = self._embedding.index_select(0, inputs.tokens).to(self._dtype)
-        rotation = self._rotary.at(inputs.positions)
+        rotation, update = self._rotary.at(inputs.positions), None
         for layer in self._layers:
-            x = layer(x, rotation, inputs)
-        return self._norm(x)
+            update = layer(x, update, rotation, inputs)
+        return self._norm(x, update)

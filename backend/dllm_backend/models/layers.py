@@ -5,17 +5,15 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
-from dllm_backend.kernels.c import rowwise
-from dllm_backend.kernels.choice import c_kernels
-from dllm_backend.kernels.norm import make_rms_norm
+from dllm_backend.kernels.rowwise import RmsNorm, silu_gated
 from dllm_backend.models.weights import Weights
 
 Activation = Callable[[Tensor], Tensor]
 
 
 def gated(gate_and_up: Tensor, activation: Activation) -> Tensor:
-    if activation is F.silu and (c := c_kernels(gate_and_up)):
-        return rowwise.silu_gated(c, gate_and_up)
+    if activation is F.silu:
+        return silu_gated(gate_and_up)
     gate, up = gate_and_up.chunk(2, -1)
     return activation(gate).mul_(up)
 
@@ -40,5 +38,5 @@ class GatedMlp:
         return self._down(gated(self._gate_up(x), self._activation))
 
 
-def rms_norm(weights: Weights, name: str, size: int, eps: float) -> Callable[[Tensor], Tensor]:
-    return make_rms_norm(weights.tensor(f"{name}.weight", size), eps)
+def rms_norm(weights: Weights, name: str, size: int, eps: float) -> RmsNorm:
+    return RmsNorm(weights.tensor(f"{name}.weight", size), eps)

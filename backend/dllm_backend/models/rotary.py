@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.c import rowwise
-from dllm_backend.kernels.choice import c_kernels
 from dllm_backend.kernels.linear import Precision
+from dllm_backend.kernels.rowwise import RmsNorm, rotate_
 
 # The others change their frequencies with the sequence's length, which no cache can follow.
 SCALED_TYPES = ("linear", "llama3", "yarn")
@@ -19,20 +18,13 @@ WHOLE_HEAD = {"rope_type": "default", "partial_rotary_factor": 1.0}
 
 @dataclass(frozen=True, slots=True)
 class Rotation:
-    cos: Tensor  # [rows, 1, rotary_dim]
-    signed_sin: Tensor  # the same, with its first half negated
+    cos: Tensor  # float32 [rows, pairs]
+    sin: Tensor
     query_scale: Tensor | None  # [rows, 1, 1]
 
-    def apply_(self, x: Tensor) -> None:
-        """Turns x, [rows, heads, head_dim], in place."""
-        if c := c_kernels(x):
-            rowwise.rotate_(c, x, self.cos, self.signed_sin)
-            return
-        size = self.cos.shape[-1]
-        if size < x.shape[-1]:
-            x = x[..., :size]
-        swapped = x.roll(size // 2, -1)
-        x.mul_(self.cos).addcmul_(swapped, self.signed_sin)
+    def apply_(self, x: Tensor, norm: RmsNorm | None = None) -> None:
+        """Turns x, [rows, heads, head_dim], in place, after a norm over each head."""
+        rotate_(x, self.cos, self.sin, norm)
 
 
 class Rotary:
@@ -40,17 +32,14 @@ class Rotary:
         self, rope: Mapping[str, Any], head_dim: int, max_positions: int, precision: Precision
     ) -> None:
         frequencies, self._scale = _frequencies(rope, head_dim, max_positions)
-        self._signed_frequencies = torch.cat([-frequencies, frequencies]).to(precision.device)
-        self._rope, self._dtype = rope, precision.dtype
+        self._frequencies, self._rope = frequencies.to(precision.device), rope
 
     def at(self, positions: Tensor) -> Rotation:
-        positions, query_scale = positions[:, None, None], None
+        angles, query_scale = positions[:, None] * self._frequencies, None
         if beta := self._rope.get("llama_4_scaling_beta"):
-            laps = positions // self._rope["original_max_position_embeddings"]
-            query_scale = (1 + beta * laps.log1p()).to(self._dtype)
-        angles = positions * self._signed_frequencies
-        cos, sin = ((x * self._scale).to(self._dtype) for x in (angles.cos(), angles.sin()))
-        return Rotation(cos, sin, query_scale)
+            laps = positions[:, None, None] // self._rope["original_max_position_embeddings"]
+            query_scale = 1 + beta * laps.log1p()
+        return Rotation(angles.cos() * self._scale, angles.sin() * self._scale, query_scale)
 
 
 def _frequencies(

@@ -8,6 +8,7 @@ from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from dllm_backend.algorithms.base import Algorithm, Canvases
@@ -55,13 +56,21 @@ class CanvasGroup:
         pairs = list(zip(known, specs, strict=True))
         slots = np.array([(c.tokens, c.open, s.pinned, s.seed) for c, s in pairs], np.int64)
         scalars = np.array([(c.step, s.max_steps, s.sample.noise_key, c.start) for c, s in pairs])
-        tokens, is_open, pinned, self._seed = to_device(slots, device).unbind(1)
-        step, self._max_steps, self._noise_key, _ = to_device(scalars, device).split(1, dim=1)
-        zeros, state = torch.zeros_like(step), self._state(known)
+        step, max_steps, noise_key, start = scalars.T[..., None]  # [n, 1] each
+        step += [[segment.placeholder is not None] for segment in segments]
+        self._positions = start + np.arange(slots.shape[2])  # [n, width]
+        self._noise_keys = to_device(self._make_noise_keys(noise_key, step), device)
+        tokens, self._seed = to_device(slots[:, ::3], device).unbind(1)
+        is_open, pinned = to_device(slots[:, 1:3] > 0, device).unbind(1)
         self.canvases = Canvases(
-            tokens, is_open.bool(), pinned.bool(), step, zeros.bool(), zeros, state
+            tokens,
+            is_open,
+            pinned,
+            step=to_device(step, device),
+            is_last=to_device(step + 1 >= max_steps, device),
+            final=tokens.new_zeros(len(known), 1),
+            state=self._state(known),
         )
-        self._positions = scalars[:, 3:] + np.arange(slots.shape[2])  # [n, width]
 
         # Behind a placeholder `open` is a step old, but only rules that edit open a slot again.
         wanted = slots[:, 1] | (1 - slots[:, 2] if self._algorithm.edits else 0)
@@ -77,9 +86,14 @@ class CanvasGroup:
             for row, segment in enumerate(self._segments)
             if segment.placeholder is not None
         ]
-        target, source = to_device(np.array(moves), self._device).unbind(1)
         ours, theirs = self.canvases, previous.groups[key]
-        for name in ("tokens", "open", "step", "final"):
+        if moves == [(row, row) for row in range(len(theirs.tokens))] and len(moves) == len(
+            ours.tokens
+        ):
+            self.canvases = replace(theirs, is_last=ours.is_last)  # the batch is as it was
+            return
+        target, source = to_device(np.array(moves), self._device).unbind(1)
+        for name in ("tokens", "open", "final"):
             getattr(ours, name)[target] = getattr(theirs, name)[source]
         for name, values in ours.state.items():
             values[target] = theirs.state[name][source]
@@ -87,7 +101,6 @@ class CanvasGroup:
     def feed(self, feed: Feed) -> None:
         """Writes the canvases into the pass's input. A finished one goes in as its commit."""
         canvases, device = self.canvases, self._device
-        self._noise_keys = self._make_noise_keys()
         fed = self._algorithm.feed(canvases, self._noise_keys, self._vocabulary)
         self._fed = self._seed.where(canvases.pinned, fed).where(
             canvases.final == 0, canvases.tokens
@@ -99,7 +112,7 @@ class CanvasGroup:
             feed.conditioning[rows] = canvases.state["conditioning"]
 
     def step(self, logits: Tensor) -> None:
-        before = replace(self.canvases, is_last=self.canvases.step + 1 >= self._max_steps)
+        before = self.canvases
         canvas = self._scored // self._positions.shape[1]
         restrict(logits, self._specs, canvas, self._positions.ravel()[self._scored])
         if self._guide:
@@ -162,10 +175,10 @@ class CanvasGroup:
         shifted = shifted | (layout.seeds_first_slot & (np.arange(rows.shape[1]) == 0))
         return rows[:, :fed], np.clip(rows - shifted, first_rows[:, None], rows[:, :1] + fed - 1)
 
-    def _make_noise_keys(self) -> Tensor:
-        keys = scramble(self._noise_key.int() + to_device(self._positions, self._device).int())
+    def _make_noise_keys(self, noise_key: Indices, step: Indices) -> NDArray[np.int32]:
+        keys = scramble((noise_key + self._positions).astype(np.int32))
         # A draft should draw what its check will.
-        return scramble(keys if self._layout.drafts else keys + self.canvases.step.int())
+        return scramble(keys if self._layout.drafts else keys + step.astype(np.int32))
 
     def _state(self, known: list[Canvas]) -> dict[str, Tensor]:
         with self._device:

@@ -17,8 +17,8 @@ SIGNATURES = {
     "attend": "ppipippiiiif",
     "divide_by_peak": "pppiif",
     "int8_product": "pppppiiif",
-    "rms_norm": "pipipiiif",
-    "rotate": "pippiiii",
+    "rms_norm": "ppppiif",
+    "rotate": "pipppiiiif",
     "silu_gated": "ppii",
     "summarize": "ppppii",
 }

@@ -1,32 +1,37 @@
 // A stride is the distance between rows. Within a row, elements are contiguous.
 #include "common.h"
 
-// x, out: [rows, heads, size]; weight: [heads, size].
-void rms_norm(const float *x, i64 stride, float *out, i64 out_stride, const float *weight,
-              i64 rows, i64 heads, i64 size, float eps) {
-#pragma omp parallel for if (rows * heads * size > WORTH_THREADS)
-    for (i64 row = 0; row < rows; row++)
-        for (i64 head = 0; head < heads * size; head += size) {
-            const float *from = x + row * stride + head;
-            float *to = out + row * out_stride + head, squares = 0;
+static inline void normalize(const float *x, float *out, const float *weight, i64 size, float eps) {
+    float squares = 0;
 #pragma omp simd reduction(+ : squares)
-            for (i64 i = 0; i < size; i++) squares += from[i] * from[i];
-            float scale = 1 / sqrtf(squares / size + eps);
+    for (i64 i = 0; i < size; i++) squares += x[i] * x[i];
+    float scale = 1 / sqrtf(squares / size + eps);
 #pragma omp simd
-            for (i64 i = 0; i < size; i++) to[i] = from[i] * scale * weight[head + i];
-        }
+    for (i64 i = 0; i < size; i++) out[i] = x[i] * scale * weight[i];
 }
 
-// x: [rows, heads, size], turned in place; cos, signed_sin: [rows, 2 * half].
-void rotate(float *x, i64 stride, const float *cos, const float *signed_sin,
-            i64 rows, i64 heads, i64 size, i64 half) {
+// x, out: [rows, size]. An update, unless it is null, is first added to x.
+void rms_norm(float *x, const float *update, float *out, const float *weight,
+              i64 rows, i64 size, float eps) {
+#pragma omp parallel for if (rows * size > WORTH_THREADS)
+    for (i64 start = 0; start < rows * size; start += size) {
+        if (update)
+            for (i64 i = start; i < start + size; i++) x[i] += update[i];
+        normalize(x + start, out + start, weight, size, eps);
+    }
+}
+
+// x: [rows, heads, size], turned in place; cos, sin: [rows, pairs]; weight: [heads, size] or null.
+void rotate(float *x, i64 stride, const float *cos, const float *sin, const float *weight,
+            i64 rows, i64 heads, i64 size, i64 pairs, float eps) {
 #pragma omp parallel for if (rows * heads * size > WORTH_THREADS)
     for (i64 row = 0; row < rows; row++)
         for (i64 head = 0; head < heads; head++) {
-            float *first = x + row * stride + head * size, *second = first + half;
-            const float *c = cos + row * 2 * half, *s = signed_sin + row * 2 * half + half;
+            float *first = x + row * stride + head * size, *second = first + pairs;
+            const float *c = cos + row * pairs, *s = sin + row * pairs;
+            if (weight) normalize(first, first, weight + head * size, size, eps);
 #pragma omp simd
-            for (i64 i = 0; i < half; i++) {
+            for (i64 i = 0; i < pairs; i++) {
                 float a = first[i], b = second[i];
                 first[i] = a * c[i] - b * s[i];
                 second[i] = b * c[i] + a * s[i];

@@ -6,23 +6,22 @@ import torch
 from torch import Tensor
 
 
-def rms_norm(c: CDLL, weight: Tensor, eps: float, x: Tensor, out: Tensor | None = None) -> Tensor:
-    """x: [rows, *weight.shape]; weight: [size] or [heads, size], contiguous."""
-    out = torch.empty_like(x) if out is None else out
-    shape, (stride, *within), (out_stride, *out_within) = x.shape, x.stride(), out.stride()
-    assert shape[1:] == weight.shape and within == out_within == list(weight.stride())
-    sizes = shape[0], weight.numel() // shape[-1], shape[-1]
-    c.rms_norm(x.data_ptr(), stride, out.data_ptr(), out_stride, weight.data_ptr(), *sizes, eps)
+def rms_norm(c: CDLL, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    out, shape = torch.empty_like(x), x.shape
+    assert x.is_contiguous() and shape[1:] == weight.shape
+    c.rms_norm(
+        x.data_ptr(), _address(update, shape), out.data_ptr(), weight.data_ptr(), *shape, eps
+    )
     return out
 
 
-def rotate_(c: CDLL, x: Tensor, cos: Tensor, signed_sin: Tensor) -> None:
-    """x: [rows, heads, size]; cos and signed_sin: [rows, 1, rotary size], contiguous."""
-    (rows, heads, size), (stride, *within), (angles, _, turned) = x.shape, x.stride(), cos.shape
-    assert within == [size, 1] and angles == rows and turned <= size
-    c.rotate(
-        x.data_ptr(), stride, cos.data_ptr(), signed_sin.data_ptr(), rows, heads, size, turned // 2
-    )
+def rotate_(
+    c: CDLL, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float
+) -> None:
+    shape, (stride, *within), (angles, pairs) = x.shape, x.stride(), cos.shape
+    assert within == [shape[2], 1] and angles == shape[0] and 2 * pairs <= shape[2]
+    gains = _address(weight, shape[1:])
+    c.rotate(x.data_ptr(), stride, cos.data_ptr(), sin.data_ptr(), gains, *shape, pairs, eps)
 
 
 def silu_gated(c: CDLL, gate_and_up: Tensor) -> Tensor:
@@ -44,3 +43,10 @@ def summarize(c: CDLL, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     results = x.new_empty(rows), x.new_empty(rows, dtype=torch.long), x.new_empty(rows)
     c.summarize(x.data_ptr(), *(result.data_ptr() for result in results), rows, size)
     return results
+
+
+def _address(optional: Tensor | None, shape: torch.Size) -> int | None:
+    if optional is None:
+        return None
+    assert optional.shape == shape and optional.is_contiguous() and optional.dtype is torch.float32
+    return optional.data_ptr()
