@@ -39,13 +39,15 @@ BENCH_EXPERTS = Shape(12, 576, 9, 3, 64, 192, 49152, experts=64)
 SDAR_1_7B = Shape(28, 2048, 16, 8, 128, 6144, 151936)
 
 
-def write(shape: Shape, folder: Path) -> Path:
-    generator, hidden = torch.Generator().manual_seed(0), shape.hidden
+def write(shape: Shape, folder: Path, device: str = "cpu") -> Path:
+    generator, hidden = torch.Generator(device).manual_seed(0), shape.hidden
     tensors = {}
 
     def matrix(name: str, outputs: int, inputs: int, gain: float = 1.0) -> None:
-        values = torch.randn(outputs, inputs, generator=generator) * gain / inputs**0.5
-        tensors[f"{name}.weight"] = values.bfloat16()
+        values = (
+            torch.randn(outputs, inputs, generator=generator, device=device) * gain / inputs**0.5
+        )
+        tensors[f"{name}.weight"] = values.bfloat16().cpu()
 
     def norm(name: str, size: int) -> None:
         tensors[f"{name}.weight"] = torch.ones(size, dtype=torch.bfloat16)

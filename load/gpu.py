@@ -1,59 +1,75 @@
 """Tokens a second for a random SDAR-1.7B shape, and how much of the card that uses."""
 
-import random
+import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from dllm_backend import Settings, engine
+from dllm_backend.scheduler.collector import calm_collector
+from load.bench.local import Direct, TransformersLoop
+from load.bench.workload import System, Workload, figures
 from load.checkpoints import BLOCK, SDAR_1_7B, Shape, write
 
-PROMPT = 128
+TURNS = 3
+WORKLOADS = [
+    *(Workload(f"{count} at once", count, 128, 64) for count in (1, 16, 128)),
+    Workload("1 after 4,096 tokens", 1, 4096, 64),
+]
 
 
-def report(shape: Shape, concurrencies: Sequence[int], length: int) -> None:
-    bandwidth, arithmetic = _measure_card()
+def report(shape: Shape, workloads: Sequence[Workload], device: str) -> None:
+    bandwidth, arithmetic = _measure_card(device)
     print(f"Measured peaks: {bandwidth / 1e12:.2f} TB/s, {arithmetic / 1e12:.0f} TFLOP/s")
-    *layers, head = (outputs * inputs for outputs, inputs in shape.products())
-    body, kv = sum(layers), 4 * shape.layers * shape.kv_heads * shape.head_dim
+    pool = max(w.requests * (w.prompt + w.answer + 32) for w in workloads)
     with tempfile.TemporaryDirectory() as folder:
-        pool = max(concurrencies) * (PROMPT + length + 32)
-        worker, build = engine.load(
-            Settings(model=str(write(shape, Path(folder))), max_total_tokens=pool)
-        )
+        model = write(shape, Path(folder), device)
+        started = time.perf_counter()
+        systems: dict[str, System] = {"ours": Direct(model, max_total_tokens=pool)}
+        print(f"Loaded and warm in {time.perf_counter() - started:.0f} s")
+        systems["no overlap"] = Direct(model, max_total_tokens=pool, overlap=False)
+        systems["transformers"] = TransformersLoop(model, device, torch.bfloat16)
+    calm_collector()  # as the server does
 
-    def request() -> dict[str, Any]:
-        prompt = random.choices(range(5, shape.vocab), k=PROMPT)
-        return {
-            "input_ids": prompt,
-            "sampling_parameters": {"max_tokens": length, "ignore_eos": True},
-        }
-
-    for count in concurrencies:
-        for _ in ("warm-up", "measured"):
-            started = time.perf_counter()
-            outputs = engine.answer(worker, build, [request() for _ in range(count)])
-            seconds = time.perf_counter() - started
-        passes = [output.stats.passes for output in outputs if output.stats]
-        read = max(passes) * 2 * (body + head) + sum(passes) * kv * (PROMPT + length / 2)
-        computed = 2 * (sum(passes) * BLOCK * (body + head) + count * PROMPT * body)
+    for workload in workloads:
+        runs: dict[str, list[dict[str, float]]] = defaultdict(list)
+        for turn in range(1 + TURNS):
+            for name, system in systems.items():
+                answers = system.run(workload.prompts(turn, shape.vocab), workload.answer)
+                runs[name] += [figures(answers)] if turn else []  # the first turn warms up
+        for name, own in runs.items():
+            least, *_, most = speeds = sorted(run["tokens_per_s"] for run in own)
+            first_ms = 1000 * statistics.median(run["first_token_s"] for run in own)
+            print(
+                f"{workload.name}: {name} {statistics.median(speeds):,.0f} tokens/s "
+                f"({least:,.0f} to {most:,.0f}), first token in {first_ms:.0f} ms"
+            )
+        read, computed = _cost_of_a_token(shape, workload)
+        speed = statistics.median(run["tokens_per_s"] for run in runs["ours"])
         print(
-            f"{count} at once: {count * length / seconds:,.0f} tokens/s at "
-            f"{count * length / sum(passes):.2f} tokens a pass; "
-            f"{read / seconds / bandwidth:.0%} of the bandwidth, "
-            f"{computed / seconds / arithmetic:.0%} of the arithmetic"
+            f"{workload.name}: ours uses {read * speed / bandwidth:.0%} of the bandwidth "
+            f"and {computed * speed / arithmetic:.0%} of the arithmetic"
         )
 
 
-def _measure_card() -> tuple[float, float]:
+def _cost_of_a_token(shape: Shape, workload: Workload) -> tuple[float, float]:
+    """Bytes and operations. Random weights settle one token a pass, and each row is committed."""
+    *layers, head = (outputs * inputs for outputs, inputs in shape.products())
+    kv = (
+        4 * shape.layers * shape.kv_heads * shape.head_dim * (workload.prompt + workload.answer / 2)
+    )
+    rows = BLOCK + 1 + workload.prompt / workload.answer
+    read = 2 * (sum(layers) + head) / workload.requests + kv
+    return read, 2 * (rows * sum(layers) + (BLOCK + 1) / 2 * head)
+
+
+def _measure_card(device: str) -> tuple[float, float]:
     """Bytes and operations a second, from a large copy and a large product."""
-    on_gpu = torch.cuda.is_available()
-    size = 8192 if on_gpu else 64
-    a, b = torch.randn(2, size, size, device="cuda" if on_gpu else "cpu").bfloat16()
+    size = 64 if device == "cpu" else 8192
+    a, b = torch.randn(2, size, size, device=device).bfloat16()
 
     def rate(work: Callable[[], torch.Tensor]) -> float:
         work().sum().item()
@@ -68,4 +84,4 @@ def _measure_card() -> tuple[float, float]:
 
 if __name__ == "__main__":
     print(torch.cuda.get_device_name())
-    report(SDAR_1_7B, [1, 16, 128], 256)
+    report(SDAR_1_7B, WORKLOADS, "cuda")

@@ -20,6 +20,13 @@ class Signal:
             draft.write_text(text, "utf-8")
             draft.replace(self.path)
 
+    def renew(self) -> None:
+        if self.path:
+            self.path.touch()
+
+    def renewed_at(self) -> int | None:
+        return self.path.stat().st_mtime_ns if self.path and self.is_sent() else None
+
     def is_sent(self) -> bool:
         return self.path is not None and self.path.exists()
 
@@ -32,5 +39,6 @@ class Control:
 
     def __init__(self, folder: Path | None) -> None:
         self.drain = Signal(folder and folder / "drain")  # to the model
+        self.heartbeat = Signal(folder and folder / "heartbeat")  # of the thread that responds
         self.drained = Signal(folder and folder / "drained")
         self.failed = Signal(folder and folder / "failed")  # with the cause

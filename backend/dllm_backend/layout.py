@@ -47,7 +47,8 @@ class Frame:
     horizon: int  # under full attention, the answer's end: every pass runs that far
 
     def floor(self, position: int) -> int:
-        return max(0, position - (position + self.offset) % self.block)
+        start = position - (position + self.offset) % self.block
+        return start if start > 0 else 0  # in this hot spot, max() would double the cost
 
     def ceil(self, position: int) -> int:
         return position + -(position + self.offset) % self.block

@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -18,8 +19,8 @@ from load.checkpoints import BENCH, BLOCK
 class Direct:
     """Our scheduler as a library, with no Triton."""
 
-    def __init__(self, model: Path) -> None:
-        worker, build = load(Settings(model=str(model)))
+    def __init__(self, model: Path, **settings: Any) -> None:
+        worker, build = load(Settings(model=str(model), **settings))
         self._scheduler = DllmScheduler(worker, request_builder=build, result_adapter=lambda x: x)
         threading.Thread(target=self._scheduler.start, daemon=True).start()
 
@@ -40,19 +41,23 @@ class Direct:
 class TransformersLoop:
     """A model card's loop: a batch in lockstep, a KV cache, and a pass to commit each block."""
 
-    def __init__(self, model: Path) -> None:
+    def __init__(
+        self, model: Path, device: str = "cpu", dtype: torch.dtype = torch.float32
+    ) -> None:
         raw = json.loads((model / "config.json").read_bytes())
         config = Qwen3Config.from_dict(raw | {"model_type": "qwen3"})
-        self._model = Qwen3ForCausalLM(config).float().eval()
+        with torch.device(device):
+            self._model = Qwen3ForCausalLM(config).type(dtype).eval()
+        self._device = device
         self._model.load_state_dict(load_file(model / "model.safetensors"))
 
     @torch.inference_mode()
     def run(self, prompts: list[list[int]], length: int) -> list[Answer]:
         """The prompts are equally long, and whole blocks."""
         started, answers, cache = time.perf_counter(), [Answer() for _ in prompts], DynamicCache()
-        self._forward(torch.tensor(prompts), cache, logits=1)
+        self._forward(torch.tensor(prompts, device=self._device), cache, logits=1)
         for done in range(BLOCK, length + 1, BLOCK):
-            block = torch.full((len(prompts), BLOCK), BENCH.mask)
+            block = torch.full((len(prompts), BLOCK), BENCH.mask, device=self._device)
             while (is_open := block == BENCH.mask).any():
                 confidence, tokens = self._forward(block, cache).softmax(-1).max(-1)
                 cache.crop(-BLOCK)
@@ -80,7 +85,9 @@ class TransformersLoop:
         return min(map(float, margins))
 
     def _forward(self, tokens: torch.Tensor, cache: DynamicCache, logits: int = 0) -> torch.Tensor:
-        blocks = torch.arange(cache.get_seq_length() + tokens.shape[1]) // BLOCK
+        blocks = (
+            torch.arange(cache.get_seq_length() + tokens.shape[1], device=self._device) // BLOCK
+        )
         sees = (blocks <= blocks[-tokens.shape[1] :, None])[None, None]
         output = self._model(
             tokens, attention_mask=sees, past_key_values=cache, logits_to_keep=logits

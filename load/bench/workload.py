@@ -19,10 +19,10 @@ class Workload:
     prompt: int
     answer: int
 
-    def prompts(self, repeat: int) -> list[list[int]]:
+    def prompts(self, repeat: int, vocab: int = BENCH.vocab) -> list[list[int]]:
         """Fresh for each repeat, so no cache helps, and the same for each system."""
         rng = random.Random(f"{self.name} {repeat}")
-        return [rng.choices(range(5, BENCH.vocab), k=self.prompt) for _ in range(self.requests)]
+        return [rng.choices(range(5, vocab), k=self.prompt) for _ in range(self.requests)]
 
 
 ONE, EIGHT, MANY = (Workload(f"{count} at once", count, 32, 64) for count in (1, 8, 32))

@@ -149,7 +149,8 @@ import pydantic, pytest
 assert "stand_ins" in pydantic.__file__
 assert pytest.main(["--noconftest", "tests/cuda", "-k", "sdar-4-True"]) == 0
 from load import checkpoints, gpu
-gpu.report(checkpoints.Shape(1, 32, 2, 1, 16, 32, 400), [1, 2], 4)
+gpu.TURNS = 2
+gpu.report(checkpoints.Shape(1, 32, 2, 1, 16, 32, 400), [gpu.Workload("2 at once", 2, 4, 4)], "cpu")
 """
 
 

@@ -74,7 +74,8 @@ def test_a_signal_drains_and_exits_0(number):
     [
         ({"fault": "scheduler"}, "the scheduler has failed"),
         ({"delay": 1000}, "a pass has not ended within stall_timeout"),
-        (None, "the model's process has died"),
+        (signal.SIGKILL, "the model's process has died"),
+        (signal.SIGSTOP, "no response could be sent for 5 s"),
     ],
 )
 def test_a_dead_engine_fails_open_requests_and_exits_non_zero(death, cause):
@@ -82,11 +83,11 @@ def test_a_dead_engine_fails_open_requests_and_exits_non_zero(death, cause):
         bystander = client.stream("x", **ENDLESS)
         next(bystander)
         with leaving_nothing_behind(server), ThreadPoolExecutor() as pool:
-            if death:
+            if is_ours := isinstance(death, dict):
                 pool.submit(client.generate, "x", algorithm="faulty", **death)
             else:
-                max(server.descendants(), key=lambda process: process.memory_info().rss).kill()
-            with pytest.raises(Unavailable, match="engine_down" if death else "connection"):
+                max(server.descendants(), key=lambda p: p.memory_info().rss).send_signal(death)
+            with pytest.raises(Unavailable, match="engine_down" if is_ours else "connection"):
                 list(bystander)
             eventually(lambda: not server.is_ready())
         assert server.process.returncode == 1

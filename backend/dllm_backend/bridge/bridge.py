@@ -103,6 +103,7 @@ class Bridge:
             self._control.failed.send(f"the scheduler has failed: {error}")
 
     def _keep_house(self) -> None:
+        self._control.heartbeat.renew()
         self._intake.sweep()
         self._metrics.report(unbuilt=self._intake.backlog)
         if not self._serving:  # its thread has ended, so nothing else reads the inbox

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import shlex
 import signal
 import socket
@@ -24,6 +25,9 @@ from dllm_backend.settings import Settings
 
 # After the last response, Triton waits for idle connections, which clients may keep for ever.
 EXIT_PATIENCE_S = 4.0
+WATCH_POLL_S = 0.25
+# Bounds on how long responses may stand still, whatever `stall_timeout` allows a pass.
+LEAST_SILENCE_S, LONGEST_SILENCE_S = 5.0, 60.0
 WITHOUT_GPU = ["--allow-gpu-metrics=false", "--pinned-memory-pool-byte-size=0"]
 TRITON_ENDPOINTS = ("http", "grpc", "metrics")
 REAL_MODEL = "JetLM/SDAR-1.7B-Chat"
@@ -86,7 +90,7 @@ def serve(
                     triton.read_log()  # after a good start, only complaints about a missing GPU
                 with _gateway(settings, addresses, api_key):
                     print(_ready_message(settings, addresses), flush=True)
-                    supervisor.watch(addresses, settings.shutdown_delay, settings.shutdown_grace)
+                    supervisor.watch(addresses, settings)
 
 
 @contextlib.contextmanager
@@ -117,6 +121,8 @@ class Supervisor:
         self._triton = triton
         self._control = control
         self._signals = signals
+        self._last_beat: int | None = None
+        self._silence_s = 0.0
 
     def wait_until_ready(self, addresses: Addresses) -> bool:
         """False if a signal came first."""
@@ -135,9 +141,11 @@ class Supervisor:
                 time.sleep(0.05)
         return False
 
-    def watch(self, addresses: Addresses, delay_s: float, grace_s: float) -> None:
-        self._wait(lambda: bool(self._signals or self._fault()), float("inf"), poll_s=0.25)
-        fault = self._fault()
+    def watch(self, addresses: Addresses, settings: Settings) -> None:
+        delay_s, grace_s = settings.shutdown_delay, settings.shutdown_grace
+        patience_s = min(max(settings.stall_timeout, LEAST_SILENCE_S), LONGEST_SILENCE_S)
+        self._wait(lambda: bool(self._fault(patience_s) or self._signals), math.inf, WATCH_POLL_S)
+        fault = self._fault(patience_s)
         _say(f"stopping; open requests have {grace_s:g} s to finish" if not fault else "stopping")
         if delay_s and not fault:
             self._fail_health_checks(addresses, delay_s)
@@ -162,11 +170,17 @@ class Supervisor:
             self._triton.terminate()
             self._wait(lambda: False, seconds)
 
-    def _fault(self) -> str | None:
+    def _fault(self, patience_s: float) -> str | None:
         if (exit_code := self._triton.exit_code) is not None:
             return f"tritonserver exited with status {exit_code}"
         if self._triton.has_lost_a_stub():
             return "the model's process has died"
+        # Counted in polls, so that time spent suspended along with the model is no silence.
+        beat = self._control.heartbeat.renewed_at()
+        self._silence_s = self._silence_s + WATCH_POLL_S if beat == self._last_beat else 0.0
+        self._last_beat = beat
+        if self._silence_s > patience_s:
+            return f"no response could be sent for {patience_s:g} s: Triton or the model is stuck"
         return self._control.failed.text()
 
     def _wait(self, until: Callable[[], bool], seconds: float, poll_s: float = 0.05) -> None:

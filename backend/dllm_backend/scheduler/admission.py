@@ -4,7 +4,7 @@ from itertools import islice
 
 from dllm_backend.batch import Capacity
 from dllm_backend.scheduler.pages import Lease, PagePool
-from dllm_backend.scheduler.policies import POLICIES, WINDOW, aged_priority, ranked
+from dllm_backend.scheduler.policies import POLICIES, WINDOW, Waiting, aged_priority
 from dllm_backend.scheduler.prefix_cache import Node
 from dllm_backend.scheduler.sequence import Sequence
 from dllm_backend.scheduler.stats import Stats
@@ -44,7 +44,7 @@ class Admission:
 
     def __init__(self, capacity: Capacity, settings: Settings, stats: Stats) -> None:
         self.pool = PagePool(capacity.num_pages, capacity.page_size)
-        self.waiting: dict[Sequence, None] = {}
+        self.waiting = Waiting(POLICIES[settings.schedule_policy], self.pool.cache)
         self.running: dict[Sequence, Lease] = {}  # in the order of admission
         self.held_rows = 0  # of the running sequences; never above max_batch_tokens
         self.reserve = Reserve(capacity)
@@ -60,7 +60,7 @@ class Admission:
             self._admit(now)
 
     def remove(self, sequence: Sequence) -> None:
-        self.waiting.pop(sequence, None)
+        self.waiting.discard(sequence)
         if lease := self.running.pop(sequence, None):
             self.held_rows -= sequence.held_rows
             sequence.lease = sequence.placeholder = None
@@ -97,7 +97,7 @@ class Admission:
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
-        self.waiting[sequence] = None
+        self.waiting.add(sequence)
         self._stats.preemptions_total += 1
 
     def _admit(self, now: float) -> None:
@@ -114,8 +114,7 @@ class Admission:
         for sequence, lease in self.running.items():
             if lease.confirmed < lease.prefill_end:
                 count_prompt(sequence, lease)
-        policy = POLICIES[self._settings.schedule_policy]
-        for sequence in islice(ranked(self.waiting, policy, pool.cache, now), WINDOW):
+        for sequence in islice(self.waiting.ranked(now), WINDOW):
             if (
                 len(self.running) == self._settings.max_running_requests
                 or self.held_rows + sequence.held_rows > self._most_held_rows(sequence)
@@ -156,7 +155,7 @@ class Admission:
     def _start(self, sequence: Sequence, lease: Lease, now: float) -> None:
         self.pool.grow(lease, sequence.end)
         lease.prefill_end = sequence.first_row
-        del self.waiting[sequence]
+        self.waiting.discard(sequence)
         self.running[sequence] = sequence.lease = lease
         self.held_rows += sequence.held_rows
         job, stats = sequence.job, self._stats

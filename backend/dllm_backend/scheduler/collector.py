@@ -6,4 +6,4 @@ import gc
 def calm_collector() -> None:
     """Call it once everything is loaded."""
     gc.freeze()  # a full collection would walk all of torch and transformers, mid-stream
-    gc.set_threshold(2000)  # at 700, the objects of one large step set it off twice
+    gc.set_threshold(20_000)  # above what a large step makes and frees again

@@ -33,7 +33,8 @@ class Ledger:
 
     def open(self, job: Job) -> None:
         self.jobs[job.request_id] = job
-        self._admission.waiting.update(dict.fromkeys(job.sequences))
+        for sequence in job.sequences:
+            self._admission.waiting.add(sequence)
 
     def close(self, error: RequestError) -> None:
         # Answers only: after a failure, the books on pages can't be trusted.
@@ -60,14 +61,18 @@ class Ledger:
 
     def fail(self, job: Job, error: RequestError) -> None:
         if self.jobs.get(job.request_id) is job:
-            del self.jobs[job.request_id]
             for sequence in job.sequences:
                 self._admission.remove(sequence)
+            self._forget(job)
             self.send_error(job.request_id, error)
 
     def send_error(self, request_id: str, error: RequestError) -> None:
         self._stats.outcomes[error.outcome] += 1
         self._outbox.put(OutgoingMessage(request_id, "error", error))
+
+    def _forget(self, job: Job) -> None:
+        del self.jobs[job.request_id]
+        job.sequences = []  # with no cycle left, its memory need not wait for the collector
 
     def _guarded(self, job: Job, send: Callable[[Job, T], None], argument: T) -> None:
         try:
@@ -99,7 +104,7 @@ class Ledger:
             queue_s = job.admitted_at - job.request.arrival
             figures = RequestStats(job.passes, job.cached_tokens, queue_s, age)
             data = self._output(job, figures, picture)
-            del self.jobs[job.request_id]
+            self._forget(job)
             stats.outcomes["ok"] += 1
             stats.observations.append(("e2e_request_latency_seconds", age))
             self._outbox.put(OutgoingMessage(job.request_id, "result", data))

@@ -1,10 +1,12 @@
 """The order in which waiting sequences start: by aged priority, then by the chosen policy."""
 
+import contextlib
 import random
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
 from operator import attrgetter
 
 from dllm_backend.scheduler.prefix_cache import Node, PrefixCache
@@ -14,6 +16,7 @@ AGEING_S = 5.0
 WINDOW = 128  # looking up a prefix costs time, so only this many sequences are considered a step
 
 Policy = Callable[[list[Sequence], PrefixCache], list[Sequence]]
+_arrival = attrgetter("arrival")
 
 
 def aged_priority(sequence: Sequence, now: float) -> int:
@@ -21,23 +24,42 @@ def aged_priority(sequence: Sequence, now: float) -> int:
     return sequence.priority - (1 << min(40, int((now - sequence.arrival) / AGEING_S))) + 1
 
 
-def ranked(
-    waiting: Iterable[Sequence], policy: Policy, cache: PrefixCache, now: float
-) -> Iterator[Sequence]:
-    def urgency(sequence: Sequence) -> int:
-        return aged_priority(sequence, now)
+class Waiting:
+    """The sequences that don't run. They are kept in order, so that no step sorts them all."""
 
-    # Within one priority the oldest is the most urgent, so each level is a slice of its queue.
-    ordered = sorted(waiting, key=attrgetter("arrival"))
-    ordered.sort(key=attrgetter("priority"))
-    queues = [list(queue) for _, queue in groupby(ordered, attrgetter("priority"))]
-    while queues := [queue for queue in queues if queue]:
-        level, members = min(urgency(queue[0]) for queue in queues), []
-        for queue in queues:
-            end = bisect_right(queue, level, key=urgency)
-            members += queue[:end]
-            del queue[:end]
-        yield from policy(sorted(members, key=attrgetter("arrival")), cache)
+    def __init__(self, policy: Policy, cache: PrefixCache) -> None:
+        self._policy, self._cache = policy, cache
+        self._queues: dict[int, list[Sequence]] = {}  # by priority: oldest first, never empty
+
+    def __bool__(self) -> bool:
+        return bool(self._queues)
+
+    def add(self, sequence: Sequence) -> None:
+        insort(self._queues.setdefault(sequence.priority, []), sequence, key=_arrival)
+
+    def discard(self, sequence: Sequence) -> None:
+        queue = self._queues.get(sequence.priority, [])
+        first = bisect_left(queue, sequence.arrival, key=_arrival)
+        with contextlib.suppress(ValueError):
+            del queue[
+                queue.index(sequence, first, bisect_right(queue, sequence.arrival, key=_arrival))
+            ]
+            if not queue:
+                del self._queues[sequence.priority]
+
+    def ranked(self, now: float) -> Iterator[Sequence]:
+        """Sequences may be removed while this is read."""
+        urgency = partial(aged_priority, now=now)
+        # Within one priority the oldest is the most urgent, so each level is a slice of its queue.
+        queues = [queue.copy() for queue in self._queues.values()]
+        while queues := [queue for queue in queues if queue]:
+            level, parts = min(urgency(queue[0]) for queue in queues), []
+            for queue in queues:
+                if end := bisect_right(queue, level, key=urgency):
+                    parts.append(queue[:end])
+                    del queue[:end]
+            members = sorted(chain(*parts), key=_arrival) if len(parts) > 1 else parts[0]
+            yield from self._policy(members, self._cache)
 
 
 def first_come(oldest_first: list[Sequence], cache: PrefixCache) -> list[Sequence]:
@@ -45,7 +67,7 @@ def first_come(oldest_first: list[Sequence], cache: PrefixCache) -> list[Sequenc
 
 
 def longest_output(oldest_first: list[Sequence], cache: PrefixCache) -> list[Sequence]:
-    return sorted(oldest_first, key=lambda sequence: -sequence.tokens_left)
+    return sorted(oldest_first, key=attrgetter("tokens_left"), reverse=True)
 
 
 def at_random(oldest_first: list[Sequence], cache: PrefixCache) -> list[Sequence]:

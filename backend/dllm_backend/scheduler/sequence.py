@@ -94,23 +94,23 @@ class Sequence:
 
         A key holds the attention rule, and the page's tokens to the end of its last block.
         """
-        size, frame = self.capacity.page_size, self.frame
-        if not self.generation:
-            return []  # pooling needs every row's hidden state, which the cache does not keep
-        for start in range(len(self._page_keys) * size, self.first_row - size + 1, size):
+        size, frame, keys = self.capacity.page_size, self.frame, self._page_keys
+        # Pooling needs every row's hidden state, which the cache does not keep.
+        while (start := len(keys) * size) + size <= self.first_row and self.generation:
             seen = self.tokens[start : frame.ceil(start + size)]
-            self._page_keys.append(array("i", [frame.block, frame.offset, *seen]).tobytes())
-        return self._page_keys
+            keys.append(array("i", [frame.block, frame.offset, *seen]).tobytes())
+        return keys
 
     def take_canvas(self, canvas: Canvas) -> None:
         """Finishes it early if the answer ends within its settled slots: the rest can't matter."""
         assert self.generation
-        self.canvas, generation = canvas, self.generation
-        if canvas.final or generation.rule.edits:
+        self.canvas, stops = canvas, self.generation.stop_token_ids
+        may_end = len(canvas.tokens) >= self.tokens_left or not stops.isdisjoint(canvas.tokens)
+        if not may_end or canvas.final or self.generation.rule.edits:
             return
         settled = canvas.open.index(True) if True in canvas.open else 0
         run = canvas.tokens[len(self.tokens) - canvas.start : settled]
-        if len(run) >= self.tokens_left or not generation.stop_token_ids.isdisjoint(run):
+        if len(run) >= self.tokens_left or not stops.isdisjoint(run):
             self.canvas = replace(canvas, final=settled)
 
     def advance(self) -> int:
@@ -119,8 +119,8 @@ class Sequence:
         canvas, generation = self.canvas, self.generation
         first_slot = len(self.tokens) - canvas.start
         tokens = canvas.tokens[first_slot : canvas.final][: self.tokens_left]
-        stops = generation.stop_token_ids.intersection(tokens)
-        stop = min(map(tokens.index, stops)) if stops else None
+        stops = generation.stop_token_ids
+        stop = None if stops.isdisjoint(tokens) else min(map(tokens.index, stops & {*tokens}))
         # A stop token is counted, but is no part of the text.
         taken = self.sample.reader.feed(tokens[:stop]) if self.sample.reader else None
         if taken is not None or stop is not None:
@@ -158,29 +158,26 @@ class Sequence:
         start = frame.last_boundary(length)
         end = frame.canvas_end(length, len(generation.seed_canvas) if generation.read_only else 0)
         end = min(end, self.capacity.max_model_len)
-        known, count = self.tokens[start:], end - length
-
-        in_view = max(end, frame.horizon) - length
+        known, in_view = length - start, max(end, frame.horizon) - length
         fresh = generation.rule.guess(self.tokens, leftover, in_view)
         if fresh is None:
             assert self.capacity.mask_token_id is not None
             fresh = [self.capacity.mask_token_id] * in_view
-        is_open, pinned, emitted = [True] * in_view, [False] * in_view, self.emitted
-        for slot, given in enumerate(generation.seed_canvas[emitted : emitted + in_view]):
-            pinned[slot] = emitted + slot in generation.pinned
-            if given is not None:
-                fresh[slot], is_open[slot] = given, generation.seed_is_noise
+        tokens = self.tokens[start:] + fresh
+        is_open, pinned = [False] * known + [True] * in_view, [True] * known + [False] * in_view
+        if seed := generation.seed_canvas[self.emitted : self.emitted + in_view]:
+            for slot, given in enumerate(seed, known):
+                pinned[slot] = self.emitted + slot - known in generation.pinned
+                if given is not None:
+                    tokens[slot], is_open[slot] = given, generation.seed_is_noise
+        suffix = [*self.sample.closing]
+        if end < frame.horizon:  # the rest of the answer is in view, but is no part of the canvas
+            suffix[:0] = tokens[(width := end - start) :]
+            del tokens[width:], is_open[width:], pinned[width:]
 
-        is_open = [False] * len(known) + is_open[:count]
-        self.spec = CanvasSpec(
-            self.sample,
-            generation,
-            seed=known + fresh[:count],
-            pinned=[True] * len(known) + pinned[:count],
-            max_steps=self._max_steps(generation, is_open),
-            suffix=[*fresh[count:], *self.sample.closing],
-        )
-        self.canvas = Canvas(start, self.spec.seed, is_open)
+        max_steps = self._max_steps(generation, is_open)
+        self.spec = CanvasSpec(self.sample, generation, tokens, pinned, max_steps, suffix)
+        self.canvas = Canvas(start, tokens, is_open)
         self.first_row, self.context_end = frame.first_row(start), frame.floor(start)
         self.end = frame.last_row(end) + len(self.sample.closing)
         self.logprobs = {}

@@ -69,11 +69,11 @@ class Stepper:
 
     def apply(self, step: Step, outcomes: list[Outcome]) -> list[Sequence]:
         """Returns the sequences whose numbers were not finite."""
-        broken = []
+        admission, broken = self._admission, []
         for sequence, lease, segment, outcome in zip(
             step.sequences, step.leases, step.batch, outcomes, strict=True
         ):
-            self._admission.land(lease)
+            admission.land(lease)
             if sequence.lease is not lease:
                 continue  # it ended or was preempted while the pass was in flight
             if not outcome.finite:
@@ -85,7 +85,7 @@ class Stepper:
                 lease.confirmed = segment.end
                 if segment.pooled:
                     self._apply_pooled(sequence, segment, outcome)
-            self._admission.publish(sequence, lease)
+            admission.publish(sequence, lease)
         return broken
 
     def undo(self, step: Step) -> None:

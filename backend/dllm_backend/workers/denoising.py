@@ -178,7 +178,7 @@ class CanvasGroup:
     def _make_noise_keys(self, noise_key: Indices, step: Indices) -> NDArray[np.int32]:
         keys = scramble((noise_key + self._positions).astype(np.int32))
         # A draft should draw what its check will.
-        return scramble(keys if self._layout.drafts else keys + step.astype(np.int32))
+        return np.asarray(scramble(keys if self._layout.drafts else keys + step.astype(np.int32)))
 
     def _state(self, known: list[Canvas]) -> dict[str, Tensor]:
         with self._device:

@@ -40,10 +40,11 @@ class ThreadedWorker:
 
     def submit(self, batch: list[Segment]) -> Future[list[Outcome]]:
         if self.runner.device.type == "cpu":
-            return self._thread.submit(lambda: self.launch(batch)())
-        # Another thread waits for the GPU, so that this one can launch the next step meanwhile.
-        launched = self._thread.submit(self.launch, batch)
-        future = self._waiter.submit(lambda: launched.result()())
+            future = self._thread.submit(lambda: self.launch(batch)())
+        else:
+            # Another thread waits for the GPU, so that this one can launch the next step meanwhile.
+            launched = self._thread.submit(self.launch, batch)
+            future = self._waiter.submit(lambda: launched.result()())
         future.add_done_callback(self._note_failure)
         return future
 

@@ -55,7 +55,7 @@ void int8_product(const float *x, int16_t *rounded, const int8_t *weights,
 #pragma omp for
             for (i64 row = 0; row < count; row++)
                 steps[row] = round_row(x + row * size, rounded + row * width, size, least_peak);
-#pragma omp for nowait
+#pragma omp for nowait schedule(guided)  // even shares would wait for a core that was interrupted
             for (i64 first = 0; first < outputs; first += PANEL) {
                 // The next panel is fetched at a pace that spreads it over this one's tiles.
                 const int8_t *panel = weights + first * width, *ahead = panel + PANEL * width;
