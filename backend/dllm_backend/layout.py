@@ -59,18 +59,21 @@ class Frame:
 
     def canvas_end(self, length: int, at_least: int = 0) -> int:
         """Of the canvas after `length` known tokens, widened to hold `at_least` new ones."""
-        end = max(self.last_boundary(length) + self.width, length + at_least)
-        return min(end, self.horizon) if self.horizon else self.ceil(end)
+        if self.horizon:
+            return min(length + max(self.width, at_least), self.horizon)
+        end = self.floor(length) + self.width  # on a boundary, since a width is whole blocks
+        return end if end >= length + at_least else self.ceil(length + at_least)
 
     def first_row(self, canvas_start: int) -> int:
         """The first row that every pass over this canvas has to compute."""
-        return max(0, min(self.floor(canvas_start), canvas_start - self.layout.lookback))
+        start, needed = self.floor(canvas_start), canvas_start - self.layout.lookback
+        return needed if 0 <= needed < start else start
 
     def last_row(self, canvas_end: int) -> int:
         """The end of the rows of a pass over this canvas."""
         layout = self.layout
         last_slot_is_unseen = self.block == 1 and layout.shift and not layout.two_way_canvas
-        return max(self.horizon, canvas_end - last_slot_is_unseen)
+        return self.horizon or canvas_end - last_slot_is_unseen
 
     def kept(self, canvas_start: int, slots_fed_final: int) -> int:
         """The end of the rows whose keys and values are exact after a pass."""

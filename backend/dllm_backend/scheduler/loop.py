@@ -179,8 +179,8 @@ class DllmScheduler:
         if now < self._next_deadline_check:
             return
         self._next_deadline_check = now + DEADLINE_CHECK_S / 2
-        ledger = self._ledger
-        for job in [j for j in ledger.jobs.values() if now >= min(j.deadline, self._closes_at)]:
+        ledger, is_closed = self._ledger, now >= self._closes_at
+        for job in [job for job in ledger.jobs.values() if is_closed or now >= job.deadline]:
             if now >= job.deadline:
                 ledger.fail(job, deadline(job.deadline - job.request.arrival))
             else:

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
 @dataclass(eq=False, slots=True)
@@ -10,8 +10,8 @@ class Node:
     page: int
     key: bytes
     siblings: dict[bytes, "Node"]  # the parent's children, among which this node stands
-    children: dict[bytes, "Node"] = field(default_factory=dict)
-    locks: int = 0
+    children: dict[bytes, "Node"]
+    locks: int
     evicted: bool = False
 
 
@@ -51,8 +51,10 @@ class PrefixCache:
         which is another one if the key was there already.
         """
         siblings = self._children(path)
-        node = siblings.setdefault(key, Node(page, key, siblings))
-        self.lock([node])
+        if node := siblings.get(key):
+            self.lock([node])
+        else:
+            node = siblings[key] = Node(page, key, siblings, {}, locks=1)
         path.append(node)
         return node.page
 

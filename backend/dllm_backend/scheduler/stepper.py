@@ -34,8 +34,9 @@ class Stepper:
         prompt_rows = self._capacity.chunked_prefill_size
         may_begin_canvas = not self._lockstep or only is not None or not self._round_is_open()
         step = Step([], [], [])
-        for sequence in running if only is None else [s for s in only if s.lease]:
-            lease = running[sequence]
+        for sequence, lease in (
+            running.items() if only is None else [(s, s.lease) for s in only if s.lease]
+        ):
             if len(lease.pages) * page_size < sequence.end or self._must_wait(sequence, lease):
                 continue
             start = lease.computed if lease.computed < sequence.first_row else sequence.first_row
@@ -46,7 +47,7 @@ class Stepper:
                 and prompt_left <= prompt_rows
                 and (may_begin_canvas or not canvas or self._is_denoising(sequence))
             ):
-                segment = self._whole(sequence, lease, start, index=len(step.batch))
+                segment = self._whole(sequence, lease, start, len(step.batch))
             elif prompt_left or sequence.end - start > rows:
                 end = sequence.frame.floor(
                     start + (min(rows, prompt_rows) if prompt_left else rows)
