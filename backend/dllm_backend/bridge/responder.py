@@ -20,8 +20,8 @@ logger = logging.getLogger(__name__)
 
 IDLE_S = 0.25
 # A poll or a changed metric costs about 0.1 ms and interrupts a CPU's pass, so sweeps aim at no
-# more than 100 polls a second. A stream is also polled after each of its responses.
-LEAST_SWEEP_GAP_S, SWEEP_GAP_PER_SENDER_S, LONGEST_SWEEP_GAP_S = 0.1, 0.01, 0.5
+# more than 25 polls a second. A stream is also polled after each of its responses.
+LEAST_SWEEP_GAP_S, SWEEP_GAP_PER_SENDER_S, LONGEST_SWEEP_GAP_S = 0.1, 0.04, 0.45
 # An abort can come before its request has reached the scheduler, so it is repeated.
 ABORT_AGAIN_S = 0.1
 FAILURE_TENSOR = "finish_reason"  # alone, it carries a forwarded call's error code and message
