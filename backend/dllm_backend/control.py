@@ -4,6 +4,7 @@ Triton tells a model of a shutdown only once its requests have ended, and buries
 failed start in its log.
 """
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,11 +22,16 @@ class Signal:
             draft.replace(self.path)
 
     def renew(self) -> None:
-        if self.path:
-            self.path.touch()
+        """Never fails: losing the folder must not stop the caller's real work."""
+        with contextlib.suppress(OSError):
+            if self.path:
+                self.path.touch()
 
     def renewed_at(self) -> int | None:
-        return self.path.stat().st_mtime_ns if self.path and self.is_sent() else None
+        try:
+            return self.path.stat().st_mtime_ns if self.path else None
+        except OSError:
+            return None
 
     def is_sent(self) -> bool:
         return self.path is not None and self.path.exists()

@@ -63,12 +63,13 @@ def test_more_tiles_than_programs():
     torch.testing.assert_close(out, pool[:, 1:])
 
 
+@pytest.mark.parametrize("size", [64, 2200])
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
-def test_norms_and_gating(dtype):
-    x, update, weight = noise(5, 2200, dtype=dtype), noise(6, 2200, dtype=dtype)[1:], noise(2200)
+def test_norms_and_gating(dtype, size):
+    x, update, weight = noise(5, size, dtype=dtype), noise(6, size, dtype=dtype)[1:], noise(size)
     norm, summed = rowwise.RmsNorm(weight.to(dtype), 0.1), x.float() + update
     for given, whole in (None, x.float().clone()), (update, summed):
-        expected = F.rms_norm(whole, [2200], norm.weight.float(), 0.1)
+        expected = F.rms_norm(whole, [size], norm.weight.float(), 0.1)
         torch.testing.assert_close(norm(x, given), expected.to(dtype))
     assert torch.equal(x, summed.to(dtype))
     gate, up = x.float().chunk(2, 1)

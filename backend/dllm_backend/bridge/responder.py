@@ -107,15 +107,14 @@ class Responder:
     def _run(self) -> None:
         next_sweep = 0.0
         while not (self._closing and self._outbox.empty()):
-            gap = SWEEP_GAP_PER_SENDER_S * len(self._replies)
-            gap = min(max(gap, LEAST_SWEEP_GAP_S), LONGEST_SWEEP_GAP_S)
             with contextlib.suppress(queue.Empty):
-                self._deliver(self._outbox.get(timeout=gap if self._replies else IDLE_S))
+                self._deliver(self._outbox.get(timeout=max(0, next_sweep - time.monotonic())))
             if time.monotonic() >= next_sweep:
                 for request_id, reply in self._replies.copy().items():
                     self._poll(request_id, reply)
                 self._on_sweep()
-                next_sweep = time.monotonic() + gap
+                gap = min(SWEEP_GAP_PER_SENDER_S * len(self._replies), LONGEST_SWEEP_GAP_S)
+                next_sweep = time.monotonic() + (max(gap, LEAST_SWEEP_GAP_S) if gap else IDLE_S)
 
     def _deliver(self, message: OutgoingMessage) -> None:
         request_id, is_final = message.request_id, message.type != "stream"

@@ -12,7 +12,7 @@ Indices = NDArray[np.int64]
 
 def staged(array: NDArray[Any], device: torch.device) -> Tensor:
     """Still on the host, but where the device can fetch it by itself."""
-    tensor = torch.from_numpy(array)
+    tensor = torch.from_numpy(np.ascontiguousarray(array))  # torch would unpin a strided one
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 

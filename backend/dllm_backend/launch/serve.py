@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import shlex
 import signal
 import socket
@@ -144,8 +143,10 @@ class Supervisor:
     def watch(self, addresses: Addresses, settings: Settings) -> None:
         delay_s, grace_s = settings.shutdown_delay, settings.shutdown_grace
         patience_s = min(max(settings.stall_timeout, LEAST_SILENCE_S), LONGEST_SILENCE_S)
-        self._wait(lambda: bool(self._fault(patience_s) or self._signals), math.inf, WATCH_POLL_S)
-        fault = self._fault(patience_s)
+        while not (fault := self._fault(patience_s)) and not self._signals:
+            sys.stderr.write(self._triton.read_log())
+            time.sleep(WATCH_POLL_S)
+        sys.stderr.write(self._triton.read_log())
         _say(f"stopping; open requests have {grace_s:g} s to finish" if not fault else "stopping")
         if delay_s and not fault:
             self._fail_health_checks(addresses, delay_s)
@@ -177,13 +178,15 @@ class Supervisor:
             return "the model's process has died"
         # Counted in polls, so that time spent suspended along with the model is no silence.
         beat = self._control.heartbeat.renewed_at()
-        self._silence_s = self._silence_s + WATCH_POLL_S if beat == self._last_beat else 0.0
+        self._silence_s = (
+            self._silence_s + WATCH_POLL_S if beat and beat == self._last_beat else 0.0
+        )
         self._last_beat = beat
         if self._silence_s > patience_s:
             return f"no response could be sent for {patience_s:g} s: Triton or the model is stuck"
         return self._control.failed.text()
 
-    def _wait(self, until: Callable[[], bool], seconds: float, poll_s: float = 0.05) -> None:
+    def _wait(self, until: Callable[[], bool], seconds: float) -> None:
         """Relays Triton's log meanwhile. Its exit, or a second signal, ends any wait."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and len(self._signals) < 2:
@@ -191,7 +194,7 @@ class Supervisor:
             sys.stderr.write(self._triton.read_log())
             if over:
                 return
-            time.sleep(poll_s)
+            time.sleep(0.05)
 
 
 def _ready_message(settings: Settings, addresses: Addresses) -> str:

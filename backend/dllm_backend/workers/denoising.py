@@ -90,7 +90,9 @@ class CanvasGroup:
         if moves == [(row, row) for row in range(len(theirs.tokens))] and len(moves) == len(
             ours.tokens
         ):
-            self.canvases = replace(theirs, is_last=ours.is_last)  # the batch is as it was
+            # The batch is as it was. A retry would start from that state, so it is not shared.
+            state = {name: values.clone() for name, values in theirs.state.items()}
+            self.canvases = replace(theirs, is_last=ours.is_last, state=state)
             return
         target, source = to_device(np.array(moves), self._device).unbind(1)
         for name in ("tokens", "open", "final"):

@@ -34,9 +34,9 @@ def norm_kernel(
 def rms_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
     assert x.is_contiguous() and (update is None or update.is_contiguous())
     rows, size = x.shape
-    norm_kernel[(rows,)](
-        x, update, weight, out, eps, size, triton.next_power_of_2(size), num_warps=8
-    )
+    padded = triton.next_power_of_2(size)
+    warps = min(8, max(1, padded // 256))  # two warps on one element would race to update it
+    norm_kernel[(rows,)](x, update, weight, out, eps, size, padded, num_warps=warps)
 
 
 @triton.jit
