@@ -41,9 +41,8 @@ def _peak_memory() -> dict[str, float]:
 
 
 def _held_weight_bytes() -> int:
-    """Two bytes each, but FBGEMM pads a matrix's inputs to a multiple of 512."""
-    padded = sum(outputs * -(-inputs // 512) * 512 for outputs, inputs in BENCH.products())
-    return 2 * (padded + BENCH.vocab * BENCH.hidden)
+    products = sum(outputs * inputs for outputs, inputs in BENCH.products())
+    return 2 * (products + BENCH.vocab * BENCH.hidden)
 
 
 def _start_and_idle() -> dict[str, float]:

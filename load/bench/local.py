@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import DynamicCache, Qwen3Config, Qwen3ForCausalLM
 
 from dllm_backend import DllmScheduler, IncomingMessage, Settings, load
-from dllm_backend.kernels.linear import half_weight_linear, onednn_linear
+from dllm_backend.kernels.linear import bfloat16_linear, half_weight_linear, onednn_linear
 from load.bench.workload import Answer
 from load.checkpoints import BENCH, BLOCK
 
@@ -108,7 +108,7 @@ class Limit:
         self._inputs = [inputs for _, inputs in shapes]
         self._kernels = [
             [pack(torch.randn(shape).bfloat16(), None) for shape in shapes]
-            for pack in (half_weight_linear, onednn_linear)
+            for pack in (bfloat16_linear, half_weight_linear, onednn_linear)
         ]
 
     def run(self, prompts: list[list[int]], length: int) -> list[Answer]:

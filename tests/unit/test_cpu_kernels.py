@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from dllm_backend.kernels import linear
 from dllm_backend.kernels.attention import BucketedAttention
-from dllm_backend.kernels.c import int8, library, rowwise
+from dllm_backend.kernels.c import bfloat16, int8, library, rowwise
 from dllm_backend.kernels.c.attention import PagedAttention
 from dllm_backend.kernels.rowwise import RmsNorm
 from dllm_backend.models.rotary import Rotary
@@ -16,9 +16,9 @@ from support.rows import straddling_rows
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(scope="module", params=["-march=native", "-O2"])
+@pytest.fixture(scope="module", params=["-march=native", "-march=haswell", "-O2"])
 def c(request):
-    """The second is the architecture's baseline, which has narrower vectors."""
+    """The others have narrower vectors: AVX2's, and the architecture's baseline."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             library, "COMMAND", [x.replace("-march=native", request.param) for x in library.COMMAND]
@@ -96,13 +96,22 @@ def test_argmax_and_confidence(c):
     assert not log_total[4:].isfinite().any() and (tokens < 5003).all()
 
 
-def test_peaks_keep_zeros_and_nan(c):
-    x = noise(3, 99)
-    x[1], x[2, 50] = 0, torch.nan
-    unit, peaks = rowwise.divide_by_peak(c, x, 1e-12)
-    expected = x.abs().amax(1, keepdim=True).clamp(min=1e-12)
-    torch.testing.assert_close(peaks, expected, atol=0, rtol=0, equal_nan=True)
-    assert torch.equal(unit[:2], (x / expected)[:2])
+@pytest.mark.parametrize("rows", [0, 1, 2, 3, 5, 6, 7, 16, 193, 400])
+@pytest.mark.parametrize(("size", "outputs"), [(1, 1), (577, 70), (64, 640)])
+def test_bfloat16_products_are_float32s_whatever_the_batch(c, rows, size, outputs):
+    weight, x = noise(outputs, size).bfloat16(), noise(size, rows).T
+    multiply = bfloat16.product(c, weight)
+    out = multiply(x)
+    torch.testing.assert_close(
+        out, F.linear(x.double(), weight.double()).float(), atol=2e-4, rtol=0
+    )
+    assert all(torch.equal(out[row], multiply(x[row, None])[0]) for row in range(rows))
+
+
+def test_every_finite_bfloat16_weight_is_held_exactly(c):
+    weight = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
+    weight = weight[weight.isfinite(), None]
+    assert torch.equal(bfloat16.product(c, weight)(torch.ones(1, 1)), weight.float().T)
 
 
 @pytest.mark.parametrize(
@@ -128,16 +137,18 @@ def test_int8_products_do_not_overflow_and_keep_rows_apart(c):
 
 
 @pytest.mark.parametrize(
-    ("pack", "capability", "error"),
+    ("pack", "has_gcc", "error"),
     [
-        (linear.half_weight_linear, "AVX2", 1e-6),
-        (linear.onednn_linear, "AVX2", 1e-6),
-        (linear.int8_linear, "AVX2", 0.012),
-        (linear.int8_linear, "AVX512", 0.03),
+        (linear.bfloat16_linear, True, 1e-6),
+        (linear.half_weight_linear, False, 1e-6),
+        (linear.onednn_linear, False, 1e-6),
+        (linear.int8_linear, True, 0.012),
+        (linear.int8_linear, False, 0.03),
     ],
 )
-def test_products(pack, capability, error, monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+def test_products(pack, has_gcc, error, monkeypatch):
+    if not has_gcc:
+        monkeypatch.setattr(library, "build", lambda: None)
     weight, bias = noise(70, 577).bfloat16(), noise(70)
     x = noise(5, 577) * torch.logspace(-1, 3, 5)[:, None]  # one row's scale must not harm another
     expected = F.linear(x.double(), weight.double(), bias.double())

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.c import int8, rowwise
-from dllm_backend.kernels.choice import c_kernels
+from dllm_backend.kernels.c import bfloat16, int8, library
 
 LEAST_PEAK = 1e-12  # a row of zeros still needs a scale
 
@@ -32,6 +31,9 @@ def make_linear(weight: Tensor, bias: Tensor | None, precision: Precision) -> Li
         weight = weight.contiguous()
         if precision.quantization == "int8":
             return int8_linear(weight, bias)
+        has_avx = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        if weight.dtype == torch.bfloat16 and has_avx and library.build():
+            return bfloat16_linear(weight, bias)
         if _has_fbgemm() and _fits_half(weight):
             return half_weight_linear(weight, bias)
         if torch.backends.mkldnn.is_available():
@@ -58,6 +60,12 @@ def onednn_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     return lambda x: product(x, packed, bias, "none", [], "")
 
 
+def bfloat16_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    c = library.build()
+    assert c
+    return _with_bias(bfloat16.product(c, weight), bias)
+
+
 def half_weight_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     """FBGEMM reads float16 weights and sums in float32: half the bytes of a memory-bound pass."""
     packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), bias)
@@ -69,18 +77,21 @@ def int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     """Lossy: weights have a scale an output, and inputs a scale a row."""
     weight = weight.float()
     steps = weight.abs().amax(1).clamp_(min=LEAST_PEAK) / 127
-    # The C kernel is written for AVX2's width. FBGEMM also has AVX-512 and VNNI.
-    if torch.backends.cpu.get_cpu_capability() == "AVX2" and (c := c_kernels(weight)):
+    if c := library.build():
         rounded = (weight / steps[:, None]).round_().to(torch.int8)
-        product = int8.product(c, rounded, steps, LEAST_PEAK)
-    else:
-        product = _fbgemm_int8_product(weight, steps.double())
+        return _with_bias(int8.product(c, rounded, steps, LEAST_PEAK), bias)
+    return _with_bias(_fbgemm_int8_product(weight, steps.double()), bias)
+
+
+def _with_bias(product: Linear, bias: Tensor | None) -> Linear:
     return product if bias is None else lambda x: product(x).add_(bias)
 
 
 def _fbgemm_int8_product(weight: Tensor, steps: Tensor) -> Linear:
     if not _has_fbgemm():
-        raise StartupError("setting quantization is 'int8', but this torch has no FBGEMM")
+        raise StartupError(
+            "setting quantization is 'int8', which needs gcc, or a torch with FBGEMM"
+        )
     with warnings.catch_warnings(action="ignore"):
         rounded = torch.quantize_per_channel(weight, steps, (0 * steps).long(), 0, torch.qint8)
     packed = torch.ops.quantized.linear_prepack(rounded, None)
@@ -89,18 +100,11 @@ def _fbgemm_int8_product(weight: Tensor, steps: Tensor) -> Linear:
     levels = 127 if torch.cpu._is_vnni_supported() else 63
 
     def multiply(x: Tensor) -> Tensor:
-        unit, peaks = _divide_by_peak(x)
-        y: Tensor = product(unit, 1 / levels, levels + 1, packed)
+        peaks = x.abs().amax(1, keepdim=True).clamp_(min=LEAST_PEAK)
+        y: Tensor = product(x / peaks, 1 / levels, levels + 1, packed)
         return y.mul_(peaks)
 
     return multiply
-
-
-def _divide_by_peak(x: Tensor) -> tuple[Tensor, Tensor]:
-    if c := c_kernels(x):
-        return rowwise.divide_by_peak(c, x, LEAST_PEAK)
-    peaks = x.abs().amax(1, keepdim=True).clamp_(min=LEAST_PEAK)
-    return x / peaks, peaks
 
 
 def _has_fbgemm() -> bool:

@@ -4,17 +4,8 @@
 // values are broadcast from where they lie, so nothing is gathered and no sum crosses lanes.
 #include "common.h"
 
-#ifdef __AVX512F__
-#define LANES 16
-#else
-#define LANES 8
-#endif
 #define KEYS 8  // at a time: enough independent sums to keep the multipliers busy
 #define CACHE_LINE 16
-#define EACH(index, count) for (int index = 0; index < count; index++)
-
-typedef float Lanes __attribute__((vector_size(4 * LANES)));
-typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
 
 // Mirrors _Plan in attention.py.
 typedef struct {

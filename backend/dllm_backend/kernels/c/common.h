@@ -3,7 +3,21 @@
 #include <string.h>
 #include <sys/param.h>  // MIN and MAX
 
+#ifdef __AVX512BW__
+#define LANES 16
+#define VECTORS 4  // across a panel: there are twice the registers too
+#else
+#define LANES 8
+#define VECTORS 2
+#endif
+#define PANEL (VECTORS * LANES)  // a product's outputs whose weights lie together
+#define CACHED_ROWS 192          // a product's rows that share one read of the weights
+#define INT8_TILE 4              // rows whose sums stay in registers
+#define EACH(index, count) for (int index = 0; index < count; index++)
+
 typedef int64_t i64;
+typedef float Lanes __attribute__((vector_size(4 * LANES)));
+typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
 
 // Below this many elements, waking a second thread costs more than it saves.
 #define WORTH_THREADS 16384

@@ -1,27 +1,25 @@
-// 8-bit weights times 16-bit inputs. AVX2 multiplies those as fast as 8-bit inputs, and they
-// keep a row's small values beside its outliers.
+// 8-bit weights times 16-bit inputs, which keep a row's small values beside its outliers.
 #include "common.h"
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
-#define LANES 8
-#define PANEL 16       // outputs whose weights lie together
-#define TILE 4         // rows whose sums stay in registers
-#define CACHED_ROWS 256
-
-typedef int32_t sums_t __attribute__((vector_size(4 * LANES)));
-
 // Adds x[0] * weights[lane][0] + x[1] * weights[lane][1] to each lane.
-static inline void add_pairs(sums_t *sums, const int16_t *x, const int8_t *weights) {
-#ifdef __AVX2__
+static inline void add_pairs(Integers *sums, const int16_t *x, const int8_t *weights) {
     int32_t pair;
     memcpy(&pair, x, sizeof pair);
-    __m256i wide = _mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)weights));
-    *sums += (sums_t)_mm256_madd_epi16(_mm256_set1_epi32(pair), wide);
+#ifdef __AVX512BW__
+    __m512i wide = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)weights));
+#ifdef __AVX512VNNI__
+    *sums = (Integers)_mm512_dpwssd_epi32((__m512i)*sums, _mm512_set1_epi32(pair), wide);
 #else
-    for (int lane = 0; lane < LANES; lane++)
-        (*sums)[lane] += x[0] * weights[2 * lane] + x[1] * weights[2 * lane + 1];
+    *sums += (Integers)_mm512_madd_epi16(_mm512_set1_epi32(pair), wide);
+#endif
+#elif defined __AVX2__
+    __m256i wide = _mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)weights));
+    *sums += (Integers)_mm256_madd_epi16(_mm256_set1_epi32(pair), wide);
+#else
+    EACH(lane, LANES) (*sums)[lane] += x[0] * weights[2 * lane] + x[1] * weights[2 * lane + 1];
 #endif
 }
 
@@ -42,13 +40,13 @@ static inline float round_row(const float *x, int16_t *rounded, i64 size, float 
 }
 
 // x: [rows, size]; weights: [panels, pairs, PANEL, 2]; weight_steps: [outputs];
-// rounded: [rows up to a multiple of TILE, 2 * pairs], scratch; out: [rows, outputs].
+// rounded: [rows up to a multiple of INT8_TILE, 2 * pairs], scratch; out: [rows, outputs].
 void int8_product(const float *x, int16_t *rounded, const int8_t *weights,
                   const float *weight_steps, float *out, i64 rows, i64 size, i64 outputs,
                   float least_peak) {
     i64 width = roundup(size, 2);
     for (; rows > 0; rows -= CACHED_ROWS, x += CACHED_ROWS * size, out += CACHED_ROWS * outputs) {
-        i64 count = MIN(rows, CACHED_ROWS), pace = 2 * PANEL / howmany(count, TILE);
+        i64 count = MIN(rows, CACHED_ROWS), pace = howmany(2 * PANEL, howmany(count, INT8_TILE));
         float steps[CACHED_ROWS];
 #pragma omp parallel if (size * outputs > WORTH_THREADS)
         {
@@ -59,19 +57,18 @@ void int8_product(const float *x, int16_t *rounded, const int8_t *weights,
             for (i64 first = 0; first < outputs; first += PANEL) {
                 // The next panel is fetched at a pace that spreads it over this one's tiles.
                 const int8_t *panel = weights + first * width, *ahead = panel + PANEL * width;
-                for (i64 row = 0; row < count; row += TILE) {
-                    sums_t sums[TILE][PANEL / LANES] = {0};
+                for (i64 row = 0; row < count; row += INT8_TILE) {
+                    Integers sums[INT8_TILE][VECTORS] = {0};
 #pragma GCC unroll 2
                     for (i64 i = 0; i < width; i += 2, ahead += pace) {
-                        __builtin_prefetch(ahead, 0, 2);
-                        for (int r = 0; r < TILE; r++)
-                            for (int v = 0; v < PANEL / LANES; v++)
-                                add_pairs(&sums[r][v], rounded + (row + r) * width + i,
-                                          panel + i * PANEL + 2 * LANES * v);
+                        EACH(half, VECTORS / 2) __builtin_prefetch(ahead + half * pace / 2, 0, 2);
+                        EACH(r, INT8_TILE) EACH(v, VECTORS)
+                            add_pairs(&sums[r][v], rounded + (row + r) * width + i,
+                                      panel + i * PANEL + 2 * LANES * v);
                     }
-                    int32_t totals[TILE][PANEL];
+                    int32_t totals[INT8_TILE][PANEL];
                     memcpy(totals, sums, sizeof totals);
-                    for (i64 r = 0; r < MIN(TILE, count - row); r++)
+                    for (i64 r = 0; r < MIN(INT8_TILE, count - row); r++)
 #pragma omp simd
                         for (i64 o = 0; o < MIN(PANEL, outputs - first); o++)
                             out[(row + r) * outputs + first + o] =

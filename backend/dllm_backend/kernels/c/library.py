@@ -15,7 +15,7 @@ COMMAND += ["-fno-math-errno", "-fno-trapping-math"]  # these change no result, 
 TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 SIGNATURES = {
     "attend": "ppipippiiiif",
-    "divide_by_peak": "pppiif",
+    "bfloat16_product": "pppiii",
     "int8_product": "pppppiiif",
     "rms_norm": "ppppiif",
     "rotate": "pipppiiiif",
@@ -46,3 +46,8 @@ def build() -> ctypes.CDLL | None:
         function = getattr(library, name)
         function.argtypes, function.restype = [TYPES[letter] for letter in signature], None
     return library
+
+
+def constant(library: ctypes.CDLL, name: str) -> int:
+    """One of constants.c."""
+    return ctypes.c_int64.in_dll(library, f"dllm_{name}").value

@@ -52,23 +52,6 @@ void silu_gated(const float *x, float *out, i64 rows, i64 size) {
     }
 }
 
-// x, out: [rows, size]; peaks: [rows]. Each row is divided by its largest magnitude.
-void divide_by_peak(const float *x, float *out, float *peaks, i64 rows, i64 size, float least) {
-#pragma omp parallel for if (rows * size > WORTH_THREADS)
-    for (i64 row = 0; row < rows; row++) {
-        const float *from = x + row * size;
-        float peak = least, poison = 0;  // a maximum drops NaN, and rounding would too
-#pragma omp simd reduction(max : peak) reduction(+ : poison)
-        for (i64 i = 0; i < size; i++) {
-            peak = fabsf(from[i]) > peak ? fabsf(from[i]) : peak;
-            poison += from[i] * 0;
-        }
-#pragma omp simd
-        for (i64 i = 0; i < size; i++) out[row * size + i] = from[i] / peak;
-        peaks[row] = peak + poison;
-    }
-}
-
 // logits: [rows, size] -> each row's maximum, its first index, and the logsumexp.
 void summarize(const float *logits, float *best, i64 *tokens, float *log_total, i64 rows, i64 size) {
 #pragma omp parallel for if (rows * size > WORTH_THREADS)

@@ -31,13 +31,6 @@ def silu_gated(c: CDLL, gate_and_up: Tensor) -> Tensor:
     return out
 
 
-def divide_by_peak(c: CDLL, x: Tensor, least: float) -> tuple[Tensor, Tensor]:
-    x, (rows, size) = x.contiguous(), x.shape
-    out, peaks = torch.empty_like(x), x.new_empty(rows, 1)
-    c.divide_by_peak(x.data_ptr(), out.data_ptr(), peaks.data_ptr(), rows, size, least)
-    return out, peaks
-
-
 def summarize(c: CDLL, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     x, (rows, size) = logits.contiguous(), logits.shape
     results = x.new_empty(rows), x.new_empty(rows, dtype=torch.long), x.new_empty(rows)

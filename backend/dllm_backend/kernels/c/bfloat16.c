@@ -1,0 +1,52 @@
+// float32 inputs times bfloat16 weights, exactly: a weight is the upper half of its float32.
+// Each output is summed in one order, so a row's result does not depend on its batch.
+#include "common.h"
+
+#define TILE 6  // the most rows whose sums stay in registers
+
+typedef uint32_t Pairs __attribute__((vector_size(4 * LANES)));
+
+// `rows` is a constant wherever this is inlined. `pace` bytes from `ahead` are fetched a turn.
+static inline __attribute__((always_inline)) void
+multiply_tile(int rows, const float *x, const Pairs *panel, i64 size, const char *ahead, i64 pace,
+              Lanes totals[TILE][VECTORS]) {
+    Lanes sums[TILE][VECTORS] = {0};
+    for (i64 i = 0; i < size; i++, ahead += pace) {
+        EACH(half, VECTORS / 2) __builtin_prefetch(ahead + half * pace / 2, 0, 2);
+        Lanes weights[VECTORS];
+        EACH(v, VECTORS) {
+            Pairs pairs = panel[(i * VECTORS + v) / 2];
+            weights[v] = (Lanes)(v % 2 ? pairs & 0xffff0000 : pairs << 16);
+        }
+        EACH(row, rows) EACH(v, VECTORS) sums[row][v] += x[row * size + i] * weights[v];
+    }
+    EACH(row, rows) EACH(v, VECTORS) totals[row][v] = sums[row][v];
+}
+
+// x: [rows, size]; weights: [panels, size, VECTORS / 2, LANES, 2]; out: [rows, outputs].
+void bfloat16_product(const float *x, const uint16_t *weights, float *out,
+                      i64 rows, i64 size, i64 outputs) {
+    for (; rows > 0; rows -= CACHED_ROWS, x += CACHED_ROWS * size, out += CACHED_ROWS * outputs) {
+        const int count = MIN(rows, CACHED_ROWS), tiles = howmany(count, TILE);
+        // The next panel is fetched at a pace that spreads it over this one's tiles.
+        const i64 pace = howmany(2 * PANEL, tiles);
+#pragma omp parallel for schedule(guided) if (size * outputs > WORTH_THREADS)
+        for (i64 first = 0; first < outputs; first += PANEL) {
+            const uint16_t *panel = weights + first * size;
+            EACH(tile, tiles) {  // equally tall, because a low tile waits for its own sums
+                const int top = count * tile / tiles, height = count * (tile + 1) / tiles - top;
+                const char *ahead = (const char *)(panel + PANEL * size) + tile * pace * size;
+                Lanes totals[TILE][VECTORS];
+#pragma GCC unroll 6
+                for (int n = 1; n <= TILE; n++)
+                    if (n == height)
+                        multiply_tile(n, x + top * size, (const Pairs *)panel, size, ahead, pace, totals);
+                EACH(row, height) {
+                    float *to = out + (top + row) * outputs + first;
+                    if (first + PANEL <= outputs) memcpy(to, totals[row], sizeof *totals);
+                    else memcpy(to, totals[row], (outputs - first) * sizeof *to);
+                }
+            }
+        }
+    }
+}
