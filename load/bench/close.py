@@ -11,11 +11,16 @@ from load.bench import local
 from load.bench.isolated import Isolated
 from load.bench.servers import Ours
 from load.bench.speed import DIRECT, INT8, LIMIT, OURS
-from load.bench.workload import EIGHT, LONG_CONTEXT, ONE, System, figures
+from load.bench.workload import EIGHT, LONG_CONTEXT, MANY, ONE, System, figures
 from load.checkpoints import BENCH, BLOCK, write
 
 TURNS_PER_REPEAT = 5
-PLAN = {LONG_CONTEXT: [OURS], ONE: [OURS, DIRECT, LIMIT], EIGHT: [OURS, DIRECT, LIMIT, INT8]}
+PLAN = {
+    LONG_CONTEXT: [OURS],
+    ONE: [OURS, DIRECT, LIMIT],
+    EIGHT: [OURS, DIRECT, LIMIT, INT8],
+    MANY: [OURS, LIMIT],
+}
 
 
 def measure(repeats: int) -> dict[str, Any]:

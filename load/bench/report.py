@@ -24,11 +24,11 @@ WIDE: list[Ratio] = [
     (MANY, systems.OURS, systems.LOOP, 1),
     (ONE, systems.SGLANG_WORKER, systems.SGLANG, 1.15),
     (LONG_PROMPT, systems.SGLANG_WORKER, systems.SGLANG, 5),
-    (MANY, systems.OURS, systems.LIMIT, 0.75),
 ]
 CLOSE: list[Ratio] = [
     (ONE, systems.OURS, systems.LIMIT, 0.6),
     (EIGHT, systems.OURS, systems.LIMIT, 0.75),
+    (MANY, systems.OURS, systems.LIMIT, 0.75),
     (ONE, systems.OURS, systems.DIRECT, 0.95),
     (EIGHT, systems.OURS, systems.DIRECT, 0.95),
     (EIGHT, systems.INT8, systems.OURS, 1.4),
