@@ -3,6 +3,7 @@
 import shutil
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 
 from dllm_client import Client, Unavailable
 from support.faults import ENDLESS
-from support.server import ROOT, Server, eventually, free_ports, is_alive, run_cli
+from support.server import COMMAND, ROOT, Server, eventually, free_ports, is_alive, run_cli
 from support.wire import BAD_INPUT, SPELL, WORDS
 
 FAULTY = "--plugins=support.faults"
@@ -67,6 +68,19 @@ def test_a_signal_drains_and_exits_0(number):
         with leaving_nothing_behind(server), a_short_and_an_endless_stream(server):
             server.process.send_signal(number)
         assert server.process.returncode == 0, server.log
+
+
+@pytest.mark.parametrize(("disposition", "stops"), [("default", True), ("ignore", False)])
+def test_a_hang_up_stops_the_server_except_under_nohup(disposition, stops):
+    with Server(command=("env", f"--{disposition}-signal=HUP", COMMAND, "serve")) as server:
+        eventually(lambda: "curl" in server.log)
+        server.process.send_signal(signal.SIGHUP)
+        if stops:
+            assert server.process.wait(20) == 0
+        else:
+            time.sleep(1)
+            assert server.is_ready()
+        assert ("stopping" in server.log) == stops
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def serve(
             *triton_arguments,
         ]
         signals: list[int] = []
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in _stop_signals():
             signal.signal(number, lambda number, _: signals.append(number))
         with contextlib.closing(TritonProcess(server, arguments, scratch)) as triton:
             supervisor = Supervisor(triton, Control(scratch), signals)
@@ -90,6 +90,11 @@ def serve(
                 with _gateway(settings, addresses, api_key):
                     print(_ready_message(settings, addresses), flush=True)
                     supervisor.watch(addresses, settings)
+
+
+def _stop_signals() -> list[signal.Signals]:
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGTERM, signal.SIGINT, *([] if is_under_nohup else [signal.SIGHUP])]
 
 
 @contextlib.contextmanager
