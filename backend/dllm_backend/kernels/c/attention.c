@@ -66,8 +66,10 @@ static void attend_tile(const Plan *plan, const Layer *layer, i64 segment, i64 k
         }
         EACH(i, size) {
             // The weights have pushed the pool out of the caches. Each turn asks for one line of
-            // the next keys and values: all at once, they would stall the core.
-            __builtin_prefetch(next[i % KEYS] + i / KEYS % 2 * values + i / CACHE_LINE * CACHE_LINE);
+            // the next keys and values: all at once, they would stall the core. Into L2, because
+            // into L1 a long context takes a third longer.
+            const i64 line = i / KEYS % 2 * values + i / CACHE_LINE * CACHE_LINE;
+            __builtin_prefetch(next[i % KEYS] + line, 0, 2);
             EACH(j, KEYS) scores[j] += q[i] * k[j][i];
         }
 
