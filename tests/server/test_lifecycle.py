@@ -132,6 +132,15 @@ def test_a_failed_start_ends_with_its_cause(tmp_path, arguments, environment, ca
     eventually(lambda: orphaned_regions() <= regions)
 
 
+@pytest.mark.parametrize(("host", "warns"), [("127.0.0.1", False), ("0.0.0.0", True)])
+def test_the_wheels_server_warns_beyond_loopback(host, warns):
+    # The unknown option stops tritonserver before it listens.
+    server = Server("--host", host, "--", "--no-such-option")
+    assert server.process.wait(60) == 1
+    assert "tritonserver exited" in server.log
+    assert ("Use a current tritonserver image, or a proxy" in server.log) == warns
+
+
 def test_a_taken_port_is_named():
     http, metrics = free_ports(2)
     with socket.create_server(("127.0.0.1", 0)) as taken:
