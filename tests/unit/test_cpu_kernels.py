@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from dllm_backend.kernels import linear
-from dllm_backend.kernels.attention import BucketedAttention
+from dllm_backend.kernels.attention import BucketedAttention, Rows
 from dllm_backend.kernels.c import library, rowwise
 from dllm_backend.kernels.c import sampling as c_sampling
 from dllm_backend.kernels.c.attention import PagedAttention
@@ -219,3 +219,21 @@ def test_a_failed_build_is_logged_with_its_cause(compiler, cause, monkeypatch, c
     monkeypatch.setattr(library, "COMMAND", [compiler, "-include", "absent.h"])
     assert library.build.__wrapped__() is None
     assert cause in caplog.text
+
+
+@pytest.mark.parametrize(("threads", "window"), [(2, 0), (5, 0), (7, 10)])
+def test_a_lone_requests_keys_are_split_between_threads(c, threads, window):
+    positions, pages = np.arange(997, 1001), np.arange(63)[::-1].copy()
+    ends = (np.array([x]) for x in (4, 1001, 0, 0))
+    rows = Rows(*ends, pages, 16, 0 * positions, positions, positions + 1, positions + 1)
+    pool = torch.full([63 * 16, 6, 24], torch.nan)
+    pool[rows.slots(0, np.arange(997))] = 3 * noise(997, 6, 24)
+    q, kv = noise(4, 12, 24).tensor_split([6], 1)
+    expected = BucketedAttention(rows, [pool.clone()], CPU)(0, q, kv, 0.3, window)
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        out = PagedAttention(c, rows, [pool])(0, q, kv, 0.3, window)
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(out, expected, atol=2e-5, rtol=0)
