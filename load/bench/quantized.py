@@ -17,6 +17,7 @@ from dllm_backend.check.networks import OurLayers
 from dllm_backend.check.reference import Reference
 from dllm_backend.workers.runner import choose_precision
 from load.bench.isolated import Isolated
+from load.bench.limits import Limits
 from load.bench.llama import PEER_FORMATS, LlamaCpp, write_gguf
 from load.bench.quality import SMOLLM
 from load.bench.report import spread
@@ -25,6 +26,7 @@ from load.bench.workload import LONG_PROMPT, Workload, figures
 from load.checkpoints import BLOCK, SDAR_1_7B, write
 
 CASES = Workload("4 rows", 1, 4, 16), Workload("32 rows", 8, 4, 12), LONG_PROMPT
+WEIGHT_BYTES = {"none": (2, 2), "int8": (1, 1), "int4": (0.5 + 2 / 32, 1)}  # a layer's, the head's
 PASSAGES, PASSAGE_TOKENS = 8, 256
 
 
@@ -38,11 +40,16 @@ def speed(repeats: int) -> dict[str, Any]:
             with contextlib.ExitStack() as stack:
                 peer = Isolated(stack, LlamaCpp, gguf_file, peer_format)
                 peer.call("pass_s", BLOCK, BLOCK, 1)
+                limits = Isolated(stack, Limits)
                 ours = Ours(stack, model, f"--quantization={quantization}")
                 for turn, case in [(turn, case) for turn in range(repeats) for case in CASES]:
                     own = times[f"{quantization} against {peer_format}, {case.name}"]
                     our_s, peer_s = _pass_times(ours, peer, case, turn)
+                    read, operations = _work(case, quantization)
+                    peak = limits.call("float32_operations_per_s")
                     for name, value in (
+                        ("of_bandwidth", read / our_s / limits.call("bytes_per_s")),
+                        ("of_float32_peak", operations / our_s / peak),
                         ("ours_s", our_s),
                         ("peer_s", peer_s),
                         ("ratio", peer_s / our_s),
@@ -50,6 +57,16 @@ def speed(repeats: int) -> dict[str, Any]:
                         own[name].append(value)
                     print(quantization, case.name, our_s, peer_s, file=sys.stderr)
     return {case: {name: spread(x) for name, x in own.items()} for case, own in times.items()}
+
+
+def _work(case: Workload, quantization: str) -> tuple[float, float]:
+    """The bytes of weights that our mean pass reads, and the operations of its products."""
+    *layers, head = (outputs * inputs for outputs, inputs in SDAR_1_7B.products())
+    layer_bytes, head_bytes = WEIGHT_BYTES[quantization]
+    rows, scored = (BLOCK + 1) * case.requests, (BLOCK + 1) / 2 * case.requests
+    if case is LONG_PROMPT:
+        rows, scored = case.prompt, 1
+    return sum(layers) * layer_bytes + head * head_bytes, 2 * (sum(layers) * rows + head * scored)
 
 
 def _pass_times(ours: Ours, peer: Isolated, case: Workload, turn: int) -> tuple[float, float]:
