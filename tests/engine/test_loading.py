@@ -154,14 +154,20 @@ def test_loading_streams_and_the_pool_is_resident_only_as_it_fills(tmp_path):
     assert pool_tokens * 16 * 256 > held
 
 
-@pytest.mark.parametrize("name", ["int4", "nvfp4"])
-def test_a_quantized_checkpoint_stays_narrow_while_it_loads(tmp_path, name):
+@pytest.mark.parametrize(("name", "tied"), [("int4", True), ("nvfp4", False)])
+def test_a_quantized_checkpoint_stays_narrow_while_it_loads(tmp_path, name, tied):
     shape = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 1}
+    shape |= {"tie_word_embeddings": tied, "dtype": torch.bfloat16}
     narrow, _ = quantize(checkpoints.sdar(tmp_path / "model", **shape).folder, name)
     layer = load_file(narrow / "model.safetensors")
     layers = {k.replace(".0.", f".{n}."): v.clone() for k, v in layer.items() for n in range(64)}
+    # As in small real models, the vocabulary is about half of the file.
+    tables = ["model.embed_tokens.weight", *["lm_head.weight"] * (not tied)]
+    layers |= {key: layer[key].bfloat16().repeat(250, 1)[1:] for key in tables}
+    if tied:
+        layers.pop("lm_head.weight", None)
     save_file(layers, narrow / "model.safetensors")
-    edit(narrow / "config.json", num_hidden_layers=64)
+    edit(narrow / "config.json", num_hidden_layers=64, vocab_size=250 * 400 - 1)
     result = subprocess.run(
         [sys.executable, "-c", MEASURE, narrow], capture_output=True, check=True
     )

@@ -1,11 +1,12 @@
 """The Llama-like decoder that most families share."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from dllm_backend.kernels.linear import make_head
+from dllm_backend.kernels.linear import make_head, make_tied
 from dllm_backend.kernels.rowwise import RmsNorm, Rotation
 from dllm_backend.models.config import DecoderConfig
 from dllm_backend.models.layers import GatedMlp, rms_norm
@@ -70,20 +71,19 @@ class Decoder(Network):
         self._dtype = weights.precision.dtype
         self._rotary = Rotary(config.rope, config.head_dim, config.max_positions, weights.precision)
         shape = (config.vocab_size, config.hidden_size)
-        # Left in the stored type: only a few of its rows are read in a pass.
-        embedding = weights.read("model.embed_tokens.weight", *shape)
-        self._embedding = embedding.to(weights.precision.device)
+        # The embedding stays in its stored type: only a few of its rows are read in a pass.
+        embedding = partial(weights.read, "model.embed_tokens.weight", *shape)
         # A tied checkpoint may store the head as well. Then transformers uses that, and so do we.
-        stored_head = not config.tied_head or weights.has("lm_head.weight")
-        self.head = make_head(
-            weights.matrix("lm_head.weight", *shape) if stored_head else self._embedding,
-            weights.precision,
-        )
+        if config.tied_head and not weights.has("lm_head.weight"):
+            self._embed, self.head = make_tied(embedding(), weights.precision)
+        else:
+            self.head = make_head(weights.matrix("lm_head.weight", *shape), weights.precision)
+            self._embed = partial(embedding().to(weights.precision.device).index_select, 0)
         self._layers = [Layer(config, weights, layer, mixture) for layer in range(config.layers)]
         self._norm = rms_norm(weights, "model.norm", config.hidden_size, config.norm_eps)
 
     def __call__(self, inputs: Pass) -> Tensor:
-        x = self._embedding.index_select(0, inputs.tokens).to(self._dtype)
+        x = self._embed(inputs.tokens).to(self._dtype)
         rotation = self._rotary.at(inputs.positions)
         for layer in self._layers:
             layer.update_(x, rotation, inputs)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dllm_backend.kernels.linear import make_head, make_linear
+from dllm_backend.kernels.linear import make_linear, make_tied
 from dllm_backend.kernels.rowwise import Rotation
 from dllm_backend.models.experts import Experts
 from dllm_backend.models.layers import Activation, GatedMlp, rms_norm
@@ -96,9 +96,8 @@ class GemmaDecoder(Network):
         hidden, precision = config.hidden_size, weights.precision
         self._dtype, self._eps = precision.dtype, config.rms_norm_eps
         table = weights.read(f"{DECODER}.embed_tokens.weight", config.vocab_size, hidden)
-        self._embedding = table = table.to(precision.device)
+        self._embed, project = make_tied(table := table.to(precision.device), precision)
         self._scale = torch.tensor(hidden**0.5).to(self._dtype).item()  # rounded, as in training
-        project = make_head(table, precision)
         mix = make_linear(table.T, None, precision.for_vocabulary())
         cap = config.final_logit_softcapping
         self.head = lambda x: project(x).div_(cap).tanh_().mul_(cap)
@@ -121,7 +120,7 @@ class GemmaDecoder(Network):
 
     def __call__(self, inputs: Pass) -> Tensor:
         assert inputs.in_canvas is not None and inputs.conditioning is not None
-        x = self._embedding.index_select(0, inputs.tokens).to(self._dtype) * self._scale
+        x = self._embed(inputs.tokens).to(self._dtype) * self._scale
         signal = self._conditioning(self._conditioning_norm(inputs.conditioning.to(self._dtype)))
         x = F.rms_norm(x + signal, x.shape[-1:], eps=self._eps).where(inputs.in_canvas, x)
         rotations = {kind: rotary.at(inputs.positions) for kind, rotary in self._rotaries.items()}

@@ -4,31 +4,39 @@
 
 #define TILE 6  // the most rows whose sums stay in registers
 
-// `rows` is a constant wherever this is inlined. `pace` bytes from `ahead` are fetched a turn.
+// x: [size, rows], where `rows` is a constant wherever this is inlined. `pace` bytes from `ahead`
+// are fetched a turn.
 static inline __attribute__((always_inline)) void
 multiply_tile(int rows, const float *x, const Words *panel, i64 size, const char *ahead, i64 pace,
               Lanes totals[TILE][VECTORS]) {
     Lanes sums[TILE][VECTORS] = {0};
+#pragma GCC unroll 4
     for (i64 i = 0; i < size; i++, ahead += pace) {
         EACH(half, VECTORS / 2) __builtin_prefetch(ahead + half * pace / 2, 0, 2);
         Lanes weights[VECTORS];
         EACH(v, VECTORS) {
-            Words pairs = panel[(i * VECTORS + v) / 2];
+            Words pairs = panel[i * (VECTORS / 2) + v / 2];
             weights[v] = (Lanes)(v % 2 ? pairs & 0xffff0000 : pairs << 16);
         }
-        EACH(row, rows) EACH(v, VECTORS) sums[row][v] += x[row * size + i] * weights[v];
+        EACH(row, rows) EACH(v, VECTORS) sums[row][v] += x[i * rows + row] * weights[v];
     }
     EACH(row, rows) EACH(v, VECTORS) totals[row][v] = sums[row][v];
 }
 
 // x: [rows, size]; weights: [panels, size, VECTORS / 2, LANES, 2]; out: [rows, outputs].
-// With `adds`, the result is added to what `out` holds.
-void bfloat16_matmul(const float *x, const uint16_t *weights, float *out,
+// scratch: [up to CACHED_ROWS, size]. With `adds`, the result is added to what `out` holds.
+void bfloat16_matmul(const float *x, float *scratch, const uint16_t *weights, float *out,
                      i64 rows, i64 size, i64 outputs, i64 adds) {
     for (; rows > 0; rows -= CACHED_ROWS, x += CACHED_ROWS * size, out += CACHED_ROWS * outputs) {
         const int count = MIN(rows, CACHED_ROWS), tiles = howmany(count, TILE);
         // The next panel is fetched at a pace that spreads it over this one's tiles.
         const i64 pace = howmany(2 * PANEL, tiles);
+        // Each tile's inputs are transposed into one stream: as rows they would share cache sets.
+#pragma omp parallel for if (tiles > 2 && count * size > WORTH_THREADS)
+        EACH(tile, tiles) {
+            const i64 top = count * tile / tiles, height = count * (tile + 1) / tiles - top;
+            EACH(row, height) EACH(i, size) scratch[top * size + i * height + row] = x[(top + row) * size + i];
+        }
 #pragma omp parallel for schedule(guided) if (size * outputs > WORTH_THREADS)
         for (i64 first = 0; first < outputs; first += PANEL) {
             const uint16_t *panel = weights + first * size;
@@ -39,7 +47,7 @@ void bfloat16_matmul(const float *x, const uint16_t *weights, float *out,
 #pragma GCC unroll 6
                 for (int n = 1; n <= TILE; n++)
                     if (n == height)
-                        multiply_tile(n, x + top * size, (const Words *)panel, size, ahead, pace, totals);
+                        multiply_tile(n, scratch + top * size, (const Words *)panel, size, ahead, pace, totals);
                 EACH(row, height) {
                     float *to = out + (top + row) * outputs + first;
                     const float *from = (const float *)totals[row];

@@ -16,7 +16,7 @@ NARROW = ("int4", "narrow")  # these take a further second, which most models ne
 TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 SIGNATURES = {
     "attend": "ppipippiiiif",
-    "bfloat16_matmul": "pppiiii",
+    "bfloat16_matmul": "ppppiiii",
     "int4_matmul": "ppppppiii",
     "narrow_matmul": "ppppppiiiiiiii",
     "int8_matmul": "pppppiiif",

@@ -1,7 +1,8 @@
 """Linear layers. Each format of weights is a subclass of `Linear`, and is chosen here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from dllm_backend.kernels.linear.dense import CudaLinear, DenseLinear, Float32He
 from dllm_backend.kernels.linear.quantized import Matrix, QuantizedWeight, join_rows
 from dllm_backend.kernels.linear.rounding import quantize
 
-__all__ = ["Linear", "Precision", "make_fused", "make_head", "make_linear"]
+__all__ = ["Linear", "Precision", "make_fused", "make_head", "make_linear", "make_tied"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +62,14 @@ def make_head(weight: Matrix, precision: Precision) -> Linear:
     if isinstance(weight, QuantizedWeight):
         return AsFloat32(make_linear(weight, None, replace(precision, dtype=torch.float32)))
     return Float32Head(weight.to(precision.device, precision.dtype))
+
+
+def make_tied(table: Tensor, precision: Precision) -> tuple[Callable[[Tensor], Tensor], Linear]:
+    """An embedding's lookup, and the head of the same matrix. They share memory where they can."""
+    head = make_head(table := table.to(precision.device), precision)
+    if isinstance(head, cpu.Bfloat16Linear):
+        return head.weight_rows, head
+    return partial(table.index_select, 0), head
 
 
 def _for_cpu(weight: Matrix, bias: Tensor | None, precision: Precision) -> Linear:

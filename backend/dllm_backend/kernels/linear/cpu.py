@@ -3,6 +3,7 @@
 import warnings
 from ctypes import CDLL
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,9 +21,19 @@ class Bfloat16Linear(Linear):
     def __init__(self, c: CDLL, weight: Tensor, bias: Tensor | None) -> None:
         self._c, self._bias, (self._outputs, self._inputs) = c, bias, weight.shape
         lanes, panel = constant(c, "lanes"), constant(c, "panel")
-        padded = F.pad(weight, (0, 0, 0, -self._outputs % panel))
-        pairs = padded.view(-1, panel // lanes // 2, 2, lanes, self._inputs)
-        self._panels = pairs.permute(0, 4, 1, 3, 2).contiguous()
+        self._cached_rows = constant(c, "cached_rows")
+        count, vectors = -(-self._outputs // panel), panel // lanes
+        self._panels = weight.new_empty(count, self._inputs, vectors // 2, lanes, 2)
+        self._by_output = self._panels.permute(0, 2, 4, 3, 1)
+        # Only the last panel is padded: a padded copy of a head would set the peak of memory.
+        whole, last = weight.tensor_split([(count - 1) * panel])
+        shape = self._by_output.shape[1:]
+        self._by_output[:-1] = whole.view(-1, *shape)
+        self._by_output[-1] = F.pad(last, (0, 0, 0, panel - len(last))).view(shape)
+
+    def weight_rows(self, outputs: Tensor) -> Tensor:
+        """[n] -> [n, in], of the matrix as it was given."""
+        return self._by_output[np.unravel_index(outputs.numpy(), self._by_output.shape[:-1])]
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._multiply(x, x.new_empty(x.shape[0], self._outputs), adds=False)
@@ -34,7 +45,8 @@ class Bfloat16Linear(Linear):
     def _multiply(self, x: Tensor, out: Tensor, *, adds: bool) -> Tensor:
         x, (rows, inputs) = x.contiguous(), x.shape
         assert inputs == self._inputs and x.dtype is out.dtype is torch.float32
-        addresses = x.data_ptr(), self._panels.data_ptr(), out.data_ptr()
+        scratch = x.new_empty(min(rows, self._cached_rows), inputs)
+        addresses = x.data_ptr(), scratch.data_ptr(), self._panels.data_ptr(), out.data_ptr()
         self._c.bfloat16_matmul(*addresses, rows, inputs, self._outputs, adds)
         return out if self._bias is None else out.add_(self._bias)
 
