@@ -20,7 +20,7 @@ from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family, ModelInfo
 from dllm_backend.request import Output
 from dllm_backend.scheduler.loop import DllmScheduler
-from dllm_backend.settings import BUNDLED_MODEL, Settings
+from dllm_backend.settings import BUNDLED_MODELS, Settings
 from dllm_backend.text.builder import RequestBuilder
 from dllm_backend.text.prompts import InputProcessor
 from dllm_backend.workers.runner import Runner, choose_precision
@@ -71,7 +71,7 @@ def load(settings: Settings) -> tuple[Worker, RequestBuilder]:
 
 
 def open_checkpoint(settings: Settings) -> Checkpoint:
-    name = settings.model or str(BUNDLED_MODEL)
+    name = str(BUNDLED_MODELS.get(settings.model, settings.model))
     return Checkpoint.open(name, settings.revision, with_code=settings.trust_remote_code)
 
 

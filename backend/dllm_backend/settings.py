@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 VARIABLE_PREFIX = "DLLM_"
 BUNDLED_MODEL = Path(__file__).parent / "bundled"
+# By the setting `model`. No hub id has a colon.
+BUNDLED_MODELS = {None: BUNDLED_MODEL, "bundled:agent": BUNDLED_MODEL.with_name("bundled_agent")}
 # The settings that may name something on disk, each with the test for that.
 PATH_SETTINGS = {
     "model": os.path.isdir,

@@ -7,6 +7,7 @@ import argparse
 import json
 import random
 import string
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,11 +24,15 @@ BLOCK = 8
 SPECIAL_TOKENS = ["<|end|>", "<|mask|>", "<|system|>", "<|user|>", "<|assistant|>"]
 END, MASK, SYSTEM, USER, ASSISTANT = range(len(SPECIAL_TOKENS))
 NO_LOSS = -100
+# It lists no tools, since a toy could not read their descriptions.
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
-    "{% if message.role not in ['system', 'user', 'assistant'] %}"
-    "{{ raise_exception('roles are system, user and assistant') }}{% endif %}"
-    "<|{{ message.role }}|>{{ message.content }}"
+    "{% if message.role not in ['system', 'user', 'assistant', 'tool'] %}"
+    "{{ raise_exception('roles are system, user, assistant and tool') }}{% endif %}"
+    "{% if message.role == 'tool' %}<|user|><tool_response>{{ message.content }}</tool_response>"
+    "{% else %}<|{{ message.role }}|>{{ message.content }}{% endif %}"
+    "{% for call in message.tool_calls %}{{ '\\n' if not loop.first }}"
+    "<tool_call>{{ '\\n' ~ call.function | tojson ~ '\\n' }}</tool_call>{% endfor %}"
     "{% if message.role == 'assistant' %}<|end|>{% endif %}"
     "{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
@@ -46,10 +51,10 @@ SHAPE: dict[str, Any] = {
 }
 
 
-def build_tokenizer() -> Tokenizer:
+def build_tokenizer(more: Sequence[str] = ()) -> Tokenizer:
     """A token for each byte, so that any text tokenizes, and one for each word of the tasks."""
     spaced = [f"Ġ{word}" for word in [*WORDS, *string.ascii_lowercase]]
-    pieces = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *WORDS, *spaced]
+    pieces = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *WORDS, *spaced, *more]
     vocab = {piece: index for index, piece in enumerate(pieces)}
     tokenizer = Tokenizer(models.BPE(vocab, merges=[], ignore_merges=True))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -86,7 +91,11 @@ def draw_sample(rng: random.Random, tokenizer: Tokenizer, turns: int) -> Sample:
         start = len(clean)
         clean += [*tokenizer.encode(answer).ids, END]
         answers.append((start, len(clean)))
+    return with_noise(rng, clean, answers)
 
+
+def with_noise(rng: random.Random, clean: list[int], answers: list[tuple[int, int]]) -> Sample:
+    """`answers` has the start and the end of each."""
     sample = Sample()
     for position in range((len(clean) - 1) // BLOCK * BLOCK):
         sample.add(clean[position], position, noised=False)
@@ -128,24 +137,32 @@ def batch_loss(model: Qwen3ForCausalLM, samples: list[Sample]) -> torch.Tensor:
     return F.cross_entropy(logits.flatten(0, 1), padded("targets", NO_LOSS).flatten())
 
 
-def train(tokenizer: Tokenizer, steps: int, seed: int) -> Qwen3ForCausalLM:
+def draw_batches(rng: random.Random, tokenizer: Tokenizer) -> list[list[Sample]]:
+    """Batches of similar length waste few rows on padding."""
+    batches = []
+    for turns in (1, 1, 1, 2, 3, 4):
+        samples = [draw_sample(rng, tokenizer, turns) for _ in range(192 // turns)]
+        samples.sort(key=lambda sample: len(sample.tokens))
+        size = len(samples) // 3
+        batches += [samples[i : i + size] for i in range(0, len(samples), size)]
+    rng.shuffle(batches)
+    return batches
+
+
+def new_model(tokenizer: Tokenizer, seed: int) -> Qwen3ForCausalLM:
     torch.manual_seed(seed)
-    rng = random.Random(seed)
-    model = Qwen3ForCausalLM(Qwen3Config(vocab_size=tokenizer.get_vocab_size(), **SHAPE))
+    return Qwen3ForCausalLM(Qwen3Config(vocab_size=tokenizer.get_vocab_size(), **SHAPE))
+
+
+def train(model: Qwen3ForCausalLM, draw: Callable[[], list[list[Sample]]], steps: int) -> None:
+    torch.set_flush_denormal(True)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, 2e-3, total_steps=steps, pct_start=0.05, cycle_momentum=False
     )
     batches: list[list[Sample]] = []
     for step in range(steps):
-        if not batches:
-            # Batches of similar length waste few rows on padding.
-            for turns in (1, 1, 1, 2, 3, 4):
-                samples = [draw_sample(rng, tokenizer, turns) for _ in range(192 // turns)]
-                samples.sort(key=lambda sample: len(sample.tokens))
-                size = len(samples) // 3
-                batches += [samples[i : i + size] for i in range(0, len(samples), size)]
-            rng.shuffle(batches)
+        batches = batches or draw()
         loss = batch_loss(model, batches.pop())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -154,10 +171,9 @@ def train(tokenizer: Tokenizer, steps: int, seed: int) -> Qwen3ForCausalLM:
         schedule.step()
         if step % 200 == 0:
             print(f"step {step} of {steps}: loss {loss.item():.4f}", flush=True)
-    return model
 
 
-def save(model: Qwen3ForCausalLM, tokenizer: Tokenizer, folder: Path) -> None:
+def save(model: Qwen3ForCausalLM, tokenizer: Tokenizer, template: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     weights = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
@@ -165,7 +181,7 @@ def save(model: Qwen3ForCausalLM, tokenizer: Tokenizer, folder: Path) -> None:
         tokenizer_object=tokenizer,
         eos_token=SPECIAL_TOKENS[END],
         mask_token=SPECIAL_TOKENS[MASK],
-        chat_template=CHAT_TEMPLATE,
+        chat_template=template,
     ).save_pretrained(folder)
     # The class name that transformers 5 writes is unknown to transformers 4.
     settings = folder / "tokenizer_config.json"
@@ -193,9 +209,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=8000)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    torch.set_flush_denormal(True)
-    tokenizer = build_tokenizer()
-    save(train(tokenizer, args.steps, args.seed), tokenizer, args.folder)
+    tokenizer, rng = build_tokenizer(), random.Random(args.seed)
+    model = new_model(tokenizer, args.seed)
+    train(model, lambda: draw_batches(rng, tokenizer), args.steps)
+    save(model, tokenizer, CHAT_TEMPLATE, args.folder)
 
 
 if __name__ == "__main__":
