@@ -40,6 +40,16 @@ class Canvas:
     is_last: bool  # `max_tokens` ends within it
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class History:
+    """The distinct tokens that count for a sequence's penalties, before the position `end`."""
+
+    tokens: NDArray[np.int64]
+    counts: NDArray[np.int64]  # in the answer
+    in_prompt: NDArray[np.bool_]
+    end: int
+
+
 @dataclass(slots=True)
 class Segment:
     """One sequence's rows in a pass: a prefill chunk, a commit, a canvas, or several of those."""
@@ -56,6 +66,7 @@ class Segment:
     # If the pass in flight finishes `canvas`, this pass commits it and denoises this one instead.
     next_canvas: Canvas | None = None
     reports: bool = False  # it wants an outcome even if it has no news
+    history: History | None = None
 
 
 @dataclass(frozen=True, slots=True)

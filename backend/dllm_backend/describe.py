@@ -82,6 +82,7 @@ def summary(
         "algorithm": algorithm.name + parameters,
         "tokenizer": type(tokenizer.pretrained).__name__,
         "chat template": settings.chat_template or own_template,
+        "tool calls": tokenizer.dialect.syntax.name if tokenizer.has_template else "none",
         "mask token": tokens([info.mask_token_id]),
         "stop tokens": tokens(info.stop_token_ids),
         "worker": f"{settings.worker} on {precision.device} in {dtype}{quantized}",

@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 
 from dllm_backend.layout import AttentionPattern
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Rule(Protocol):
@@ -35,8 +35,8 @@ class TextReader(Protocol):
     def feed(self, tokens: Sequence[int]) -> int | None:
         """Returns how many of the tokens it took to complete a stop string, if they did."""
 
-    def take(self, *, final: bool) -> str:
-        """The text since the last call, less any that later tokens could still change."""
+    def take_into(self, output: "SampleOutput") -> None:
+        """Adds what is new, less any that later tokens could change. May refine `finish_reason`."""
 
     def take_offsets(self, count: int) -> list[int]:
         """Where in the text each of the last `count` tokens starts, a stop token included."""
@@ -66,6 +66,17 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class Penalties:
+    repetition: float = 1.0
+    frequency: float = 0.0
+    presence: float = 0.0
+
+    @property
+    def counts_prompt(self) -> bool:
+        return self.repetition != 1
+
+
+@dataclass(frozen=True, slots=True)
 class Generation:
     """How to decode. The samples of a request share it."""
 
@@ -84,6 +95,8 @@ class Generation:
     logprobs: int | None = None  # how many alternatives to report; None for no report
     logprob_token_ids: tuple[int, ...] = ()
     opens_ahead: bool = False  # a canvas can be prepared before the one before it has finished
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    penalties: Penalties | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +112,14 @@ class Sample:
 
 
 @dataclass(frozen=True, slots=True)
+class Scoring:
+    """A sequence whose answer is given: the prompt, after its first token."""
+
+    sample: Sample
+    generation: Generation
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     samples: list[Sample]
     generation: Generation | None  # None asks for embeddings
@@ -107,6 +128,8 @@ class Request:
     timeout_s: float | None = None
     arrival: float = field(default_factory=time.monotonic)
     watched: bool = False  # wants a picture of its first sample's canvas after each pass
+    scoring: Scoring | None = None  # runs before the samples
+    reply: str | None = None  # for a request with no samples, which needs no pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +149,13 @@ class TokenLogprob:
     alternatives: list[tuple[int, float]]
 
 
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
 @dataclass(slots=True)
 class SampleOutput:
     """What is new for one sample since the request's last message."""
@@ -137,6 +167,9 @@ class SampleOutput:
     finish_reason: FinishReason | None = None
     embedding: list[float] | None = None
     text_offsets: list[int] = field(default_factory=list)  # one for each of `logprobs`
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_string: str | None = None  # the one that ended it
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,3 +195,4 @@ class Output:
     num_input_tokens: int
     stats: RequestStats | None = None  # on the last message only
     canvas: Picture | None = None
+    scored_prompt: SampleOutput | None = None  # from its second token on; in the first message only

@@ -33,11 +33,11 @@ def valid_unicode(text: str) -> str:
     return text
 
 
-def _from_json(value: object) -> object:
+def from_json(value: object) -> object:
     return parse_json(value, "it") if isinstance(value, str) else value
 
 
-JsonObject = Annotated[dict[str, Any], BeforeValidator(_from_json)]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(from_json)]
 Integer = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Text = Annotated[str, AfterValidator(valid_unicode)]

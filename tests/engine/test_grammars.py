@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 from dllm_backend import RequestError
-from dllm_backend.text import grammar
+from dllm_backend.text.schemas import keys
 from support import checkpoints, families
 from support.engine import Engine, ask, user
 
@@ -112,7 +112,7 @@ def test_a_grammar_survives_preemption(sdar):
     [
         ({"regex": "(a"}, "regex can't be used"),
         ({"json_schema": {"type": "nonsense"}}, "json_schema can't be used"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "string", "pattern": "^(?!a)"}}, "look-around"),
         ({"json_schema": {"$ref": "file:///schema.json"}}, "json_schema can't be used"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema"),
         ({"choice": []}, "choice"),
@@ -151,7 +151,7 @@ def test_a_pattern_that_leaves_no_further_key_leads_to_no_dead_end(bundled):
 
 @pytest.mark.parametrize("make", [checkpoints.sdar, checkpoints.llama, families.diffusion_gemma])
 def test_a_dead_end_fails_its_request_and_no_pass(tmp_path, monkeypatch, caplog, make):
-    monkeypatch.setattr(grammar.schemas, "prepare", lambda schema: schema)
+    monkeypatch.setattr(keys, "list_exhaustible_patterns", lambda schema: None)
     options = {"json_schema": with_pattern("^a$"), "temperature": 20, "max_tokens": 60}
     with Engine(make(tmp_path).folder) as engine:
         ends = engine.run([ask("x", seed=seed, **options) for seed in range(12)])
@@ -166,5 +166,5 @@ def test_property_names_that_restrict_nothing_are_accepted(bundled):
     schemas = [record(a=record(b=SMALL) | {"propertyNames": names}) for names in free]
     constant = {"propertyNames": {"type": "string"}}
     check_valid(bundled, [*schemas, {"const": constant}, record(propertyNames=constant | WORD)], 2)
-    with pytest.raises(RequestError, match="propertyNames"):
-        bundled.one("x", json_schema={"propertyNames": {"maxLength": 2}})
+    with pytest.raises(RequestError, match="the answer broke it"):
+        bundled.one("x", json_schema=record(long=SMALL) | {"propertyNames": {"maxLength": 2}})

@@ -68,6 +68,7 @@ def decode(
     read_only=False,
     edit_threshold=None,
     max_post_edit_steps=16,
+    steer=None,
 ):
     """`low_confidence` on a grid, or `joint_threshold` if there is an edit threshold."""
     answer, first = Answer(), len(prompt)
@@ -87,6 +88,9 @@ def decode(
             if allowed:
                 logits[:, [t for t in range(logits.shape[1]) if t not in allowed]] = -torch.inf
             logits[: first + min_tokens, list(stops)] = -torch.inf
+            for p in slots if steer else ():
+                written = [tokens[q] for q in range(first, p) if q not in is_open]
+                steer(logits[p], [token for token in written if token not in stops])
             logprobs = logits.log_softmax(-1)
             logprobs[:, MASK] = -torch.inf
             best_logprob, best = logprobs.max(-1)

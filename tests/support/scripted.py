@@ -28,6 +28,11 @@ class ScriptedNoise(Scripted):
         return {"conditioning": torch.zeros(width, vocabulary.hidden_size)}
 
 
+class ScriptedGuesses(Scripted):
+    name = "scripted_guesses"
+    canvas_kind = "guesses"
+
+
 def script(tokens, prompt_length, *, noise=False):
     name = "scripted_noise" if noise else "scripted"
     return {"algorithm": name, "script": json.dumps(tokens), "prompt_length": prompt_length}

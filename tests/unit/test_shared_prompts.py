@@ -25,7 +25,7 @@ def test_128_samples_hold_a_long_prompt_and_its_cache_keys_once():
     sample = Sample(prompt, Layout("grid").pattern(4, len(prompt), 8))
     state = RequestState("r", Request([sample] * 128, Generation(FakeRule(), 8)), 0)
     tracemalloc.start()
-    sequences = [Sequence(state, sample, capacity) for _ in range(128)]
+    sequences = [Sequence(state, sample, state.request.generation, capacity) for _ in range(128)]
     keys = [sequence.page_keys() for sequence in sequences]
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

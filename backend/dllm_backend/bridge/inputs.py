@@ -10,7 +10,7 @@ from dllm_backend.text.parameters import GRAMMAR_FIELDS
 from dllm_backend.validation import brief, parse_json
 
 MAX_INPUT_BYTES = 4 << 20
-JSON_INPUTS = ("messages", "embedding_request", "sampling_parameters")
+JSON_INPUTS = ("messages", "tools", "embedding_request", "tokenize_request", "sampling_parameters")
 SWITCH_PREFIX = "return_"
 COSTLY_BYTES = 16 << 10
 # A request with ABORT_KEY cancels those whose CALL_KEY has the same value.
@@ -61,13 +61,16 @@ def read_request(request: Any, parameters: dict[str, Any]) -> tuple[dict[str, An
     wants_logprobs = outputs & {"logprobs", "cumulative_logprob"}
     if wants_logprobs and "embedding_request" not in fields and not parameters.get("logprobs"):
         parameters["logprobs"] = 0
+    if "prompt_logprobs" in outputs and parameters.get("prompt_logprobs") is None:
+        parameters["prompt_logprobs"] = 0
     fields["sampling_parameters"] = parameters
     return fields, Wishes(outputs, "" if exclude_input else fields.get("text_input", ""))
 
 
 def is_costly(request: Any, fields: dict[str, Any]) -> bool:
     """Whether building it may take more than a few milliseconds."""
-    if any(fields["sampling_parameters"].get(name) is not None for name in GRAMMAR_FIELDS):
+    parameters = fields["sampling_parameters"]
+    if fields.get("tools") or any(parameters.get(name) is not None for name in GRAMMAR_FIELDS):
         return True
     arrays = [tensor.as_numpy() for tensor in request.inputs()]
     return sum(len(a.item()) if a.dtype == object else a.size for a in arrays) > COSTLY_BYTES

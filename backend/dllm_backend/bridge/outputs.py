@@ -9,7 +9,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from dllm_backend.bridge.inputs import Wishes
-from dllm_backend.request import Output, Picture, SampleOutput, TokenLogprob
+from dllm_backend.request import Output, Picture, SampleOutput, TokenLogprob, ToolCall
 
 
 class Renderer:
@@ -22,7 +22,19 @@ class Renderer:
     def __call__(self, output: Output) -> list[Any]:
         samples, wanted = output.samples, self._wishes.outputs
         arrays = {"text_output": _strings(self._wishes.echo + _text(sample) for sample in samples)}
-        self._wishes = Wishes(wanted)  # the prompt is echoed once
+        self._wishes = Wishes(wanted - {"prompt_logprobs"})  # what is about the prompt goes once
+        if "prompt_logprobs" in wanted:
+            scored = output.scored_prompt or SampleOutput()
+            of_prompt = map(self._entry, scored.logprobs, scored.text_offsets)
+            arrays["prompt_logprobs"] = _strings([json.dumps([None, *of_prompt])])
+        if "reasoning" in wanted:
+            arrays["reasoning"] = _strings(sample.reasoning for sample in samples)
+        if "tool_calls" in wanted:
+            arrays["tool_calls"] = _strings(
+                json.dumps([*map(_call, s.tool_calls)]) for s in samples
+            )
+        if "stop_string" in wanted:
+            arrays["stop_string"] = _strings(sample.stop_string or "" for sample in samples)
         if "token_ids" in wanted:
             arrays["token_ids"] = np.array([t for s in samples for t in s.token_ids], np.int32)
         if "finish_reason" in wanted:
@@ -76,6 +88,11 @@ class Renderer:
 
 def _text(sample: SampleOutput) -> str:
     return sample.text if sample.embedding is None else json.dumps(sample.embedding)
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _strings(texts: Iterable[str]) -> Any:

@@ -61,5 +61,5 @@ class Answer:
         self._unsent = SampleOutput(cumulative_logprob=output.cumulative_logprob)
         output.finish_reason = self.finish_reason
         if self._sample.reader:
-            output.text = self._sample.reader.take(final=self.finish_reason is not None)
+            self._sample.reader.take_into(output)
         return output

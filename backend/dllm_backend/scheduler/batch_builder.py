@@ -147,6 +147,7 @@ def _denoising(sequence: Sequence, run: Run, start: int, following: Canvas | Non
         run.steps_launched == 1,
         following,
         sequence.reports or last.is_last,
+        sequence.history,
     )
 
 

@@ -66,7 +66,9 @@ class CanvasOpener:
             fresh = [self._capacity.mask_token_id] * in_view
         slots = [*tokens[start:length], *fresh]
         is_open, pinned = [False] * known + [True] * in_view, [True] * known + [False] * in_view
-        for slot, given in enumerate(generation.seed_canvas[emitted : emitted + in_view], known):
+        # A seed of open slots is the algorithm's to feed, so it stays out of the rows beyond.
+        seeded = end - length if generation.seed_is_noise else in_view
+        for slot, given in enumerate(generation.seed_canvas[emitted : emitted + seeded], known):
             pinned[slot] = emitted + slot - known in generation.pinned
             if given is not None:
                 slots[slot], is_open[slot] = given, generation.seed_is_noise

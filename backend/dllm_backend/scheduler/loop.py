@@ -84,11 +84,9 @@ class Loop:
         self.is_stopped = False
         self.admission = admission = Admission(capacity, settings, stats, worker.release)
         self.requests = requests = OpenRequests(
-            self.outbox, admission, capacity, settings, stats, self.call_soon
+            self.outbox, adapt_result, admission, capacity, settings, stats, self.call_soon
         )
-        outputs = OutputProcessor(
-            self.outbox, adapt_result, requests, admission, stats, capacity.mask_token_id
-        )
+        outputs = OutputProcessor(requests, admission, stats, capacity.mask_token_id)
         self.pipeline = Pipeline(worker, admission, requests, outputs, settings, stats, self._wake)
         self._worker, self._build_request = worker, build_request
         self._next_deadline_check = 0.0

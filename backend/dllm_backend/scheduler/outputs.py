@@ -3,14 +3,13 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from dllm_backend.batch import CanvasOutcome
 from dllm_backend.errors import RequestError, internal_error
-from dllm_backend.messages import OutgoingMessage
-from dllm_backend.request import Output, Picture, RequestStats
+from dllm_backend.request import Picture, SampleOutput
 from dllm_backend.scheduler.admission import Admission
-from dllm_backend.scheduler.requests import OpenRequests, Outbox
+from dllm_backend.scheduler.requests import OpenRequests
 from dllm_backend.scheduler.sequence import RequestState, Sequence
 from dllm_backend.scheduler.stats import Stats
 
@@ -22,14 +21,12 @@ T = TypeVar("T")
 class OutputProcessor:
     def __init__(
         self,
-        outbox: Outbox,
-        adapt_result: Callable[[Output], Any],
         requests: OpenRequests,
         admission: Admission,
         stats: Stats,
         mask_token_id: int | None,
     ) -> None:
-        self._outbox, self._adapt_result, self._requests = outbox, adapt_result, requests
+        self._requests = requests
         self._admission, self._stats, self._mask_token_id = admission, stats, mask_token_id
 
     def send_pictures(self, unfinished: list[tuple[Sequence, CanvasOutcome]]) -> None:
@@ -42,7 +39,7 @@ class OutputProcessor:
         for sequence in finished:
             by_request.setdefault(sequence.owner, []).append(sequence)
         for state, sequences in by_request.items():
-            self._guarded(state, self._advance, sequences)
+            self._guarded(state, self._score if state.is_scoring else self._advance, sequences)
 
     def _guarded(
         self, state: RequestState, send: Callable[[RequestState, T], None], what: T
@@ -74,24 +71,20 @@ class OutputProcessor:
             stats.observations.append(("time_to_first_token_seconds", age))
 
         if may_be_over and all(sequence.answer.finish_reason for sequence in state.sequences):
-            assert state.admitted_at is not None
-            queue_s, age = state.admitted_at - request.arrival, time.monotonic() - request.arrival
-            figures = RequestStats(state.passes, state.cached_tokens, queue_s, age)
-            data = self._output(state, figures, picture)
-            stats.observations.append(("e2e_request_latency_seconds", age))
-            self._requests.succeed(state, data)
+            self._requests.succeed(state, _take_unsent(state), picture)
         elif request.stream:
             self._stream(state, picture)
 
-    def _stream(self, state: RequestState, picture: Picture | None) -> None:
-        data = self._output(state, None, picture)
-        self._outbox.put(OutgoingMessage(state.request_id, "stream", data))
+    def _score(self, state: RequestState, sequences: list[Sequence]) -> None:
+        (sequence,) = sequences
+        sequence.advance()
+        if sequence.answer.finish_reason:
+            self._admission.remove(sequence)
+            state.scored_prompt = sequence.answer.take_unsent()
+            self._requests.start_samples(state)
 
-    def _output(
-        self, state: RequestState, stats: RequestStats | None, picture: Picture | None
-    ) -> Any:
-        samples = [sequence.answer.take_unsent() for sequence in state.sequences]
-        return self._adapt_result(Output(samples, state.num_input_tokens, stats, picture))
+    def _stream(self, state: RequestState, picture: Picture | None) -> None:
+        self._requests.stream(state, _take_unsent(state), picture)
 
     def _picture(self, sequence: Sequence, outcome: CanvasOutcome) -> Picture:
         assert sequence.canvas
@@ -105,3 +98,7 @@ class OutputProcessor:
             [None if token == self._mask_token_id else token for token in tokens],
             [bool(outcome.open[slot]) or 0 < outcome.final <= slot for slot in slots],
         )
+
+
+def _take_unsent(state: RequestState) -> list[SampleOutput]:
+    return [sequence.answer.take_unsent() for sequence in state.sequences]

@@ -3,6 +3,7 @@
 import logging
 import math
 import queue
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,16 @@ from dllm_backend.errors import (
     queue_full,
 )
 from dllm_backend.messages import OutgoingMessage
-from dllm_backend.request import PendingRequest, Request
+from dllm_backend.request import (
+    Generation,
+    Output,
+    PendingRequest,
+    Picture,
+    Request,
+    RequestStats,
+    Sample,
+    SampleOutput,
+)
 from dllm_backend.scheduler.admission import Admission
 from dllm_backend.scheduler.sequence import RequestState, Sequence
 from dllm_backend.scheduler.stats import Stats
@@ -35,6 +45,7 @@ class OpenRequests:
     def __init__(
         self,
         outbox: Outbox,
+        adapt_result: Callable[[Output], Any],
         admission: Admission,
         capacity: Capacity,
         settings: Settings,
@@ -45,6 +56,7 @@ class OpenRequests:
         self._open: dict[str, RequestState] = {}
         self._outbox, self._admission, self._capacity = outbox, admission, capacity
         self._settings, self._stats, self._call_soon = settings, stats, call_soon
+        self._adapt_result = adapt_result
 
     def __len__(self) -> int:
         return len(self._open)
@@ -59,11 +71,13 @@ class OpenRequests:
             if isinstance(request, PendingRequest):
                 state = self._start_building(request_id, request)
             else:
-                self._enqueue(state := RequestState(request_id, request, self._deadline(request)))
+                state = RequestState(request_id, request, self._deadline(request))
         except Exception as error:
             send_error(self._outbox, self._stats, request_id, refusal(error))
         else:
             self._open[request_id] = state
+            if not state.building:
+                self._start(state)
 
     def abort(self, request_id: str) -> None:
         if state := self._open.get(request_id):
@@ -77,8 +91,32 @@ class OpenRequests:
             else:
                 self.fail(state, Unavailable("shutting_down", "not finished within shutdown_grace"))
 
-    def succeed(self, state: RequestState, data: Any) -> None:
+    def start_samples(self, state: RequestState) -> None:
+        """Once any scoring is over. A request that wants no tokens ends here."""
+        request, generation = state.request, state.request.generation
+        state.is_scoring, state.prompt_keys = False, None
+        if request.reply is not None:
+            self.succeed(state, [SampleOutput(request.reply, finish_reason="stop")])
+        elif generation and not generation.max_tokens:
+            self.succeed(state, [SampleOutput(finish_reason="length") for _ in request.samples])
+        else:
+            self._enqueue(state, request.samples, generation)
+
+    def stream(
+        self, state: RequestState, samples: list[SampleOutput], picture: Picture | None
+    ) -> None:
+        data = self._output(state, samples, None, picture)
+        self._outbox.put(OutgoingMessage(state.request_id, "stream", data))
+
+    def succeed(
+        self, state: RequestState, samples: list[SampleOutput], picture: Picture | None = None
+    ) -> None:
+        arrival, now = state.request.arrival, time.monotonic()
+        queue_s = (now if state.admitted_at is None else state.admitted_at) - arrival
+        figures = RequestStats(state.passes, state.cached_tokens, queue_s, now - arrival)
+        data = self._output(state, samples, figures, picture)
         self._forget(state)
+        self._stats.observations.append(("e2e_request_latency_seconds", now - arrival))
         self._stats.outcomes["ok"] += 1
         self._outbox.put(OutgoingMessage(state.request_id, "result", data))
 
@@ -117,13 +155,36 @@ class OpenRequests:
         if building := state.building:  # else it has ended meanwhile
             try:
                 state.building, state.request = None, building.result()
-                state.deadline = self._deadline(state.request)
-                self._enqueue(state)
             except Exception as error:
                 self.fail(state, refusal(error))
+            else:
+                state.deadline = self._deadline(state.request)
+                self._start(state)
 
-    def _enqueue(self, state: RequestState) -> None:
-        state.sequences = [Sequence(state, s, self._capacity) for s in state.request.samples]
+    def _start(self, state: RequestState) -> None:
+        try:
+            if scoring := state.request.scoring:
+                state.is_scoring = True
+                self._enqueue(state, [scoring.sample], scoring.generation)
+            else:
+                self.start_samples(state)
+        except Exception as error:
+            self.fail(state, refusal(error))
+
+    def _output(
+        self,
+        state: RequestState,
+        samples: list[SampleOutput],
+        stats: RequestStats | None,
+        picture: Picture | None,
+    ) -> Any:
+        scored, state.scored_prompt = state.scored_prompt, None
+        return self._adapt_result(Output(samples, state.num_input_tokens, stats, picture, scored))
+
+    def _enqueue(
+        self, state: RequestState, samples: list[Sample], generation: Generation | None
+    ) -> None:
+        state.sequences = [Sequence(state, s, generation, self._capacity) for s in samples]
         for sequence in state.sequences:
             self._admission.waiting.add(sequence)
 

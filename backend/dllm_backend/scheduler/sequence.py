@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from dllm_backend.batch import Canvas, CanvasOutcome, Capacity, Segment
-from dllm_backend.request import Request, Sample, TokenLogprob
+from dllm_backend.batch import Canvas, CanvasOutcome, Capacity, History, Segment
+from dllm_backend.request import Generation, Request, Sample, SampleOutput, TokenLogprob
 from dllm_backend.scheduler.answer import Answer
 from dllm_backend.scheduler.canvases import CanvasOpener
+from dllm_backend.scheduler.history import TokenCounter
 from dllm_backend.scheduler.kv_cache import BlockTable
 from dllm_backend.scheduler.prefix_cache import Node
 from dllm_backend.scheduler.tokens import BranchedTokens
@@ -33,6 +34,8 @@ class RequestState:
     cached_tokens: int = 0
     admitted_at: float | None = None
     has_output: bool = False
+    is_scoring: bool = False  # its one sequence scores the prompt, and its samples come after
+    scored_prompt: SampleOutput | None = None  # until it is sent
 
     @property
     def num_input_tokens(self) -> int:
@@ -63,12 +66,14 @@ class Run:
 class Sequence:
     """One sample: its known tokens, and the canvas that follows them."""
 
-    def __init__(self, owner: RequestState, sample: Sample, capacity: Capacity) -> None:
+    def __init__(
+        self, owner: RequestState, sample: Sample, generation: Generation | None, capacity: Capacity
+    ) -> None:
         request, pattern = owner.request, sample.attention
         self.id = next(_ids)
         self.owner = owner
         self.sample = sample
-        self.generation = generation = request.generation
+        self.generation = generation
         self.priority, self.arrival = request.priority, request.arrival
         self.is_watched = request.watched and sample is request.samples[0]
         self.tokens: list[int] | BranchedTokens = (
@@ -87,6 +92,11 @@ class Sequence:
         self.end_row = len(self.tokens)
         self.first_row = self.context_end = pattern.floor(self.end_row)
         self.needs_host = self.reports = self._opens_ahead = False
+        self.history: History | None = None
+        self._counter: TokenCounter | None = None
+        if generation and generation.penalties:
+            self._counter = TokenCounter(sample.prompt, generation.penalties)
+            self.history = self._counter.add([])
         if generation:
             self.needs_host = bool(
                 generation.rule.needs_host or sample.grammar or pattern.layout.drafts
@@ -105,6 +115,8 @@ class Sequence:
         first_slot = len(self.tokens) - canvas.start
         tokens = answer.extend(outcome.tokens[first_slot : outcome.final])
         self.tokens.extend(tokens)
+        if self._counter:
+            self.history = self._counter.add(tokens)
         if self.logprobs:
             answer.add_logprobs([self.logprobs[first_slot + i] for i in range(len(tokens))])
             self.logprobs = {}

@@ -1,9 +1,9 @@
 """Builds a Request from a user's fields. Whatever could never run is refused here."""
 
 import hashlib
+import json
 import secrets
 from collections.abc import Mapping
-from copy import copy
 from typing import Any
 
 from dllm_backend.algorithms.base import Algorithm
@@ -12,18 +12,28 @@ from dllm_backend.algorithms.traits import traits_of
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import InvalidRequest
 from dllm_backend.models.family import ModelInfo
-from dllm_backend.request import Generation, Request, Sample
+from dllm_backend.request import Generation, Request, Sample, Scoring
 from dllm_backend.text import prompts, seeds
-from dllm_backend.text.detokenizer import Detokenizer
+from dllm_backend.text.answer_form import AnswerForm
 from dllm_backend.text.grammar import GrammarCompiler
-from dllm_backend.text.parameters import SamplingParameters, Urgency
-from dllm_backend.text.reader import Reader, TextRules
+from dllm_backend.text.parameters import Lookup, SamplingParameters, Urgency
+from dllm_backend.text.scoring import plan_scoring
 from dllm_backend.text.sizing import size_sequence
+from dllm_backend.text.suffix import Surroundings, with_suffix
+from dllm_backend.text.thoughts import Place
 from dllm_backend.text.tokenizer import Tokenizer
+from dllm_backend.text.tools import ToolUse, read_tools
 from dllm_backend.validation import brief, parse_fields, unknown_name
 
 PROMPT_FIELDS = ("text_input", "messages", "input_ids", "embedding_request")
-FIELDS = (*PROMPT_FIELDS, "sampling_parameters", "stream", "return_canvas")
+FIELDS = (
+    *PROMPT_FIELDS,
+    "tokenize_request",
+    "tools",
+    "sampling_parameters",
+    "stream",
+    "return_canvas",
+)
 MAX_ALTERNATIVES = 1 << 20  # in one answer; rendering more would hold up other responses
 DENOISING_CONTROLS = ("diffusion_max_steps", "diffusion_read_only", "diffusion_seed_canvas")
 
@@ -58,23 +68,60 @@ class RequestBuilder:
         for name in fields.keys() - FIELDS:
             raise ValueError(unknown_name("input", name, FIELDS))
         given = [name for name in PROMPT_FIELDS if fields.get(name) is not None]
-        if len(given) != 1:
+        is_lookup = fields.get("tokenize_request") is not None
+        if len(given) != 1 and not is_lookup:
             raise ValueError(
                 f"send exactly one of {', '.join(PROMPT_FIELDS)}; got {', '.join(given) or 'none'}"
             )
         raw = fields.get("sampling_parameters") or {}
         if not isinstance(raw, Mapping):
             raise ValueError(f"sampling_parameters is {brief(raw)}: it must be a JSON object")
+        if fields.get("tools") and given != ["messages"]:
+            raise ValueError("tools needs messages")
+        if is_lookup:
+            return Request([], None, reply=self._look_up(fields, given, self._parse(raw)[0]))
         if given == ["embedding_request"]:
             return self._embedding(fields["embedding_request"], raw)
 
         options, rule = self._parse(raw)
-        samples, generation = self._generation(given[0], fields[given[0]], options, rule)
+        use = read_tools(fields.get("tools"), options)
+        around = self._prompt(given[0], fields[given[0]], options, use)
+        samples, generation = self._generation(fields[given[0]], around, options, rule, use)
         stream = bool(fields.get("stream"))
-        watched = stream and bool(fields.get("return_canvas"))
         return Request(
-            samples, generation, stream, options.priority, options.timeout_s, watched=watched
+            samples,
+            generation,
+            stream,
+            options.priority,
+            options.timeout_s,
+            watched=stream and bool(fields.get("return_canvas")),
+            scoring=self._scoring(fields[given[0]], around, options),
         )
+
+    def _look_up(
+        self, fields: Mapping[str, Any], given: list[str], options: SamplingParameters
+    ) -> str:
+        request, tokenizer = fields["tokenize_request"], self.tokenizer
+        if not isinstance(request, dict):
+            raise ValueError(f"tokenize_request is {brief(request)}: it must be a JSON object")
+        asked = parse_fields(Lookup, request, "tokenize_request key")
+        if given == ["messages"] and not asked.model_fields_set:
+            use = read_tools(fields.get("tools"), options)
+            tokens = self._prompt("messages", fields["messages"], options, use).prompt
+        elif given:
+            raise ValueError(f"this tokenize_request can't be combined with {given[-1]}")
+        elif asked.prompt is not None:
+            tokens = tokenizer.encode(asked.prompt, add_special_tokens=asked.add_special_tokens)
+        else:
+            tokens = self._ids(asked.tokens or [], "tokens")
+        facts = {
+            "first_token": tokenizer.decode(tokens[:1]),
+            "max_model_len": self._capacity.max_model_len,
+            "eos_token": tokenizer.pretrained.eos_token,
+            "bos_token": tokenizer.pretrained.bos_token,
+            "denoises": traits_of(type(self._algorithms.default)).denoises,
+        }
+        return json.dumps({"tokens": tokens, "text": self._text(tokens, options), **facts})
 
     def _embedding(self, request: object, raw: Mapping[str, Any]) -> Request:
         if not self._capacity.embeds:
@@ -107,48 +154,88 @@ class RequestBuilder:
         return options, rule
 
     def _generation(
-        self, kind: str, value: object, options: SamplingParameters, rule: Algorithm
+        self,
+        given: object,
+        around: Surroundings,
+        options: SamplingParameters,
+        rule: Algorithm,
+        use: ToolUse | None,
     ) -> tuple[list[Sample], Generation]:
-        prompt, closing = self._prompt(kind, value, options)
-        seed_canvas = self._seed_canvas(options, prompt)
+        tokenizer, text_prompt = self.tokenizer, around.prompt
+        layout = self.info.family.layouts[rule.canvas_kind]
+        width = self._width(options.diffusion_canvas_length)
+        if options.suffix:
+            around = with_suffix(
+                around,
+                options.suffix,
+                tokenizer,
+                layout,
+                width=width,
+                max_tokens=options.max_tokens,
+            )
+        prompt, seed_canvas = around.prompt, self._seed_canvas(options, around)
         pattern, max_tokens = size_sequence(
             options,
-            self.info.family.layouts[rule.canvas_kind],
+            layout,
             self._capacity,
-            width=self._width(options.diffusion_canvas_length),
+            width=width,
             prompt=len(prompt),
             seeded=len(seed_canvas),
-            closing=len(closing),
+            closing=len(around.closing),
+            hole=around.hole,
         )
-        generation = self._decoding(options, rule, max_tokens, seed_canvas)
-        grammars = self._grammars.compile(options) if options.grammar_field else [None] * options.n
+        generation = self._decoding(options, rule, max_tokens, seed_canvas, around)
+        form = AnswerForm(tokenizer, options, use, self._place(prompt, options, use))
+        field, count = form.grammar_field, options.n
+        if field and around.pinned:
+            raise ValueError(f"{field} can't be combined with a suffix inside the canvas")
+        grammars = self._grammars.compile(form.grammar(), field, count) if field else [None] * count
         seed = secrets.randbits(64) if options.seed is None else options.seed
-        readers = self._readers(prompt, value, options, generation.logprobs is not None)
+        offset = None
+        if generation.logprobs is not None:
+            offset = len(given if isinstance(given, str) else self._text(text_prompt, options))
+        readers = form.readers(text_prompt, offset)
         return [
-            Sample(prompt, pattern, _noise_key(seed, index), reader, grammar, closing)
+            Sample(prompt, pattern, _noise_key(seed, index), reader, grammar, around.closing)
             for index, (reader, grammar) in enumerate(zip(readers, grammars, strict=True))
         ], generation
 
-    def _readers(
-        self, prompt: list[int], given: object, options: SamplingParameters, with_offsets: bool
-    ) -> list[Reader]:
-        """Each continues the text of the prompt."""
-        rules = TextRules.of(
-            self.tokenizer,
-            options.stop,
-            min_tokens=options.min_tokens,
-            skip_special_tokens=options.skip_special_tokens,
+    def _scoring(
+        self, given: object, around: Surroundings, options: SamplingParameters
+    ) -> Scoring | None:
+        if options.prompt_logprobs is None:
+            return None
+        if (entries := len(around.prompt) * options.prompt_logprobs) > MAX_ALTERNATIVES:
+            raise ValueError(
+                f"prompt_logprobs times prompt tokens is {entries}: at most {MAX_ALTERNATIVES}"
+            )
+        # Offsets count in a text as it was sent: with its markers, and without one put before it.
+        skips = options.skip_special_tokens and not isinstance(given, str)
+        plain = SamplingParameters(skip_special_tokens=skips)
+        first = self._text(around.prompt[:1], plain)
+        offset = 0 if isinstance(given, str) and not given.startswith(first) else len(first)
+        (reader,) = AnswerForm(self.tokenizer, plain, None, None).readers(around.prompt[:1], offset)
+        width = self._width(options.diffusion_canvas_length)
+        return plan_scoring(
+            around, options.prompt_logprobs, reader, self.info, self._capacity, width
         )
-        visible = [token for token in prompt if token not in rules.skipped]
-        detokenizer, offset = Detokenizer.after(visible, self.tokenizer.spelling), None
-        if with_offsets:
-            offset = len(given if isinstance(given, str) else self.tokenizer.decode(visible))
-        return [Reader(rules, copy(detokenizer), offset) for _ in range(options.n)]
+
+    def _text(self, tokens: list[int], options: SamplingParameters) -> str:
+        skipped = self.tokenizer.special_ids if options.skip_special_tokens else ()
+        return self.tokenizer.decode([token for token in tokens if token not in skipped])
+
+    def _place(
+        self, prompt: list[int], options: SamplingParameters, use: ToolUse | None
+    ) -> Place | None:
+        dialect = self.tokenizer.dialect
+        if not dialect.thought or not (use or options.separate_reasoning):
+            return None
+        tail, stops = self.tokenizer.decode(prompt[-16:]), self.info.stop_token_ids
+        return dialect.thought.place_after(prompt, tail, dialect.markers, stops)
 
     def _prompt(
-        self, kind: str, value: object, options: SamplingParameters
-    ) -> tuple[list[int], tuple[int, ...]]:
-        """The tokens that stand before the answer, and those after it."""
+        self, kind: str, value: object, options: SamplingParameters, use: ToolUse | None
+    ) -> Surroundings:
         usable = {name: p for name, p in self._processors.items() if p.reads == kind}
         if (processor := usable.get(options.input_processor or kind)) is None:
             name = brief(options.input_processor)
@@ -157,14 +244,20 @@ class RequestBuilder:
             if getattr(options, name) and kind != "messages":
                 raise ValueError(f"{name} needs messages, not {kind}")
         template_options = {**self.info.family.template_defaults, **options.chat_template_kwargs}
+        if options.suffix and kind == "messages":
+            raise ValueError("suffix needs text_input or input_ids, not messages")
+        if use:
+            if "tools" in options.chat_template_kwargs:
+                raise ValueError("tools can't be combined with tools in chat_template_kwargs")
+            template_options["tools"] = use.shown
         if options.continue_final_message:
             prompts.require_open_answer(value)
             template_options["continue_final_message"] = True
         tokens = self._ids(processor.tokenize(value, template_options), kind)
         end = len(tokens) - (self.info.family.closing_tokens if kind == "text_input" else 0)
-        if end < 1:
+        if end < 1 and not options.suffix:
             raise ValueError(f"{kind} is empty: a prompt needs at least one token")
-        return tokens[:end], tuple(tokens[end:])
+        return Surroundings(tokens[:end], tuple(tokens[end:]))
 
     def _width(self, asked: int | None) -> int:
         served = self.info.block_size
@@ -174,10 +267,12 @@ class RequestBuilder:
             raise ValueError(f"diffusion_canvas_length is {asked}: it must be {allowed}")
         return asked or served
 
-    def _seed_canvas(self, options: SamplingParameters, prompt: list[int]) -> list[int | None]:
+    def _seed_canvas(self, options: SamplingParameters, around: Surroundings) -> list[int | None]:
+        if around.hole and around.pinned:
+            return [*[None] * around.hole, *around.pinned]
         if options.template:
             most = self._capacity.max_model_len
-            return seeds.template_slots(options.template, self.tokenizer, most, prompt)
+            return seeds.template_slots(options.template, self.tokenizer, most, around.prompt)
         seed = self._ids(options.diffusion_seed_canvas or [], "diffusion_seed_canvas")
         return [None if token == self.info.mask_token_id else token for token in seed]
 
@@ -187,9 +282,10 @@ class RequestBuilder:
         rule: Algorithm,
         max_tokens: int,
         seed_canvas: list[int | None],
+        around: Surroundings,
     ) -> Generation:
         stops = set(self._ids(options.stop_token_ids, "stop_token_ids"))
-        stops |= set() if options.ignore_eos else self.info.stop_token_ids
+        stops |= set() if options.ignore_eos else self.info.stop_token_ids | around.stops
         listed = options.logprob_token_ids or seeds.label_tokens(options.labels, self.tokenizer)
         self._ids(listed, "logprob_token_ids")
         barred = {self.info.mask_token_id, *(stops if options.min_tokens else ())}
@@ -203,6 +299,8 @@ class RequestBuilder:
         rule, sampling = rule.adopt(options.sampling)
         traits = traits_of(type(rule))
         given = [slot for slot, token in enumerate(seed_canvas) if token is not None]
+        is_given = bool(options.template or around.pinned)
+        self._ids(list(options.logit_bias), "logit_bias")
         return Generation(
             rule=rule,
             max_tokens=max_tokens,
@@ -214,13 +312,15 @@ class RequestBuilder:
             max_steps=options.diffusion_max_steps,
             read_only=options.diffusion_read_only,
             seed_canvas=tuple(seed_canvas),
-            seed_is_noise=traits.starts_from_noise and not options.template,
+            seed_is_noise=traits.starts_from_noise and not is_given,
             ends_with_seed=bool(options.template),
-            pinned=frozenset(given if options.template else options.diffusion_pinned),
+            pinned=frozenset(given if is_given else options.diffusion_pinned),
             allowed_token_ids=tuple(listed) if options.diffusion_constrained else (),
             logprobs=0 if listed and options.logprobs is None else options.logprobs,
             logprob_token_ids=tuple(listed),
             opens_ahead=traits.opens_ahead,
+            logit_bias=tuple(options.logit_bias.items()),
+            penalties=options.penalties,
         )
 
     def _ids(self, ids: object, field: str) -> list[int]:

@@ -48,6 +48,9 @@ class ChatTemplate:
     def exists(self) -> bool:
         return bool(self._pretrained.chat_template)
 
+    def mentions(self, text: str) -> bool:
+        return text in str(self._pretrained.chat_template)
+
     def render(self, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
         if not self.exists:
             raise ValueError(

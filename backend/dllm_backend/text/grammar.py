@@ -1,23 +1,17 @@
-"""`json_schema`, `regex` and `choice`, compiled and matched by llguidance."""
+"""Grammars, compiled and matched by llguidance."""
 
 from __future__ import annotations
 
-import json
 import threading
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from dllm_backend.errors import InvalidRequest
-from dllm_backend.text import schemas
-from dllm_backend.text.parameters import SamplingParameters
 from dllm_backend.text.tokenizer import Tokenizer
 from dllm_backend.validation import brief
 
 if TYPE_CHECKING:  # imported on first use: `make gpu-check` runs without it
     from llguidance import LLMatcher, LLTokenizer
-
-# Unbounded whitespace lets a model pad its way to `max_tokens`.
-JSON_WHITESPACE = r"[\x20\x0A]{1,2}"
 
 
 class Matcher:
@@ -70,20 +64,19 @@ class GrammarCompiler:
         self._vocabulary: LLTokenizer | None = None
         self._lock = threading.Lock()
 
-    def compile(self, options: SamplingParameters) -> list[Matcher]:
+    def compile(self, source: str, field: str, samples: int) -> list[Matcher]:
         """A matcher for each sample. It can take a while, but releases the GIL."""
         from llguidance import LLMatcher, LLParserLimits
 
-        field, limits = options.grammar_field, LLParserLimits(verbose_errors=False)
-        assert field
+        limits = LLParserLimits(verbose_errors=False)
         if not self._stops:
             raise ValueError(f"{field} needs a stop token to end on, and this model has none")
         vocabulary = self._load_vocabulary(field)
-        matcher = LLMatcher(vocabulary, _source(options), log_level=0, limits=limits)
+        matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
         first = Matcher(matcher, self._stops, field)
         first.allowed_after([])  # the first mask is the slow one
         first.check()
-        return [Matcher(matcher.deep_copy(), self._stops, field) for _ in range(options.n)]
+        return [Matcher(matcher.deep_copy(), self._stops, field) for _ in range(samples)]
 
     def _load_vocabulary(self, field: str) -> LLTokenizer:
         from llguidance import LLTokenizer
@@ -100,22 +93,6 @@ class GrammarCompiler:
                         f"{field} does not work with this tokenizer: {reason}"
                     ) from None
             return self._vocabulary
-
-
-def _source(options: SamplingParameters) -> str:
-    from llguidance import LLMatcher
-
-    if options.json_schema is not None:
-        schema = json.dumps(schemas.prepare(options.json_schema))
-        return LLMatcher.grammar_from_json_schema(
-            schema,
-            defaults={"whitespace_pattern": JSON_WHITESPACE},
-            overrides={"lenient": False, "coerce_one_of": False},  # or it could break the schema
-        )
-    if options.regex is not None:
-        return LLMatcher.grammar_from_regex(options.regex)
-    choices = (json.dumps(choice, ensure_ascii=False) for choice in options.choice or ())
-    return LLMatcher.grammar_from_lark("start: " + " | ".join(choices))
 
 
 def _reason(matcher: LLMatcher) -> str:

@@ -5,15 +5,18 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from dllm_backend.request import Sampling
-from dllm_backend.validation import Fields, Integer, JsonObject, Number, Text
+from dllm_backend.request import Penalties, Sampling
+from dllm_backend.validation import Fields, Integer, JsonObject, Number, Text, from_json
 
 TokenIds = list[Annotated[Integer, Field(ge=0)]]
 StopStrings = Annotated[
     list[Annotated[Text, Field(min_length=1, max_length=1024)]],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
 ]
-NEUTRAL_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
+Bias = Annotated[
+    dict[Annotated[Integer, Field(ge=0)], Annotated[Number, Field(ge=-100, le=100)]],
+    BeforeValidator(from_json),
+]
 # These are apply_chat_template's own arguments. One would let a request bring its own template.
 RESERVED_TEMPLATE_KEYS = frozenset(
     {"chat_template", "conversation", "max_length", "padding", "tokenize", "tokenizer_kwargs"}
@@ -29,6 +32,8 @@ AGAINST_GRAMMARS = {*GRAMMAR_FIELDS, *ENDINGS, "stop", "ignore_eos", "template"}
 }
 EXCLUDES = {
     **dict.fromkeys(GRAMMAR_FIELDS, AGAINST_GRAMMARS),
+    "json_schema": AGAINST_GRAMMARS - {"stop"},  # agents send a standing list with every request
+    "suffix": {"template", "diffusion_seed_canvas", "diffusion_read_only"},
     "template": {*ENDINGS, "diffusion_seed_canvas", "diffusion_pinned"},
     "labels": {"logprob_token_ids"},
 }
@@ -40,6 +45,10 @@ def _small_schema(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
+def _word_or_json(value: object) -> object:
+    return from_json(value) if isinstance(value, str) and value.startswith("{") else value
+
+
 class Urgency(Fields):
     """The only parameters that apply to embeddings too."""
 
@@ -47,8 +56,22 @@ class Urgency(Fields):
     timeout_s: Number | None = Field(None, gt=0)
 
 
+class Lookup(Fields):
+    """A `tokenize_request`."""
+
+    prompt: Text | None = None
+    add_special_tokens: bool = True
+    tokens: list[Any] | None = None
+
+    @model_validator(mode="after")
+    def _check_together(self) -> "Lookup":
+        if self.prompt is not None and self.tokens is not None:
+            raise ValueError("tokenize_request can't have both prompt and tokens")
+        return self
+
+
 class SamplingParameters(Urgency):
-    max_tokens: Integer | None = Field(None, ge=1)
+    max_tokens: Integer | None = Field(None, ge=0)
     min_tokens: Integer = Field(0, ge=0)
     ignore_eos: bool = False
     stop: StopStrings = Field([], max_length=64)
@@ -56,19 +79,25 @@ class SamplingParameters(Urgency):
     skip_special_tokens: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
+    suffix: Text = ""
+    tool_choice: Annotated[Any, BeforeValidator(_word_or_json)] = "auto"  # tools.py reads it
+    parallel_tool_calls: bool = True
+    separate_reasoning: bool = False
 
     temperature: Number = Field(0, ge=0, le=100)
-    top_p: Number = Field(1, gt=0, le=1)
+    top_p: Number = Field(1, ge=0, le=1)
     top_k: Integer = Field(0, ge=-1, lt=2**31)
     min_p: Number = Field(0, ge=0, le=1)
     seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
     n: Integer = Field(1, ge=1, le=128)
     best_of: Integer | None = None
-    presence_penalty: Number = 0
-    frequency_penalty: Number = 0
-    repetition_penalty: Number = 1
+    presence_penalty: Number = Field(0, ge=-2, le=2)
+    frequency_penalty: Number = Field(0, ge=-2, le=2)
+    repetition_penalty: Number = Field(1, ge=0.01, le=100)
+    logit_bias: Bias = Field({}, max_length=1024)
 
     logprobs: Integer | None = Field(None, ge=0, le=256)
+    prompt_logprobs: Integer | None = Field(None, ge=0, le=256)
     logprob_token_ids: TokenIds = Field([], max_length=256)
 
     algorithm: str | None = None
@@ -91,11 +120,21 @@ class SamplingParameters(Urgency):
     @property
     def sampling(self) -> Sampling:
         return Sampling(
-            self.temperature if self.temperature >= GREEDY_BELOW else 0.0,
-            max(self.top_p, 1e-30),  # stays above 0 in float32
+            self.temperature if self.temperature >= GREEDY_BELOW and self.top_p else 0.0,
+            max(self.top_p or 1, 1e-30),  # stays above 0 in float32
             max(0, self.top_k),
             self.min_p,
         )
+
+    @property
+    def penalties(self) -> Penalties | None:
+        given = Penalties(self.repetition_penalty, self.frequency_penalty, self.presence_penalty)
+        return None if given == Penalties() else given
+
+    @property
+    def given(self) -> set[str]:
+        """The names that were set to a value that asks for something."""
+        return {name for name in self.model_fields_set if getattr(self, name) not in (0, [])}
 
     @property
     def grammar_field(self) -> str | None:
@@ -109,16 +148,19 @@ class SamplingParameters(Urgency):
 
     @model_validator(mode="after")
     def _check_together(self) -> "SamplingParameters":
-        for name, neutral in NEUTRAL_PENALTIES.items():
-            if getattr(self, name) != neutral:
-                raise ValueError(f"{name} is {getattr(self, name)}: only {neutral} is supported")
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise ValueError(
+                "parameter max_tokens is 0: it must be 1 or more, or go with prompt_logprobs"
+            )
+        if self.suffix and self.prompt_logprobs is not None:
+            raise ValueError("suffix can't be combined with prompt_logprobs")
         if self.best_of not in (None, 1, self.n):
             raise ValueError(f"best_of is {self.best_of}: only 1 or n is supported")
         if reserved := RESERVED_TEMPLATE_KEYS & self.chat_template_kwargs.keys():
             raise ValueError(f"chat_template_kwargs can't set {min(reserved)}")
         if self.continue_final_message and self.chat_template_kwargs.get("add_generation_prompt"):
             raise ValueError("continue_final_message can't be combined with add_generation_prompt")
-        given = {name for name in self.model_fields_set if getattr(self, name) not in (0, [])}
+        given = self.given - (set() if self.suffix else {"suffix"})
         for name in given & EXCLUDES.keys():
             for other in sorted(given & EXCLUDES[name] - {name}):
                 raise ValueError(f"{name} can't be combined with {other}")

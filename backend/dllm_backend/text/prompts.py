@@ -1,10 +1,12 @@
 """The kinds of prompt, each checked and turned into tokens."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, cast
 
 from dllm_backend.text.tokenizer import Tokenizer
-from dllm_backend.validation import brief, valid_unicode
+from dllm_backend.text.tools import NAME
+from dllm_backend.validation import brief, parse_json, valid_unicode
 
 MAX_MESSAGES = 4096
 MAX_EMBEDDING_INPUTS = 2048
@@ -97,11 +99,38 @@ def _message(message: object, field: str) -> dict[str, Any]:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError(f"{field} is {brief(message)}: it must be an object with a role")
     content = message.get("content")
+    if message["role"] == "assistant":
+        message, content = _assistants(message, field), "" if content is None else content
     if isinstance(content, list):
         content = "".join(_text_part(part, field) for part in content)
     if not isinstance(content, str):
         raise ValueError(f"{field}.content is {brief(content)}: it must be a text, or text parts")
     return {**message, "content": content}
+
+
+def _assistants(message: dict[str, Any], field: str) -> dict[str, Any]:
+    """As chat templates want it."""
+    message = {key: value for key, value in message.items() if value is not None}
+    if "reasoning" in message:
+        message.setdefault("reasoning_content", message["reasoning"])
+    if not isinstance(calls := message.pop("tool_calls", []), list):
+        raise ValueError(f"{field}.tool_calls is {brief(calls)}: it must be a list")
+    if calls:
+        message["tool_calls"] = [_call(c, f"{field}.tool_calls[{i}]") for i, c in enumerate(calls)]
+    return message
+
+
+def _call(call: Any, field: str) -> dict[str, Any]:
+    match call:
+        case {"function": {"name": str(name), **others}} if re.fullmatch(NAME, name):
+            arguments = others.get("arguments") or {}
+            if isinstance(arguments, str):
+                arguments = parse_json(arguments, f"{field}.function.arguments")
+            if isinstance(arguments, dict):
+                return {**call, "function": {"name": name, "arguments": arguments}}
+    raise ValueError(
+        f"{field} is {brief(call)}: it needs a function, with a name and an object of arguments"
+    )
 
 
 def _text_part(part: object, field: str) -> str:

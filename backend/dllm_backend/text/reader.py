@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from dllm_backend.request import SampleOutput
 from dllm_backend.text.detokenizer import Detokenizer
 from dllm_backend.text.stops import StopFinder, StopStrings
 from dllm_backend.text.tokenizer import Tokenizer
@@ -66,11 +67,17 @@ class Reader:
                 self._offsets.append(self._start_of(None if is_skipped else token))
             unchanged = self._skip(token) if is_skipped else self._read(token)
             if self._stops:
-                start = self._stops.find(self._text, unchanged, token if is_skipped else None)
-                if start is not None and self._count > rules.min_tokens:
+                found = self._stops.find(self._text, unchanged, token if is_skipped else None)
+                if found and self._count > rules.min_tokens:
+                    start, self._stops.ended_by = found
                     self._text, self._has_stopped = self._text[:start], True
                     return taken
         return None
+
+    def take_into(self, output: SampleOutput) -> None:
+        output.text = self.take(final=output.finish_reason is not None)
+        if self._stops:
+            output.stop_string = self._stops.ended_by
 
     def take(self, *, final: bool) -> str:
         if final and not self._has_stopped:

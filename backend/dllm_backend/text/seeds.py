@@ -1,7 +1,7 @@
 """What a request says about its canvases in advance: a seed or a template, and labels to read."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 
 from dllm_backend.text.tokenizer import Tokenizer
@@ -23,7 +23,10 @@ def template_slots(
     slots: list[int | None] = []
     for text, width in zip(texts, [*widths, 0], strict=True):
         starts_text = not slots and tokenizer.special_ids.issuperset(prompt)
-        slots += [*_verbatim(text, tokenizer, starts_text), *[None] * width]
+        slots += [
+            *verbatim(text, tokenizer.encode_plain, tokenizer, "template", starts_text),
+            *[None] * width,
+        ]
     return slots
 
 
@@ -41,11 +44,17 @@ def label_tokens(labels: Sequence[str], tokenizer: Tokenizer) -> list[int]:
     return list(dict.fromkeys(tokens))
 
 
-def _verbatim(text: str, tokenizer: Tokenizer, starts_text: bool) -> list[int]:
+def verbatim(
+    text: str,
+    encode: Callable[[str], list[int]],
+    tokenizer: Tokenizer,
+    field: str,
+    starts_text: bool = False,
+) -> list[int]:
     """Tokenizers may add a space to a text. After a lead, which is dropped again, they add none."""
-    contexts = [tokenizer.encode_plain("a")]
+    contexts = [encode("a")]
     for before, lead in product([[], *contexts] if starts_text else contexts, ("", "a", "\n", "0")):
-        tokens = tokenizer.encode_plain(lead + text)[len(tokenizer.encode_plain(lead)) :]
+        tokens = encode(lead + text)[len(encode(lead)) :]
         if tokenizer.decode(before + tokens) == tokenizer.decode(before) + text:
             return tokens
-    raise ValueError(f"template holds {brief(text)}, which the tokenizer would change")
+    raise ValueError(f"{field} holds {brief(text)}, which the tokenizer would change")

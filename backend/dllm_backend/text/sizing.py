@@ -16,11 +16,14 @@ def size_sequence(
     prompt: int,
     seeded: int,
     closing: int,
+    hole: int | None,
 ) -> tuple[AttentionPattern, int]:
     """Takes lengths in tokens. Returns the sequence's pattern and its `max_tokens`."""
     longest = capacity.max_model_len - closing
     pattern = layout.pattern(width, prompt, seeded or width)
     room = pattern.last_boundary(longest) - prompt
+    if options.max_tokens == 0:
+        return pattern, 0  # the prompt is only scored
     if options.diffusion_read_only:
         end = pattern.canvas_end(prompt, seeded)
         rows = end - pattern.first_row(pattern.last_boundary(prompt))
@@ -30,6 +33,8 @@ def size_sequence(
                 f"a pass holds {capacity.max_batch_tokens}"
             )
         needed = end - prompt
+    elif hole:
+        needed = hole
     elif options.template:
         needed = seeded
     else:

@@ -25,13 +25,16 @@ class StopFinder:
     def __init__(self, stops: StopStrings) -> None:
         self._stops, self._reach = stops, max(map(len, stops.with_markers), default=0)
         self._marks: list[tuple[int, str]] = []  # the latest skipped markers, and where they stood
+        self.ended_by: str | None = None  # for its reader to set
 
-    def find(self, text: str, unchanged: int, skipped: int | None) -> int | None:
-        """Where a stop string starts that the last token has completed.
+    def find(self, text: str, unchanged: int, skipped: int | None) -> tuple[int, str] | None:
+        """A stop string that the last token has completed, after the place where it starts.
 
         That token wrote `text[unchanged:]`, or is `skipped`.
         """
-        found = [text.find(stop, max(0, unchanged - len(stop) + 1)) for stop in self._stops.every]
+        found = [
+            (text.find(stop, max(0, unchanged - len(stop) + 1)), stop) for stop in self._stops.every
+        ]
         if self._reach:
             before, _ = self._with_markers(text, unchanged, unchanged)
             if skipped is not None and skipped in self._stops.markers:
@@ -42,15 +45,15 @@ class StopFinder:
             tail, places = self._with_markers(text, unchanged, len(text))
             for stop in self._stops.with_markers:
                 if (index := tail.find(stop, max(0, len(before) - len(stop) + 1))) >= 0:
-                    found.append(places[index])
-        return min((index for index in found if index >= 0), default=None)
+                    found.append((places[index], stop))
+        return min((pair for pair in found if pair[0] >= 0), default=None)
 
     def safe_end(self, text: str, end: int) -> int:
         """How much of `text[:end]` can't be the start of a stop string."""
-        ends = [end - _started(text, end, stop) for stop in self._stops.every]
+        ends = [end - started(text, end, stop) for stop in self._stops.every]
         tail, places = self._with_markers(text, end, end)
         for stop in self._stops.with_markers:
-            if count := _started(tail, len(tail), stop):
+            if count := started(tail, len(tail), stop):
                 ends.append(places[-count])
         return min(ends)
 
@@ -67,7 +70,7 @@ class StopFinder:
         return "".join(own for *_, own in parts), [part[0] for part in parts for _ in part[2]]
 
 
-def _started(text: str, end: int, stop: str) -> int:
+def started(text: str, end: int, stop: str) -> int:
     """How many characters before `end` could be the start of `stop`."""
     lengths = range(min(len(stop) - 1, end), 0, -1)
     return next((n for n in lengths if text.endswith(stop[:n], 0, end)), 0)

@@ -1,4 +1,4 @@
-"""Text to tokens and back. A user's text never becomes a special token of a chat."""
+"""Text to tokens and back. A user's text never becomes a marker of a chat."""
 
 import re
 import secrets
@@ -9,7 +9,12 @@ from typing import Any
 import tokenizers
 
 from dllm_backend.text.chat import ChatTemplate
+from dllm_backend.text.dialect import KNOWN_MARKERS, Dialect
+from dllm_backend.text.markers import any_of
 from dllm_backend.text.spelling import Spelling
+
+FIM_MARKERS = "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"
+JOINER = "\u2060"  # invisible
 
 
 class Tokenizer:
@@ -29,14 +34,26 @@ class Tokenizer:
         self._special = {t.content: index for index, t in self.added.items() if t.special}
         self.special_ids = frozenset(self._special.values())
         self.headers = {self._special[m]: text for m, text in headers.items() if m in self._special}
-        markers = sorted(self._special, key=len, reverse=True)
-        self._markers = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        self.added_ids = {token.content: index for index, token in self.added.items()}
+        self.dialect = Dialect(self.template, self.added_ids)
+        # Markers are the special tokens, and ordinary ones that give a chat its structure.
+        ordinary = {*KNOWN_MARKERS, *FIM_MARKERS} & self.added_ids.keys() - self._special.keys()
+        self._marker_ids = [self.added_ids[marker] for marker in (*self._special, *ordinary)]
+        self._specials, self._ordinary = any_of(self._special), any_of(ordinary)
+        self._markers = any_of([*self._special, *ordinary])
+        self._plain_markers = any_of({*self.dialect.syntax.all_markers()} - self.added_ids.keys())
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return _encode(self._backend, text, add_special_tokens)
 
     def encode_plain(self, text: str) -> list[int]:
         """Text that spells a special token stays text."""
+        if not self._specials.search(text):
+            return self.encode(text, add_special_tokens=False)
+        return self._guarded.encode(self._guarded.with_aliases(text, self._ordinary))
+
+    def encode_inert(self, text: str) -> list[int]:
+        """So does text that spells any other marker."""
         backend = self._guarded.backend if self._markers.search(text) else self._backend
         return _encode(backend, text, add_special_tokens=False)
 
@@ -58,59 +75,78 @@ class Tokenizer:
 
     def markers_in(self, text: str) -> Iterator[tuple[str, int]]:
         """The special tokens that the text spells, with their ids."""
-        return ((marker, self._special[marker]) for marker in self._markers.findall(text))
+        return ((marker, self._special[marker]) for marker in self._specials.findall(text))
 
     def encode_chat(self, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> list[int]:
-        """Only the template can write special tokens, so a message can't forge a turn."""
+        """Only the template can write markers, so a message can't forge a turn or a call.
+
+        The assistant's own text keeps the ordinary ones, since it may hold an earlier thought.
+        """
         nonce, hidden = secrets.token_hex(8), []
+        uses_tools = options.get("tools") or any(m.get("tool_calls") for m in messages)
 
         def hide(marker: re.Match[str]) -> str:
             hidden.append(marker[0])
             return f"\ue000{nonce}{len(hidden) - 1}\ue000"
 
-        def guarded(value: Any) -> Any:
+        def guarded(value: Any, markers: re.Pattern[str] = self._markers) -> Any:
             if isinstance(value, dict):
                 return {guarded(key): guarded(item) for key, item in value.items()}
             if isinstance(value, list):
                 return [guarded(item) for item in value]
-            return self._markers.sub(hide, value) if isinstance(value, str) else value
+            if isinstance(value, str) and uses_tools:
+                # The model could not tell these from the template's, unless they are spelled apart.
+                value = self._plain_markers.sub(lambda m: f"<{JOINER}{m[0][1:]}", value)
+            return markers.sub(hide, value) if isinstance(value, str) else value
 
-        text = self.template.render(guarded(messages), guarded(dict(options)))
+        safe, safe_options = guarded(messages), guarded({**options})
+        for message, own in zip(messages, safe, strict=True):
+            if message.get("role") == "assistant" and "content" in message:
+                own["content"] = guarded(message["content"], self._specials)
+        if uses_tools:
+            safe = self.dialect.syntax.adapt(safe, safe_options)
+        text = self.template.render(safe, safe_options)
         if not hidden:
             return self.encode(text, add_special_tokens=False)
-        own = self._guarded
-        text = self._markers.sub(lambda marker: own.aliases[marker[0]], text)
+        text = self._guarded.with_aliases(text, self._markers)
         text = re.sub(f"\ue000{nonce}(\\d+)\ue000", lambda number: hidden[int(number[1])], text)
-        return [own.real_ids.get(t, t) for t in _encode(own.backend, text, False)]
+        return self._guarded.encode(text)
 
     @cached_property
     def _guarded(self) -> "_Guarded":
-        return _Guarded(self.to_json(), {index: self.added[index] for index in self.special_ids})
+        return _Guarded(self.to_json(), {index: self.added[index] for index in self._marker_ids})
 
 
 class _Guarded:
-    """A copy of a tokenizer that knows its special tokens only by secret aliases.
+    """A copy of a tokenizer that knows its markers only by secret aliases.
 
     So a chat is encoded in one call. In pieces, SentencePiece would put a space before each.
     """
 
-    def __init__(self, source: str, special: Mapping[int, tokenizers.AddedToken]) -> None:
+    def __init__(self, source: str, markers: Mapping[int, tokenizers.AddedToken]) -> None:
         self.backend = backend = tokenizers.Tokenizer.from_str(source)
+        backend.add_special_tokens([t.content for t in markers.values() if not t.special])
         backend.encode_special_tokens = True
         secret = secrets.token_hex(16)
-        self.aliases = {token.content: f"<{secret}{index}>" for index, token in special.items()}
+        self._aliases = {token.content: f"<{secret}{index}>" for index, token in markers.items()}
         backend.add_tokens(
             [
                 tokenizers.AddedToken(
-                    self.aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False
+                    self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False
                 )
-                for t in special.values()
+                for t in markers.values()
             ]
         )
-        self.real_ids = {
-            backend.token_to_id(self.aliases[token.content]): index
-            for index, token in special.items()
+        self._real_ids = {
+            backend.token_to_id(self._aliases[token.content]): index
+            for index, token in markers.items()
         }
+
+    def with_aliases(self, text: str, markers: re.Pattern[str]) -> str:
+        return markers.sub(lambda marker: self._aliases[marker[0]], text)
+
+    def encode(self, text: str) -> list[int]:
+        return [self._real_ids.get(t, t) for t in _encode(self.backend, text, False)]
 
 
 def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:

@@ -16,6 +16,7 @@ from dllm_backend.algorithms.slots import AllSlots, ScoredSlots, SomeSlots
 from dllm_backend.kernels.noise import noise_keys
 from dllm_backend.workers.grammar import GrammarCheck
 from dllm_backend.workers.logprobs import report_logprobs
+from dllm_backend.workers.penalties import add_bias, penalize
 from dllm_backend.workers.plan import Group
 from dllm_backend.workers.records import SAMPLING_FIELDS, Record, StoredCanvas
 from dllm_backend.workers.restrictions import allow_only, bar
@@ -95,6 +96,11 @@ class Denoising:
         sampling, *numbers = floats.split_with_sizes(
             [SAMPLING_FIELDS] + [1] * len(table.traits.numbers), 1
         )
+        is_steered = self._key.biased or self._key.history
+        # Log-probabilities are the model's own, so they need the logits as they were.
+        own = logits.clone() if is_steered and self._key.alternatives is not None else None
+        if is_steered:
+            self._steer(logits)
         scores = Scores(logits, self._slots, sampling, self._noise_keys, table.vocabulary)
         after = self._step(scores, dict(zip(table.traits.numbers, numbers, strict=True)))
         tokens = after.tokens.where(self._is_running, before.tokens)
@@ -105,6 +111,8 @@ class Denoising:
         columns = [*canvas, self._fed, is_finite]
         if (alternatives := self._key.alternatives) is not None:
             listed, kept = self._slots.repeat(record.listed), replace(after, tokens=tokens)
+            if own is not None:
+                scores = Scores(own, self._slots, sampling * 0, self._noise_keys, table.vocabulary)
             columns.append(report_logprobs(scores, before, kept, alternatives, listed))
         reports, write = torch.cat(columns, 1), record.write[:, 0]
         table.canvases.index_copy_(0, write, reports[:, : table.report_columns.canvas])
@@ -140,6 +148,25 @@ class Denoising:
             bar(logits, slots.repeat(record.barred), is_early)
         if self._grammar:
             self._grammar.restrict(logits, slots)
+
+    def _steer(self, logits: Tensor) -> None:
+        record, canvases, table = self._record, self._canvases, self._table
+        if self._key.biased:
+            add_bias(logits, self._slots, record.bias)
+        if not self._key.history:
+            return
+        tokens, positions = canvases.tokens, self._positions
+        # A guess counts, since a slot is kept only if the guesses before it were right.
+        are_written = ~canvases.open | (not table.traits.denoises)
+        if table.looks_ahead:  # nor has the host seen a canvas that has just finished
+            finished = StoredCanvas(*self._previous.split_with_sizes(table.canvas_columns, 1))
+            tokens = torch.cat([tokens, finished.tokens], 1)
+            positions = torch.cat([positions, positions - self._moved_by], 1)
+            are_written = torch.cat([are_written, (self._moved_by > 0).expand_as(are_written)], 1)
+        are_written &= (tokens[..., None] != record.barred[:, None]).all(2)
+        penalize(
+            logits, self._slots, record.history, self._positions, tokens, positions, are_written
+        )
 
     def _step(self, scores: Scores, numbers: dict[str, Tensor]) -> Canvases:
         before, grammar = self._canvases, self._grammar

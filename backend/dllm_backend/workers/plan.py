@@ -10,6 +10,7 @@ from dllm_backend.batch import Segment
 from dllm_backend.kernels.attention import Rows
 from dllm_backend.kernels.transfer import Indices, as_indices
 from dllm_backend.request import Generation
+from dllm_backend.workers.penalties import write_history
 from dllm_backend.workers.records import Record
 from dllm_backend.workers.tables import CanvasTable, CanvasTables
 
@@ -122,6 +123,10 @@ def _group(batch: list[Segment], tables: CanvasTables, first_rows: list[int]) ->
         if opening and opening is not seat.opening:
             seat.opening = opening
             seat.table.set_opening(seat.number, opening)
+        if segment.history is not seat.history:
+            assert segment.history and segment.generation
+            seat.history = segment.history
+            write_history(seat.table.columns.history[seat.number], segment.generation, seat.history)
         figures = members.setdefault(seat.table, [])
         figures += index, seat.number, segment.reports
         figures += opens_at, canvas.start, first_row, first_row - segment.start  # a Record's first

@@ -9,9 +9,12 @@ from dllm_backend.algorithms.base import Algorithm
 from dllm_backend.algorithms.traits import traits_of
 from dllm_backend.batch import Segment
 from dllm_backend.layout import Layout
+from dllm_backend.request import Generation, Sample
+from dllm_backend.workers.penalties import HISTORY_FIELDS
 
 T = TypeVar("T")  # a count of columns, or a view of those columns
 SAMPLING_FIELDS = 4
+LEAST_HISTORY = 256
 
 
 class StoredCanvas(NamedTuple, Generic[T]):
@@ -42,6 +45,8 @@ class Record(NamedTuple, Generic[T]):
     allowed: T  # lists of token ids, each padded with its own first
     barred: T
     listed: T
+    bias: T  # these two are laid out in penalties.py
+    history: T
 
 
 class Report(NamedTuple, Generic[T]):
@@ -66,6 +71,8 @@ class TableKey(NamedTuple):
     allowed: int
     barred: int
     listed: int
+    biased: int
+    history: int  # the most distinct tokens that penalties may have to count
     alternatives: int | None  # None for no log-probabilities
 
     @classmethod
@@ -73,6 +80,7 @@ class TableKey(NamedTuple):
         canvas, generation, pattern = segment.canvas, segment.generation, segment.sample.attention
         assert canvas and generation and isinstance(generation.rule, Algorithm)
         rule, width, alternatives = generation.rule, canvas.end - canvas.start, generation.logprobs
+        needs_stops = generation.min_tokens or generation.penalties
         return cls(
             type(rule),
             tuple(getattr(rule, name) for name in traits_of(type(rule)).texts),
@@ -81,8 +89,10 @@ class TableKey(NamedTuple):
             width - pattern.unseen_slots,
             segment.sample.grammar is not None,
             _round_up(len(generation.allowed_token_ids)),
-            _round_up(len(generation.stop_token_ids)) if generation.min_tokens else 0,
+            _round_up(len(generation.stop_token_ids)) if needs_stops else 0,
             _round_up(len(generation.logprob_token_ids)),
+            _round_up(len(generation.logit_bias)),
+            min(_round_up(_longest_history(segment.sample, generation)), vocab_size),
             None if alternatives is None else min(_round_up(alternatives), vocab_size),
         )
 
@@ -93,14 +103,21 @@ class TableKey(NamedTuple):
     def record_columns(self) -> Record[int]:
         floats = SAMPLING_FIELDS + len(traits_of(self.algorithm).numbers)
         opening = sum(self.canvas_columns())
-        return Record(
-            1, 1, 1, 1, 1, 1, 1, 1, floats, opening, self.allowed, self.barred, self.listed
-        )
+        lists = self.allowed, self.barred, self.listed
+        history = self.history and HISTORY_FIELDS + 2 * self.history
+        return Record(1, 1, 1, 1, 1, 1, 1, 1, floats, opening, *lists, 2 * self.biased, history)
 
     def report_columns(self) -> Report[int]:
         # A slot has a flag for "just written", the slot that it moves to, ids, then as many values.
         by_slot = 0 if self.alternatives is None else 2 + 2 * (1 + self.alternatives + self.listed)
         return Report(sum(self.canvas_columns()), self.width, 1, self.width * by_slot)
+
+
+def _longest_history(sample: Sample, generation: Generation) -> int:
+    if not generation.penalties:
+        return 0
+    from_prompt = len(set(sample.prompt)) if generation.penalties.counts_prompt else 0
+    return max(LEAST_HISTORY, from_prompt + generation.max_tokens)
 
 
 def _round_up(count: int) -> int:

@@ -11,8 +11,9 @@ import torch
 from dllm_backend.algorithms.base import Algorithm
 from dllm_backend.algorithms.scores import Vocabulary
 from dllm_backend.algorithms.traits import traits_of
-from dllm_backend.batch import Capacity, Opening, Segment
+from dllm_backend.batch import Capacity, History, Opening, Segment
 from dllm_backend.request import Sampling
+from dllm_backend.workers.penalties import write_bias
 from dllm_backend.workers.records import Record, TableKey
 from dllm_backend.workers.state import DenseStore, PluginStore, State, StateStore
 
@@ -83,6 +84,8 @@ class CanvasTable:
             (columns.listed, generation.logprob_token_ids),
         ):
             column[seat] = _padded(ids, column.shape[1])
+        if generation.logit_bias:
+            write_bias(columns.bias[seat], generation)
         self.is_stop.put(stops, True, mode="clip")
         return self._free.pop()
 
@@ -106,6 +109,7 @@ class Seat:
     table: CanvasTable
     number: int
     opening: Opening | None = None  # the one that its record holds
+    history: History | None = None  # likewise
 
 
 class CanvasTables:

@@ -1,0 +1,78 @@
+"""How a model writes calls and thoughts. Its chat template and its vocabulary tell us."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from dllm_backend.text.chat import QUESTION, ChatTemplate
+from dllm_backend.text.markers import Markers
+from dllm_backend.text.syntaxes import SYNTAXES
+from dllm_backend.text.syntaxes.base import Messages, Syntax, read_json, write_json
+from dllm_backend.text.syntaxes.hermes import Hermes
+from dllm_backend.text.thoughts import THOUGHTS
+
+KNOWN_MARKERS = {marker for syntax in SYNTAXES for marker in syntax.all_markers()}
+KNOWN_MARKERS |= {marker for thought in THOUGHTS for marker in (thought.opening, thought.closing)}
+PROBE_CALL = "probe_tool", {"city": "Oslo", "days": 2}
+INSTRUCTIONS = """You can call these functions:
+{tools}
+To call one, write
+<tool_call>
+{{"name": "its name", "arguments": {{"an argument": "its value"}}}}
+</tool_call>
+Its result will come back between <tool_response> and </tool_response>.
+
+"""
+
+
+class Dialect:
+    def __init__(self, template: ChatTemplate, added_ids: Mapping[str, int]) -> None:
+        self.markers = markers = Markers({m: added_ids[m] for m in KNOWN_MARKERS & {*added_ids}})
+        candidates = (syntax(markers) for syntax in SYNTAXES)
+        own = next((syntax for syntax in candidates if self._is_written(syntax, template)), None)
+        self.syntax: Syntax = own or Instructed(markers)
+        thoughts = (t for t in THOUGHTS if t.opening in markers.ids or template.mentions(t.closing))
+        self.thought = next(thoughts, None)
+
+    def _is_written(self, syntax: Syntax, template: ChatTemplate) -> bool:
+        """Whether a call that the template writes comes back whole through this syntax."""
+        name, arguments = PROBE_CALL
+        call = {"id": "0", "type": "function", "function": {"name": name, "arguments": arguments}}
+        messages: Messages = [
+            {"role": "user", "content": QUESTION},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": QUESTION, "tool_call_id": "0"},
+        ]
+        opening, closing = (self.markers.signed(m) for m in (syntax.opening, syntax.closing))
+        with contextlib.suppress(ValueError):
+            text = self.markers.sign_all(template.render(syntax.adapt(messages, {}), {}))
+            bodies = re.findall(f"{re.escape(opening)}(.*?){re.escape(closing)}", text, re.S)
+            for body in bodies[-1:]:
+                found_name, found = syntax.parse(body, {})
+                return (found_name, read_json(found)) == PROBE_CALL
+        return False
+
+
+class Instructed(Hermes):
+    """For a template that would drop tools and calls: they are written into the messages' text."""
+
+    name = "not in the template, so explained in the first message"
+
+    def adapt(self, messages: Messages, options: dict[str, Any]) -> Messages:
+        plain: Messages = []
+        follows_result = False
+        for message in messages:
+            role, parts = message["role"], [message["content"]] if message["content"] else []
+            for call in message.get("tool_calls") or ():
+                body = write_json({key: call["function"][key] for key in ("name", "arguments")})
+                parts.append(f"{self.opening}\n{body}\n{self.closing}")
+            if role == "tool":
+                parts = [plain.pop()["content"]] if follows_result else []
+                parts += [self.result[0], message["content"], self.result[1]]
+            follows_result = role == "tool"
+            plain.append({"role": "user" if follows_result else role, "content": "\n".join(parts)})
+        if tools := options.pop("tools", None):
+            listed = "\n".join(map(write_json, tools))
+            plain[0]["content"] = INSTRUCTIONS.format(tools=listed) + plain[0]["content"]
+        return plain

@@ -1,0 +1,84 @@
+"""Nemotron's, with a tag an argument. A string stands bare, and any other value as JSON:
+
+<tool_call>
+<function=f>
+<parameter=a>
+x
+</parameter>
+</function>
+</tool_call>
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from dllm_backend.text import schemas
+from dllm_backend.text.lark import Lark, literal
+from dllm_backend.text.syntaxes.base import read_json, whole_match, write_json
+from dllm_backend.text.syntaxes.hermes import Hermes
+from dllm_backend.text.tools import NAME, Tool
+
+END = "\n</parameter>\n"
+PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.S)
+
+
+class Tags(Hermes):
+    name = "tags in <tool_call>"
+
+    def parse(self, body: str, tools: Mapping[str, Tool]) -> tuple[str, str]:
+        text = self._markers.restore(body)
+        name, inner = whole_match(rf"\s*<function=({NAME})>(.*)</function>\s*", text).groups()
+        if inner.lstrip().startswith("{"):
+            return name, inner.strip()
+        described = schemas.properties(tools[name].parameters) if name in tools else {}
+        members, at = [], 0
+        while match := PARAMETER.match(inner, at):
+            at, value = match.end(), _as_json(match[2], described.get(match[1]))
+            members.append(f"{write_json(match[1])}: {value}")
+        if inner[at:].strip():
+            raise ValueError("not a call")
+        return name, "{" + ", ".join(members) + "}"
+
+    def grammar(self, lark: Lark, name: str, schema: dict[str, Any]) -> str:
+        head, tail = literal(f"\n<function={name}>\n"), literal("</function>\n")
+        members = schemas.members(schema)
+        if members is None or any(re.search(r"^$|[>\n]", key) for key, _, _ in members):
+            return f"{head} {lark.json(schema)} {tail}"  # tags can't say it
+        parts = []
+        for key, own, is_required in members:
+            if _is_any_text(own):
+                value = lark.text_until("</parameter>") + " " + literal("\n")
+            elif words := _bare_words(own):
+                value = lark.rule(" | ".join(literal(word + END) for word in words))
+            else:
+                value = lark.json(schemas.inside(schema, own)) + " " + literal(END)
+            member = lark.rule(literal(f"<parameter={key}>\n") + " " + value)
+            parts.append(member if is_required else f"{member}?")
+        return " ".join([head, *parts, tail])
+
+    def ends_in_string(self, body: str) -> bool:
+        return body.rfind("<parameter=") > body.rfind("</parameter>")
+
+
+def _is_any_text(schema: object) -> bool:
+    return schemas.constraints(schema) == {"type": "string"}
+
+
+def _bare_words(schema: object) -> list[str]:
+    match schemas.constraints(schema):
+        case {"type": "string", "enum": list(words), **others} if not others:
+            if all(isinstance(word, str) and re.fullmatch(r'[^"<\n]+', word) for word in words):
+                return words
+    return []
+
+
+def _as_json(value: str, schema: object) -> str:
+    """A string that a grammar holds to a pattern or a length is written in quotes."""
+    try:
+        parsed = read_json(value)
+    except ValueError:
+        return write_json(value)
+    is_text = schemas.constraints(schema).get("type") == "string"
+    is_bare = _is_any_text(schema) or (is_text and not isinstance(parsed, str))
+    return write_json(value) if is_bare else value.strip()
