@@ -29,7 +29,14 @@ lint: install
 	for model in model_repository/*/1/model.py; do $(BIN)/mypy $$model || exit 1; done
 	$(BIN)/lint-imports
 
-test: lint
+# Apart from the rest, since transformers would import its dependencies at each start.
+.venv/lm-eval: .venv/.installed
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-warn-script-location --constraint requirements/constraints.txt \
+	  --prefix $@.partial 'lm-eval[api,hf]'
+	mv $@.partial $@
+
+test: lint .venv/lm-eval
 	deploy/install-haproxy.sh
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/cuda
@@ -65,4 +72,5 @@ gpu-check:
 	$(PYTHON) -m load.gpu $(ARGS)
 
 lock:
-	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements/constraints.txt
+	PYTHONPATH=$$(echo .venv/lm-eval/lib/*/site-packages) $(BIN)/pip freeze --exclude-editable \
+	  | sed 's/+cpu$$//' > requirements/constraints.txt

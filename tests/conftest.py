@@ -51,3 +51,9 @@ def server():
 def client(request, server):
     with Client(getattr(server, request.param)) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def agent_server():
+    with Server("--model", "bundled:agent", openai=True) as server:
+        yield server

@@ -22,6 +22,7 @@ from dllm_client._wire import Prompt
 
 FORMAT = 1
 RUN_AHEAD = 8  # times the concurrency: results that may wait behind a slow line
+OPTIONAL = ("reasoning", "tool_calls")  # written only where there is any
 Record = dict[str, Any]
 
 
@@ -131,8 +132,14 @@ def _result(completion: Completion) -> Record:
         "num_input_tokens": completion.num_input_tokens,
         "num_output_tokens": len(completion.token_ids),
     }
+    record |= {name: value for name in OPTIONAL if (value := getattr(completion, name))}
+    if scores := completion.prompt_logprobs:
+        record["prompt_logprobs"] = [entry and asdict(entry) for entry in scores]
     if len(completion.samples) > 1 or completion.logprobs:
-        record["samples"] = list(map(asdict, completion.samples))
+        record["samples"] = [
+            {k: v for k, v in asdict(sample).items() if v or k not in (*OPTIONAL, "stop_string")}
+            for sample in completion.samples
+        ]
     return record
 
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,8 +28,11 @@ class TokenLogprob(TokenChoice):
 class Sample:
     text: str
     token_ids: list[int]
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: FinishReason | None
     logprobs: list[TokenLogprob]
+    reasoning: str = ""  # with `separate_reasoning`
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's form
+    stop_string: str | None = field(default=None, compare=False, repr=False)  # for the gateway
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +68,8 @@ class Completion:
     num_input_tokens: int
     stats: Stats | None  # None in every chunk but the last
     canvas: Canvas | None = None  # only in a stream that asked for it
+    # One a token of the prompt, in the first chunk. Nothing predicts the first, so that is None.
+    prompt_logprobs: list[TokenLogprob | None] = field(default_factory=list)
 
     @property
     def text(self) -> str:
@@ -73,12 +80,20 @@ class Completion:
         return self.samples[0].token_ids
 
     @property
-    def finish_reason(self) -> Literal["stop", "length"] | None:
+    def finish_reason(self) -> FinishReason | None:
         return self.samples[0].finish_reason
 
     @property
     def logprobs(self) -> list[TokenLogprob]:
         return self.samples[0].logprobs
+
+    @property
+    def reasoning(self) -> str:
+        return self.samples[0].reasoning
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        return self.samples[0].tool_calls
 
 
 def join(chunks: Sequence[Completion]) -> Completion:
@@ -88,7 +103,11 @@ def join(chunks: Sequence[Completion]) -> Completion:
             [token for part in parts for token in part.token_ids],
             parts[-1].finish_reason,
             [entry for part in parts for entry in part.logprobs],
+            "".join(part.reasoning for part in parts),
+            [call for part in parts for call in part.tool_calls],
+            parts[-1].stop_string,
         )
         for parts in zip(*(chunk.samples for chunk in chunks), strict=True)
     ]
-    return Completion(samples, chunks[-1].num_input_tokens, chunks[-1].stats)
+    last, scores = chunks[-1], chunks[0].prompt_logprobs
+    return Completion(samples, last.num_input_tokens, last.stats, prompt_logprobs=scores)

@@ -21,7 +21,14 @@ def generation_inputs(
     prompt: Prompt, parameters: Mapping[str, Any], canvas: bool = False
 ) -> Inputs:
     # Always a stream: over HTTP, the server notices a client that left only when it writes.
-    inputs = _common_inputs(parameters) | _prompt_input(prompt) | {"stream": True}
+    inputs = _prompted_inputs(prompt, parameters) | {"stream": True}
+    # Only when needed, since a repository from an earlier release lacks these tensors.
+    if "tools" in inputs:
+        inputs["return_tool_calls"] = True
+    if parameters.get("separate_reasoning"):
+        inputs["return_reasoning"] = True
+    if parameters.get("prompt_logprobs") is not None:
+        inputs["return_prompt_logprobs"] = True
     listed = parameters.get("logprob_token_ids") or parameters.get("labels")
     if listed or parameters.get("logprobs") is not None:
         inputs["return_logprobs"] = True
@@ -34,6 +41,15 @@ def embedding_inputs(items: object, parameters: Mapping[str, Any]) -> Inputs:
     return _common_inputs(parameters) | {"embedding_request": _to_json({"input": items})}
 
 
+def lookup_inputs(
+    request: Mapping[str, Any], messages: Prompt | None, parameters: Mapping[str, Any]
+) -> Inputs:
+    inputs = (
+        _common_inputs(parameters) if messages is None else _prompted_inputs(messages, parameters)
+    )
+    return inputs | {"tokenize_request": _to_json(request)}
+
+
 def read_chunk(outputs: Outputs) -> Completion:
     texts, tokens = outputs["text_output"], iter(outputs.get("token_ids", ()))
     samples = [
@@ -42,12 +58,18 @@ def read_chunk(outputs: Outputs) -> Completion:
             list(islice(tokens, count)),
             None if reason == "None" else reason,
             [_logprob(entry) for entry in json.loads(logprobs)],
+            reasoning,
+            json.loads(calls),
+            stop_string or None,
         )
-        for text, count, reason, logprobs in zip(
+        for text, count, reason, logprobs, reasoning, calls, stop_string in zip(
             texts,
             outputs["num_output_tokens"],
             outputs["finish_reason"],
             outputs.get("logprobs") or ["[]"] * len(texts),
+            outputs.get("reasoning") or [""] * len(texts),
+            outputs.get("tool_calls") or ["[]"] * len(texts),
+            outputs.get("stop_string") or [""] * len(texts),
             strict=True,
         )
     ]
@@ -56,7 +78,9 @@ def read_chunk(outputs: Outputs) -> Completion:
         figures = json.loads(outputs["stats"][0])
         stats = Stats(*(figures[field.name] for field in fields(Stats)))
     canvas = _canvas(json.loads(outputs["canvas"][0])) if outputs.get("canvas") else None
-    return Completion(samples, outputs["num_input_tokens"][0], stats, canvas)
+    scored = json.loads(outputs["prompt_logprobs"][0]) if outputs.get("prompt_logprobs") else []
+    scores = [entry and _logprob(entry) for entry in scored]
+    return Completion(samples, outputs["num_input_tokens"][0], stats, canvas, scores)
 
 
 def _canvas(picture: dict[str, Any]) -> Canvas:
@@ -67,6 +91,13 @@ def _canvas(picture: dict[str, Any]) -> Canvas:
 def _common_inputs(parameters: Mapping[str, Any]) -> Inputs:
     switches: Inputs = {f"return_{name}": True for name in ALWAYS_RETURNED}
     return switches | {"sampling_parameters": _to_json(parameters)}
+
+
+def _prompted_inputs(prompt: Prompt, parameters: Mapping[str, Any]) -> Inputs:
+    """`tools` is given like a parameter, but travels as a tensor."""
+    tools = (others := dict(parameters)).pop("tools", None)
+    inputs = _common_inputs(others) | _prompt_input(prompt)
+    return inputs | {"tools": _to_json(tools)} if tools else inputs
 
 
 def _prompt_input(prompt: Prompt) -> Inputs:

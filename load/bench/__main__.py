@@ -13,6 +13,7 @@ from typing import Any
 from load.bench import (
     close,
     footprint,
+    gateway,
     overload,
     quality,
     quantized,
@@ -35,6 +36,7 @@ def main() -> None:
         "speed": partial(speed.measure, args.repeats),
         "close": partial(close.measure, args.repeats),
         "footprint": footprint.measure,
+        "gateway": partial(gateway.measure, args.repeats),
         "tradeoff": quality.tradeoff,
         "llama": partial(quantized.speed, args.repeats),
         "drift": quantized.drift,

@@ -102,9 +102,9 @@ def test_embeddings(api, server):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools is not supported"),
+        ({"functions": [{"name": "f"}]}, "functions is not supported"),
         ({"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "image_url"),
-        ({"messages": [{"role": "tool", "content": "1"}]}, "tool calls"),
+        ({"messages": [{"role": "function", "content": "1"}]}, "use tools"),
         ({"messages": "hi"}, "messages"),
         ({"temperature": -1}, "temperature is -1"),
         ({"top_logprobs": 2}, "needs logprobs"),
@@ -130,7 +130,7 @@ def test_refusals_have_openais_shape(api, fields, named, stream):
         ("completions", b'{"prompt": [[]]}', 400),
         ("completions", b" " * 5_000_000, 413),
         ("embeddings", b"{}", 400),
-        ("responses", b"{}", 404),
+        ("assistants", b"{}", 404),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -178,6 +178,7 @@ def test_the_gateway_alone_with_a_key(server):
                 assert web.get(f"{base}/v1/models").status_code == 401
             with pytest.raises(openai.AuthenticationError):
                 openai.OpenAI(base_url=f"{base}/v1", api_key="wrong").models.list()
+            assert httpx.get(f"{base}/v1/models", headers={"x-api-key": "right"}).is_success
             api = openai.OpenAI(base_url=f"{base}/v1", api_key="right")
             assert api.models.retrieve("a/b").id == "a/b"
             assert api.chat.completions.create(**CHAT | {"model": "a/b"}).model == "a/b"

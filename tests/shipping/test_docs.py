@@ -9,18 +9,25 @@ import pytest
 
 from support.server import ROOT, Server, eventually
 
-PAGES = ["README.md", "docs/clients.md", "docs/api.md", "docs/architecture.md"]
+PAGES = ["README.md", "docs/clients.md", "docs/api.md", "docs/agents.md", "docs/architecture.md"]
 BLOCK = re.compile(r"```(bash|python)\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.S)
+
+
+def server_for(page, code):
+    return "agent_server" if page == "docs/agents.md" or "tools=" in code else "server"
+
+
 EXAMPLES = [
-    pytest.param(*match.groups(), id=f"{page}-{index}")
+    pytest.param(server_for(page, match[2]), *match.groups(), id=f"{page}-{index}")
     for page in PAGES
     for index, match in enumerate(BLOCK.finditer((ROOT / page).read_text()))
     if not match[2].startswith("make ")
 ]
 
 
-@pytest.mark.parametrize(("language", "code", "printed"), EXAMPLES)
-def test_example(server, tmp_path, language, code, printed):
+@pytest.mark.parametrize(("fixture", "language", "code", "printed"), EXAMPLES)
+def test_example(request, fixture, tmp_path, language, code, printed):
+    server = request.getfixturevalue(fixture)
     for port, endpoint in (("8000", "http"), ("8001", "grpc"), ("8080", "openai")):
         code = code.replace(f":{port}", f":{server.ports[endpoint]}")
     code = re.sub(

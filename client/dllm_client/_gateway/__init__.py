@@ -1,1 +1,1 @@
-"""The OpenAI-compatible front end: a thin translation onto the async gRPC client."""
+"""OpenAI's and Anthropic's APIs, a module each: thin translations onto the async gRPC client."""

@@ -1,10 +1,22 @@
-"""Failures in OpenAI's shape."""
+"""Failures in the shape of the API that was called."""
 
+import json
+import re
 from typing import Any
 
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 
 from dllm_client._errors import DllmError, InvalidRequest, Unavailable
+
+TOO_LONG = re.compile(r"(the prompt|an embedding_request input) has [1-9]\d* tokens")
+ANTHROPIC_PATH = "/v1/messages"
+ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(DllmError):
@@ -17,7 +29,8 @@ class ApiError(DllmError):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, InvalidRequest):
-            return cls(400, "invalid_request", str(error))
+            code = "context_length_exceeded" if TOO_LONG.match(str(error)) else "invalid_request"
+            return cls(400, code, str(error))
         if isinstance(error, Unavailable):
             status = 429 if error.reason == "queue_full" else 503
             return cls(status, error.reason or "unavailable", str(error))
@@ -25,11 +38,26 @@ class ApiError(DllmError):
             500, "internal", str(error) if isinstance(error, DllmError) else "internal error"
         )
 
-    def body(self) -> dict[str, Any]:
+    def openai_body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
         return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
 
-    def response(self) -> JSONResponse:
+    def anthropic_body(self) -> dict[str, Any]:
+        otherwise = "invalid_request_error" if self.status < 500 else "api_error"
+        # Its clients look for these words.
+        lead = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        error = {"type": ANTHROPIC_KINDS.get(self.status, otherwise), "message": f"{lead}{self}"}
+        return {"type": "error", "error": error}
+
+    def response(self, path: str) -> Response:
+        body = self.anthropic_body() if path.startswith(ANTHROPIC_PATH) else self.openai_body()
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-        return JSONResponse(self.body(), self.status, headers.get(self.status))
+        return json_response(body, self.status, headers.get(self.status))
+
+
+def json_response(
+    body: object, status: int = 200, headers: dict[str, str] | None = None
+) -> Response:
+    """In ASCII, so that half a surrogate pair that a request sent can be sent back."""
+    return Response(json.dumps(body), status, headers, "application/json")

@@ -1,9 +1,10 @@
-"""What stands before every route: the key, the cap on bodies, and the watch for clients that go."""
+"""What stands before every route: its id, the key, the cap on bodies, and the watch for leavers."""
 
 import asyncio
 import hmac
+import uuid
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dllm_client._gateway.errors import ApiError
@@ -18,12 +19,14 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
+        send = _with_request_id(send, headers.get("x-request-id") or uuid.uuid4().hex)
         try:
             if scope["path"] != "/health":
-                self._check_key(Headers(scope=scope).get("authorization", ""))
+                self._check_key(headers)
             body = await _read_body(receive)
         except ApiError as error:
-            return await error.response()(scope, receive, send)
+            return await error.response(scope["path"])(scope, receive, send)
         if body is None:
             return None
         replay: asyncio.Queue[Message] = asyncio.Queue()
@@ -39,13 +42,22 @@ class Guard:
         await asyncio.wait([work])
         return None if work.cancelled() else work.result()
 
-    def _check_key(self, authorization: str) -> None:
+    def _check_key(self, headers: Headers) -> None:
         if self._api_key is None:
             return
-        scheme, _, key = authorization.partition(" ")
-        is_right = hmac.compare_digest(key.encode("latin-1"), self._api_key.encode())
-        if scheme.lower() != "bearer" or not is_right:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = [*headers.getlist("x-api-key"), *[bearer] * (scheme.lower() == "bearer")]
+        if not any(hmac.compare_digest(k.encode("latin-1"), self._api_key.encode()) for k in keys):
             raise ApiError(401, "invalid_api_key", "the API key is missing or wrong")
+
+
+def _with_request_id(send: Send, request_id: str) -> Send:
+    async def send_with_id(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            MutableHeaders(scope=message)["x-request-id"] = request_id
+        await send(message)
+
+    return send_with_id
 
 
 async def _read_body(receive: Receive) -> bytes | None:

@@ -1,0 +1,85 @@
+"""The input of Anthropic's Messages, turns made of blocks, as chat messages."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from dllm_client._gateway.bodies import Echoed, Json
+
+
+def _listed(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class Text(Echoed):
+    type: Literal["text"]
+    text: str
+
+
+Texts = Annotated[list[Text], BeforeValidator(_listed)]
+
+
+class Thinking(Echoed):
+    type: Literal["thinking"]
+    thinking: str
+
+
+class ToolUse(Echoed):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+
+
+class ToolResult(Echoed):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Texts = []
+    is_error: bool = False
+
+
+UsersBlock = Annotated[Text | ToolResult, Field(discriminator="type")]
+AssistantsBlock = Annotated[Text | Thinking | ToolUse, Field(discriminator="type")]
+
+
+class UsersTurn(Echoed):
+    role: Literal["user", "system"]
+    content: Annotated[list[UsersBlock], BeforeValidator(_listed)]
+
+    def as_messages(self) -> list[Json]:
+        """Results come first, as the API demands."""
+        results = [
+            {
+                "role": "tool",
+                "tool_call_id": block.tool_use_id,
+                "content": "Error: " * block.is_error + text_of(block.content),
+            }
+            for block in self.content
+            if isinstance(block, ToolResult)
+        ]
+        text = text_of([block for block in self.content if isinstance(block, Text)])
+        return [*results, {"role": self.role, "content": text}] if text or not results else results
+
+
+class AssistantsTurn(Echoed):
+    role: Literal["assistant"]
+    content: Annotated[list[AssistantsBlock], BeforeValidator(_listed)]
+
+    def as_messages(self) -> list[Json]:
+        text = text_of([block for block in self.content if isinstance(block, Text)])
+        thought = "".join(block.thinking for block in self.content if isinstance(block, Thinking))
+        calls = [
+            {"id": b.id, "type": "function", "function": {"name": b.name, "arguments": b.input}}
+            for b in self.content
+            if isinstance(b, ToolUse)
+        ]
+        return [
+            {"role": self.role, "content": text, "reasoning": thought or None, "tool_calls": calls}
+        ]
+
+
+Turn = Annotated[UsersTurn | AssistantsTurn, Field(discriminator="role")]
+
+
+def text_of(blocks: list[Text]) -> str:
+    return "\n".join(block.text for block in blocks)

@@ -1,0 +1,29 @@
+"""/v1/embeddings."""
+
+import base64
+import json
+from typing import Any, Literal
+
+import numpy as np
+from starlette.responses import Response
+
+from dllm_client._gateway.bodies import Body
+from dllm_client._gateway.errors import json_response
+from dllm_client._gateway.upstream import Upstream
+from dllm_client._wire import embedding_inputs
+
+
+class EmbeddingBody(Body):
+    input: Any
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+async def answer(upstream: Upstream, body: EmbeddingBody) -> Response:
+    (result,), data = await upstream.whole([embedding_inputs(body.input, body.extras())]), []
+    for index, sample in enumerate(result.samples):
+        vector = json.loads(sample.text)
+        if body.encoding_format == "base64":
+            vector = base64.b64encode(np.array(vector, "<f4").tobytes()).decode()
+        data.append({"object": "embedding", "index": index, "embedding": vector})
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), result.num_input_tokens)
+    return json_response({"object": "list", "data": data, "model": upstream.name, "usage": usage})

@@ -1,0 +1,94 @@
+"""The input of OpenAI's Responses and Decisions, a list of items, as chat messages."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from dllm_client._gateway.bodies import Echoed, Json
+
+
+class TextPart(Echoed):
+    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
+    text: str
+
+
+Content = str | list[TextPart]
+
+
+class Message(Echoed):
+    type: Literal["message"]
+    role: Literal["user", "assistant", "system", "developer"]
+    content: Content
+
+
+class Reasoning(Echoed):
+    type: Literal["reasoning"]
+    content: list[TextPart] = []
+
+
+class FunctionCall(Echoed):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str
+
+
+class FunctionCallOutput(Echoed):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: Content
+
+
+def _typed(item: Any) -> Any:
+    return item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item
+
+
+def _listed(given: Any) -> Any:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+Item = Annotated[
+    Message | Reasoning | FunctionCall | FunctionCallOutput,
+    Field(discriminator="type"),
+    BeforeValidator(_typed),
+]
+Input = Annotated[list[Item], Field(min_length=1), BeforeValidator(_listed)]
+
+
+def text_of(content: Content) -> str:
+    return content if isinstance(content, str) else "".join(part.text for part in content)
+
+
+def as_messages(items: list[Item]) -> list[Json]:
+    """The assistant's items in a row are one message."""
+    messages: list[Json] = []
+    for item in items:
+        if isinstance(item, FunctionCallOutput):
+            content = text_of(item.output)
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
+            continue
+        if isinstance(item, Message) and item.role != "assistant":
+            role = "user" if item.role == "user" else "system"
+            messages.append({"role": role, "content": text_of(item.content)})
+            continue
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        turn = messages[-1]
+        if isinstance(item, FunctionCall):
+            function = {"name": item.name, "arguments": item.arguments}
+            call = {"id": item.call_id, "type": "function", "function": function}
+            turn.setdefault("tool_calls", []).append(call)
+        else:
+            key = "reasoning" if isinstance(item, Reasoning) else "content"
+            turn[key] = turn.get(key, "") + text_of(item.content)
+    return messages
+
+
+def usage(read: int, cached: int, written: int, thought: int = 0) -> Json:
+    return {
+        "input_tokens": read,
+        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+        "output_tokens": written,
+        "output_tokens_details": {"reasoning_tokens": thought},
+        "total_tokens": read + written,
+    }

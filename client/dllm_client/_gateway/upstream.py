@@ -1,0 +1,64 @@
+"""The served model, as the routes see it."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from dllm_client._client import AsyncClient, send_async
+from dllm_client._gateway.bodies import Json
+from dllm_client._results import Completion, join
+from dllm_client._wire import Inputs, Prompt, lookup_inputs
+
+Chunks = AsyncGenerator[tuple[int, Completion]]  # with the request's number
+
+
+@dataclass(frozen=True)
+class Upstream:
+    client: AsyncClient
+    name: str
+
+    async def whole(self, requests: Sequence[Inputs]) -> list[Completion]:
+        parts: list[list[Completion]] = [[] for _ in requests]
+        async with aclosing(self.stream(requests)) as chunks:
+            async for number, chunk in chunks:
+                parts[number].append(chunk)
+        return list(map(join, parts))
+
+    def stream(self, requests: Sequence[Inputs]) -> Chunks:
+        """All at once. Closing it, or one's failure, cancels the others."""
+        streams = [send_async(self.client, inputs) for inputs in requests]
+        return _alone(streams[0]) if len(streams) == 1 else _merged(streams)
+
+    async def look_up(
+        self, request: Json, messages: Prompt | None = None, parameters: Json | None = None
+    ) -> Json:
+        """The reply to a `tokenize_request`."""
+        (reply,) = await self.whole([lookup_inputs(request, messages, parameters or {})])
+        return dict(json.loads(reply.text))
+
+
+async def _alone(stream: AsyncGenerator[Completion]) -> Chunks:
+    """The usual case needs no task for each chunk."""
+    async with aclosing(stream):
+        async for chunk in stream:
+            yield 0, chunk
+
+
+async def _merged(streams: list[AsyncGenerator[Completion]]) -> Chunks:
+    waiting = {asyncio.ensure_future(anext(s, None)): i for i, s in enumerate(streams)}
+    try:
+        while waiting:
+            done, _ = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                number = waiting.pop(task)
+                if chunk := task.result():
+                    waiting[asyncio.ensure_future(anext(streams[number], None))] = number
+                    yield number, chunk
+    finally:
+        for task in waiting:
+            task.cancel()
+        await asyncio.gather(*waiting, return_exceptions=True)
+        for stream in streams:
+            await stream.aclose()
