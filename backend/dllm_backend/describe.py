@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from dllm_backend.algorithms.base import Algorithm
 from dllm_backend.batch import Capacity
@@ -12,6 +13,7 @@ from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family, ModelInfo
 from dllm_backend.models.identify import find_block_size, find_family, setting_name
 from dllm_backend.models.quantized.schemes import read_schemes
+from dllm_backend.models.vision import ImageProcessor
 from dllm_backend.settings import Settings
 from dllm_backend.text.pretrained import load_pretrained
 from dllm_backend.text.special_tokens import find_mask, find_stops
@@ -49,6 +51,36 @@ def describe(
     return ModelInfo(family, config, block_size, mask, stops, algorithm_defaults), tokenizer
 
 
+def find_images(
+    checkpoint: Checkpoint,
+    info: ModelInfo,
+    tokenizer: Tokenizer,
+    settings: Settings,
+    processors: Iterable[type[ImageProcessor]],
+) -> ImageProcessor | str:
+    """The processor, or why the server takes no images."""
+    own = [p for p in processors if set(p.architectures) & set(info.family.architectures)]
+    raw = checkpoint.read_json("config.json")
+    if not own:
+        return f"{info.family.name} is a text model"
+    if settings.worker != "torch":
+        return f"the {settings.worker} worker can't take them"
+    if not settings.max_images:
+        return "the setting max_images is 0"
+    try:
+        # The last one found, so that a plugin's replaces ours.
+        processor = own[-1](
+            checkpoint.folder, raw, partial(tokenizer.encode, add_special_tokens=False)
+        )
+    except (OSError, ValueError) as error:
+        return f"the checkpoint's image processor can't be loaded: {error!a:.200}"
+    if processor.placeholder not in tokenizer.special_ids:  # or a user's text could write it
+        return (
+            f"the image placeholder, {processor.placeholder}, is no special token of the tokenizer"
+        )
+    return processor
+
+
 @contextmanager
 def naming_missing_keys(checkpoint: Checkpoint) -> Iterator[None]:
     try:
@@ -67,6 +99,7 @@ def summary(
     algorithm: Algorithm,
     precision: Precision,
     capacity: Capacity,
+    no_images: str | None,
 ) -> str:
     def tokens(ids: Iterable[int | None]) -> str:
         shown = sorted(token for token in ids if token is not None)
@@ -83,6 +116,7 @@ def summary(
         "tokenizer": type(tokenizer.pretrained).__name__,
         "chat template": settings.chat_template or own_template,
         "tool calls": tokenizer.dialect.syntax.name if tokenizer.has_template else "none",
+        "images": f"none: {no_images}" if no_images else f"up to {settings.max_images} a prompt",
         "mask token": tokens([info.mask_token_id]),
         "stop tokens": tokens(info.stop_token_ids),
         "worker": f"{settings.worker} on {precision.device} in {dtype}{quantized}",

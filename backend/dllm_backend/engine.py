@@ -3,6 +3,7 @@
 import logging
 import threading
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,16 +13,19 @@ from dllm_backend.algorithms.base import Algorithm
 from dllm_backend.algorithms.registry import AlgorithmRegistry
 from dllm_backend.algorithms.traits import traits_of
 from dllm_backend.batch import Worker
-from dllm_backend.describe import describe, naming_missing_keys, summary
+from dllm_backend.describe import describe, find_images, naming_missing_keys, summary
 from dllm_backend.discovery import Catalog
 from dllm_backend.errors import RequestError, StartupError
+from dllm_backend.images.encoder import ImageEncoder
 from dllm_backend.messages import IncomingMessage
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family, ModelInfo
+from dllm_backend.models.vision import ImageProcessor
 from dllm_backend.request import Output
 from dllm_backend.scheduler.loop import DllmScheduler
 from dllm_backend.settings import BUNDLED_MODELS, Settings
 from dllm_backend.text.builder import RequestBuilder
+from dllm_backend.text.prompt_reader import PromptReader
 from dllm_backend.text.prompts import InputProcessor
 from dllm_backend.workers.runner import Runner, choose_precision
 from dllm_backend.workers.torch_runner import TorchRunner
@@ -45,6 +49,11 @@ def load(settings: Settings) -> tuple[Worker, RequestBuilder]:
     logger.info("loading %s", settings.model or "the bundled model")
     checkpoint, catalog = open_checkpoint(settings), Catalog(settings.plugins)
     info, tokenizer = describe(checkpoint, settings, catalog.find(Family).values())
+    images = find_images(
+        checkpoint, info, tokenizer, settings, catalog.find(ImageProcessor).values()
+    )
+    if not isinstance(images, str):
+        info = replace(info, images=images)
     try:
         algorithms = AlgorithmRegistry(
             catalog.find(Algorithm),
@@ -62,11 +71,19 @@ def load(settings: Settings) -> tuple[Worker, RequestBuilder]:
     except torch.OutOfMemoryError as error:
         raise StartupError(f"{checkpoint.name} does not fit the device's memory") from error
     capacity, precision = worker.capacity, choose_precision(settings)
-    build_request = RequestBuilder(
-        info, capacity, tokenizer, algorithms, catalog.find(InputProcessor)
+    encoder: ImageEncoder | str = (
+        images if isinstance(images, str) else "the checkpoint has no tower"
     )
+    if info.images and worker.has_tower:
+        encoder = ImageEncoder(info.images, worker.run_tower)
+    processors = catalog.find(InputProcessor)
+    reader = PromptReader(info, capacity, tokenizer, processors, encoder, settings.max_images)
+    build_request = RequestBuilder(info, capacity, reader, algorithms)
     _warm_up(worker, build_request, algorithms)
-    logger.info("%s", summary(settings, info, tokenizer, algorithms.default, precision, capacity))
+    no_images = encoder if isinstance(encoder, str) else None
+    logger.info(
+        "%s", summary(settings, info, tokenizer, algorithms.default, precision, capacity, no_images)
+    )
     return worker, build_request
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from dllm_backend.layout import AttentionPattern
 
@@ -99,6 +99,25 @@ class Generation:
     penalties: Penalties | None = None
 
 
+@dataclass(slots=True, eq=False)
+class Image:
+    key: bytes  # tells its content from any other's
+    file: bytes
+    row_count: int
+    rows: Any = None  # [row_count, hidden], once it has been encoded
+
+
+@dataclass(frozen=True, slots=True)
+class ImageSpan:
+    """Positions of a prompt that get an image's rows in place of their tokens' embeddings."""
+
+    start: int
+    end: int
+    image: Image
+    first_row: int  # of the image's
+    two_way: bool  # they see each other, so no chunk may end among them
+
+
 @dataclass(frozen=True, slots=True)
 class Sample:
     """One of a request's `n` answers, or one input of an embedding request."""
@@ -109,6 +128,7 @@ class Sample:
     reader: TextReader | None = None
     grammar: Grammar | None = None
     closing: tuple[int, ...] = ()  # under full attention, tokens that stand after the answer
+    images: tuple[ImageSpan, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,6 +148,7 @@ class Request:
     timeout_s: float | None = None
     arrival: float = field(default_factory=time.monotonic)
     watched: bool = False  # wants a picture of its first sample's canvas after each pass
+    encode_images: Callable[[], Future[None]] | None = None  # starts what must end before a pass
     scoring: Scoring | None = None  # runs before the samples
     reply: str | None = None  # for a request with no samples, which needs no pass
 

@@ -86,6 +86,7 @@ class Settings(Fields):
     chunked_prefill_size: Count | None = Field(None, description="Prompt rows in one pass.")
     max_running_requests: Count = Field(128, description="Sequences that run at once.")
     max_waiting_requests: Integer = Field(1024, ge=0, description="Further requests held.")
+    max_images: Integer = Field(16, ge=0, le=256, description="In a prompt; 0 loads no tower.")
     request_timeout: Number = Field(600, gt=0, description="Seconds from a request's arrival.")
     shutdown_grace: Number = Field(
         30, ge=0, le=86400, description="Seconds for open requests to finish after SIGTERM."

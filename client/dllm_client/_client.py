@@ -9,7 +9,7 @@ from dllm_client._classify import probabilities, read_parameters
 from dllm_client._errors import ConnectionFailed, InvalidRequest
 from dllm_client._http import AsyncHttpTransport, HttpTransport
 from dllm_client._results import Completion, join
-from dllm_client._wire import Inputs, Prompt, embedding_inputs, generation_inputs, read_chunk
+from dllm_client._wire import Inputs, Prompt, embedding_inputs, own_inputs, read_chunk
 
 DEFAULT_URL = "grpc://127.0.0.1:8001"
 CUT_SHORT = "the connection closed before the answer's end"
@@ -34,8 +34,11 @@ class Client:
         self._transport = transport(address, model, tls, headers or {})
 
     def generate(self, prompt: Prompt, /, **parameters: Any) -> Completion:
-        """`prompt` is raw text, a list of chat messages, or a list of token ids."""
-        return join(list(send(self, generation_inputs(prompt, parameters))))
+        """`prompt` is raw text, a list of chat messages, or a list of token ids.
+
+        Besides sampling parameters, it takes `tools`, and `images` as paths or bytes.
+        """
+        return join(list(send(self, own_inputs(prompt, parameters))))
 
     def stream(
         self, prompt: Prompt, /, *, canvas: bool = False, **parameters: Any
@@ -44,7 +47,7 @@ class Client:
 
         Closing or dropping the generator cancels the request.
         """
-        return send(self, generation_inputs(prompt, parameters, canvas))
+        return send(self, own_inputs(prompt, parameters, canvas))
 
     def embed(self, inputs: EmbeddingInput, /, **parameters: Any) -> list[list[float]]:
         """One unit vector for each text or list of token ids."""
@@ -93,14 +96,12 @@ class AsyncClient:
         self._transport = transport(address, model, tls, headers or {})
 
     async def generate(self, prompt: Prompt, /, **parameters: Any) -> Completion:
-        return join(
-            [chunk async for chunk in send_async(self, generation_inputs(prompt, parameters))]
-        )
+        return join([chunk async for chunk in send_async(self, own_inputs(prompt, parameters))])
 
     def stream(
         self, prompt: Prompt, /, *, canvas: bool = False, **parameters: Any
     ) -> AsyncGenerator[Completion]:
-        return send_async(self, generation_inputs(prompt, parameters, canvas))
+        return send_async(self, own_inputs(prompt, parameters, canvas))
 
     async def embed(self, inputs: EmbeddingInput, /, **parameters: Any) -> list[list[float]]:
         return _vectors(

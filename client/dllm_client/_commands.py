@@ -15,7 +15,7 @@ from dllm_client._errors import InvalidRequest
 from dllm_client._gateway.access import Access, add_access_flags
 from dllm_client._terminal import show
 from dllm_client._watch import watch
-from dllm_client._wire import Prompt, generation_inputs
+from dllm_client._wire import Prompt, own_inputs
 
 FLAG_PARAMETERS = {"max_tokens": int, "temperature": float, "top_p": float, "seed": int}
 
@@ -29,6 +29,9 @@ def add_client_commands(commands: "argparse._SubParsersAction[argparse.ArgumentP
     generate.add_argument("--concurrency", type=int, default=32, help="Lines at once (32).")
     generate.add_argument("--watch", action="store_true", help="Show each block as it settles.")
     generate.add_argument("--raw", action="store_true", help="Apply no chat template.")
+    generate.add_argument(
+        "--image", action="append", metavar="FILE", help="A picture to show; may be repeated."
+    )
     generate.set_defaults(run=_generate)
     chat = commands.add_parser("chat", help="hold a conversation", allow_abbrev=False)
     chat.set_defaults(run=_chat)
@@ -91,12 +94,13 @@ def _generate(args: argparse.Namespace) -> int:
     def to_prompt(text: str) -> Prompt:
         return text if args.raw else [*_opening(args), {"role": "user", "content": text}]
 
+    parameters = _parameters(args) | ({"images": args.image} if args.image else {})
     if args.input:
-        batch = Batch(args.url, to_prompt, _parameters(args), args.concurrency)
+        batch = Batch(args.url, to_prompt, parameters, args.concurrency)
         return int(batch.run(args.input, args.output) > 0)
     text = sys.stdin.read().removesuffix("\n") if args.prompt == "-" else args.prompt
     with Client(args.url) as client:
-        _answer(client, to_prompt(text), _parameters(args), watched=args.watch)
+        _answer(client, to_prompt(text), parameters, watched=args.watch)
     return 0
 
 
@@ -132,7 +136,7 @@ def _answer(
     if parameters.get("n", 1) != 1:
         raise InvalidRequest(f"n is {parameters['n']}: this command shows one answer")
     answer = ""
-    with contextlib.closing(send(client, generation_inputs(prompt, parameters, watched))) as chunks:
+    with contextlib.closing(send(client, own_inputs(prompt, parameters, watched))) as chunks:
         if watched:
             return watch(chunks)
         for chunk in chunks:

@@ -212,6 +212,8 @@ def _tensors(inputs: Inputs) -> list[Any]:
             array, kind = np.array([value.encode()], object), "BYTES"
         elif isinstance(value, bool):
             array, kind = np.array([value]), "BOOL"
+        elif name == "image":
+            array, kind = np.array([str(item).encode() for item in value], object), "BYTES"
         else:
             array, kind = np.array(value, np.int32), "INT32"
         tensors.append(triton.InferInput(name, array.shape, kind).set_data_from_numpy(array))

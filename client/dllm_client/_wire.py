@@ -7,10 +7,11 @@ from itertools import islice
 from typing import Any
 
 from dllm_client._errors import InvalidRequest
+from dllm_client._images import as_base64, with_images
 from dllm_client._results import Canvas, Completion, Sample, Slot, Stats, TokenChoice, TokenLogprob
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
-Inputs = dict[str, str | bool | list[int]]
+Inputs = dict[str, str | bool | list[int] | list[str]]
 Outputs = dict[str, list[Any]]
 
 READY_TIMEOUT_S = 5
@@ -35,6 +36,15 @@ def generation_inputs(
     if canvas:
         inputs["return_canvas"] = True
     return inputs
+
+
+def own_inputs(prompt: Any, parameters: Mapping[str, Any], canvas: bool = False) -> Inputs:
+    """For a caller on this machine, whose `images` may name files. The gateway's callers can't."""
+    images = as_base64((others := dict(parameters)).pop("images", None) or [])
+    inputs = generation_inputs(prompt, others, canvas)
+    if images and "messages" in inputs:
+        return inputs | _prompt_input(with_images(prompt, images))
+    return inputs | {"image": images} if images else inputs
 
 
 def embedding_inputs(items: object, parameters: Mapping[str, Any]) -> Inputs:

@@ -174,7 +174,7 @@ def llada(folder):
     return checkpoint
 
 
-def diffusion_gemma(folder):
+def diffusion_gemma(folder, positions=16):
     text = {key: SHAPE[key] for key in SHAPE if key not in ("rope_theta", "tie_word_embeddings")}
     text |= {
         "num_hidden_layers": 3,
@@ -187,7 +187,11 @@ def diffusion_gemma(folder):
         "moe_intermediate_size": 24,
     }
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
-    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 16}
+    vision |= {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "position_embedding_size": positions,
+    }
     config = transformers.DiffusionGemmaConfig(
         text_config=text, vision_config=vision, canvas_length=6
     )

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from dllm_backend.errors import InvalidRequest
+from dllm_backend.images.parts import take_images
 from dllm_backend.text.parameters import GRAMMAR_FIELDS
 from dllm_backend.validation import brief, parse_json
 
 MAX_INPUT_BYTES = 4 << 20
+MAX_BYTES_WITH_IMAGES = 60 << 20  # just under what Triton takes over HTTP
 JSON_INPUTS = ("messages", "tools", "embedding_request", "tokenize_request", "sampling_parameters")
 SWITCH_PREFIX = "return_"
 COSTLY_BYTES = 16 << 10
@@ -72,8 +74,12 @@ def is_costly(request: Any, fields: dict[str, Any]) -> bool:
     parameters = fields["sampling_parameters"]
     if fields.get("tools") or any(parameters.get(name) is not None for name in GRAMMAR_FIELDS):
         return True
+    if fields.get("image") or take_images(fields.get("messages"))[1]:
+        return True  # even a small file may hold many pixels
     arrays = [tensor.as_numpy() for tensor in request.inputs()]
-    return sum(len(a.item()) if a.dtype == object else a.size for a in arrays) > COSTLY_BYTES
+    return (
+        sum(sum(map(len, a.flat)) if a.dtype == object else a.size for a in arrays) > COSTLY_BYTES
+    )
 
 
 def _value(tensor: Any) -> Any:
@@ -81,21 +87,29 @@ def _value(tensor: Any) -> Any:
     if name == "input_ids":
         _check_size(name, array.nbytes)
         return array.ravel().tolist()
+    if name == "image":
+        _check_size(name, sum(map(len, array.flat)), MAX_BYTES_WITH_IMAGES)
+        return [item.decode(errors="replace") for item in array.flat]
     if array.size != 1:
         raise ValueError(f"{name} has {array.size} elements: it must have one")
     value = array.item()
     if not isinstance(value, bytes):
         return value
-    _check_size(name, len(value))
+    has_images = name == "messages" and b";base64," in value[:MAX_INPUT_BYTES]
+    _check_size(name, len(value), MAX_BYTES_WITH_IMAGES if has_images else MAX_INPUT_BYTES)
     try:
         text = value.decode()
     except UnicodeDecodeError as error:
         raise ValueError(f"{name} is not valid UTF-8, at byte {error.start}") from None
     if name == "sampling_parameters" and not text:
         return None
-    return parse_json(text, name) if name in JSON_INPUTS else text
+    parsed = parse_json(text, name) if name in JSON_INPUTS else text
+    if has_images:
+        in_images = sum(len(url) for _, url in take_images(parsed)[1])
+        _check_size("the text of messages", len(value) - in_images)
+    return parsed
 
 
-def _check_size(name: str, size: int) -> None:
-    if size > MAX_INPUT_BYTES:
-        raise ValueError(f"{name} has {size} bytes: at most {MAX_INPUT_BYTES} are allowed")
+def _check_size(name: str, size: int, most: int = MAX_INPUT_BYTES) -> None:
+    if size > most:
+        raise ValueError(f"{name} has {size} bytes: at most {most} are allowed")

@@ -83,7 +83,7 @@ class Decoder(Network):
         self._norm = rms_norm(weights, "model.norm", config.hidden_size, config.norm_eps)
 
     def __call__(self, inputs: Pass) -> Tensor:
-        x = self._embed(inputs.tokens).to(self._dtype)
+        x = inputs.with_images(self._embed(inputs.tokens).to(self._dtype))
         rotation = self._rotary.at(inputs.positions)
         for layer in self._layers:
             layer.update_(x, rotation, inputs)

@@ -9,6 +9,7 @@ from dllm_backend.layout import Layout
 from dllm_backend.models.config import Config, DecoderConfig, ModelConfig
 from dllm_backend.models.decoder import Decoder, Mlp
 from dllm_backend.models.network import Network
+from dllm_backend.models.vision import ImageProcessor
 from dllm_backend.models.weights import Weights
 
 
@@ -66,6 +67,7 @@ class ModelInfo:
     mask_token_id: int | None
     stop_token_ids: frozenset[int]
     algorithm_defaults: Mapping[str, Mapping[str, Any]]
+    images: ImageProcessor | None = None
 
     @property
     def layout(self) -> Layout:

@@ -120,7 +120,7 @@ class GemmaDecoder(Network):
 
     def __call__(self, inputs: Pass) -> Tensor:
         assert inputs.in_canvas is not None and inputs.conditioning is not None
-        x = self._embed(inputs.tokens).to(self._dtype) * self._scale
+        x = inputs.with_images(self._embed(inputs.tokens).to(self._dtype) * self._scale)
         signal = self._conditioning(self._conditioning_norm(inputs.conditioning.to(self._dtype)))
         x = F.rms_norm(x + signal, x.shape[-1:], eps=self._eps).where(inputs.in_canvas, x)
         rotations = {kind: rotary.at(inputs.positions) for kind, rotary in self._rotaries.items()}

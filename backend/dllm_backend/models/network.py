@@ -7,6 +7,8 @@ from torch import Tensor
 
 from dllm_backend.kernels.attention import Attention
 
+ImageRows = Sequence[tuple[int, Tensor]]  # a row of the pass, and [count, hidden] from there on
+
 
 @dataclass(frozen=True, slots=True)
 class Pass:
@@ -16,6 +18,12 @@ class Pass:
     # Only for networks with `soft_embed`:
     in_canvas: Tensor | None = None  # bool [rows, 1]
     conditioning: Tensor | None = None  # [rows, hidden]
+    images: ImageRows = ()
+
+    def with_images(self, embeddings: Tensor) -> Tensor:
+        for row, values in self.images:
+            embeddings[row : row + len(values)] = values
+        return embeddings
 
 
 class Network:

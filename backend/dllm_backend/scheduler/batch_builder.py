@@ -154,6 +154,13 @@ def _denoising(sequence: Sequence, run: Run, start: int, following: Canvas | Non
 def _chunk(sequence: Sequence, run: Run, start: int, rows: int) -> Segment | None:
     """As many whole blocks of context as fit."""
     end = min(sequence.sample.attention.floor(start + rows), sequence.context_end)
+    for span in sequence.sample.images:
+        if span.two_way and max(start, span.start) < end < span.end:
+            # It waits for the next chunk, or if it comes first, uses the rows reserved for it.
+            pattern = sequence.sample.attention
+            end = (
+                before if (before := pattern.floor(span.start)) > start else pattern.ceil(span.end)
+            )
     return _context(sequence, run, start, end) if end > start else None
 
 

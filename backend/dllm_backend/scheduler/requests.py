@@ -5,7 +5,8 @@ import math
 import queue
 import time
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import (
@@ -37,6 +38,7 @@ from dllm_backend.validation import brief
 logger = logging.getLogger(__name__)
 
 Outbox = queue.Queue[OutgoingMessage]
+T = TypeVar("T")
 
 
 class OpenRequests:
@@ -77,7 +79,7 @@ class OpenRequests:
         else:
             self._open[request_id] = state
             if not state.building:
-                self._start(state)
+                self._attempt(state, lambda: self._start(state))
 
     def abort(self, request_id: str) -> None:
         if state := self._open.get(request_id):
@@ -146,30 +148,41 @@ class OpenRequests:
 
     def _start_building(self, request_id: str, pending: PendingRequest) -> RequestState:
         empty = Request([], None, timeout_s=pending.timeout_s, arrival=pending.arrival)
-        building = pending.start_building()
-        state = RequestState(request_id, empty, self._deadline(empty), building)
-        building.add_done_callback(lambda _: self._call_soon(lambda: self._take_built(state)))
+        state = RequestState(request_id, empty, self._deadline(empty))
+        self._await(state, pending.start_building(), self._take_built)
         return state
 
-    def _take_built(self, state: RequestState) -> None:
-        if building := state.building:  # else it has ended meanwhile
-            try:
-                state.building, state.request = None, building.result()
-            except Exception as error:
-                self.fail(state, refusal(error))
-            else:
-                state.deadline = self._deadline(state.request)
-                self._start(state)
+    def _await(
+        self, state: RequestState, future: Future[T], then: Callable[[RequestState, T], None]
+    ) -> None:
+        """The request keeps its place and its deadline meanwhile. Its end cancels the future."""
 
-    def _start(self, state: RequestState) -> None:
+        def go_on() -> None:
+            if state.building is future:  # else it has ended meanwhile
+                state.building = None
+                self._attempt(state, lambda: then(state, future.result()))
+
+        state.building = future
+        future.add_done_callback(lambda _: self._call_soon(go_on))
+
+    def _attempt(self, state: RequestState, action: Callable[[], None]) -> None:
         try:
-            if scoring := state.request.scoring:
-                state.is_scoring = True
-                self._enqueue(state, [scoring.sample], scoring.generation)
-            else:
-                self.start_samples(state)
+            action()
         except Exception as error:
             self.fail(state, refusal(error))
+
+    def _take_built(self, state: RequestState, request: Request) -> None:
+        state.request, state.deadline = request, self._deadline(request)
+        self._start(state)
+
+    def _start(self, state: RequestState) -> None:
+        if encode_images := state.request.encode_images:
+            self._await(state, encode_images(), lambda own, _: self.start_samples(own))
+        elif scoring := state.request.scoring:
+            state.is_scoring = True
+            self._enqueue(state, [scoring.sample], scoring.generation)
+        else:
+            self.start_samples(state)
 
     def _output(
         self,

@@ -4,6 +4,7 @@ import itertools
 from array import array
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,9 +26,9 @@ class RequestState:
     """A request that has been accepted and has not ended."""
 
     request_id: str
-    request: Request  # without samples while it is `building`
+    request: Request  # without samples until it has been built
     deadline: float
-    building: Future[Request] | None = None
+    building: Future[Any] | None = None  # the request itself, or then its images
     sequences: list["Sequence"] = field(default_factory=list)
     prompt_keys: list[bytes] | None = None  # the cache keys that its samples share
     passes: int = 0
@@ -105,8 +106,12 @@ class Sequence:
             self._opens_ahead = capacity.overlap and not self.needs_host
             self._opener = CanvasOpener(sample, generation, capacity)
             self._move_to(self._opener.open(self.tokens, []))
-        # What every pass guarantees it: enough rows for a canvas, or for a block of context.
-        self.reserved_rows = max(self.end_row - self.first_row, pattern.block_rows)
+        # What every pass guarantees it: enough rows for a canvas, for a block of context, or
+        # for an image that can't be split.
+        whole = [
+            span.end - span.start + pattern.block - 1 for span in sample.images if span.two_way
+        ]
+        self.reserved_rows = max(self.end_row - self.first_row, pattern.block_rows, *whole)
 
     def advance(self) -> int:
         """Moves the finished canvas into the answer, and opens the next. Returns the tokens."""
@@ -131,7 +136,7 @@ class Sequence:
     def page_keys(self) -> list[bytes]:
         """Cache keys for the pages before `first_row`, which no pass will write again.
 
-        A key holds the attention rule, and the page's tokens to the end of its last block.
+        A key holds the attention rule, and the page's tokens and images to the end of its last block.
         """
         size, pattern, keys = self._page_size, self.sample.attention, self._page_keys
         if not self.generation:
@@ -139,8 +144,12 @@ class Sequence:
         if not keys and self.owner.prompt_keys:
             keys += self.owner.prompt_keys
         while (start := len(keys) * size) + size <= self.first_row:
-            seen = self.tokens[start : pattern.ceil(start + size)]
-            keys.append(array("i", [pattern.block, pattern.offset, *seen]).tobytes())
+            seen = self.tokens[start : (end := pattern.ceil(start + size))]
+            key = array("i", [pattern.block, pattern.offset, *seen]).tobytes()
+            for span in self.sample.images:
+                if span.start < end and start < span.end:
+                    key += span.image.key
+            keys.append(key)
         if self.owner.prompt_keys is None:  # no sample is admitted, or writes, before this call
             self.owner.prompt_keys = keys.copy()
         return keys

@@ -17,11 +17,11 @@ from dllm_backend.text import prompts, seeds
 from dllm_backend.text.answer_form import AnswerForm
 from dllm_backend.text.grammar import GrammarCompiler
 from dllm_backend.text.parameters import Lookup, SamplingParameters, Urgency
+from dllm_backend.text.prompt_reader import PromptReader
 from dllm_backend.text.scoring import plan_scoring
 from dllm_backend.text.sizing import size_sequence
 from dllm_backend.text.suffix import Surroundings, with_suffix
 from dllm_backend.text.thoughts import Place
-from dllm_backend.text.tokenizer import Tokenizer
 from dllm_backend.text.tools import ToolUse, read_tools
 from dllm_backend.validation import brief, parse_fields, unknown_name
 
@@ -30,6 +30,7 @@ FIELDS = (
     *PROMPT_FIELDS,
     "tokenize_request",
     "tools",
+    "image",
     "sampling_parameters",
     "stream",
     "return_canvas",
@@ -45,15 +46,14 @@ class RequestBuilder:
         self,
         info: ModelInfo,
         capacity: Capacity,
-        tokenizer: Tokenizer,
+        reader: PromptReader,
         algorithms: AlgorithmRegistry,
-        processors: Mapping[str, type[prompts.InputProcessor]],
     ) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer = tokenizer = reader.tokenizer
         self.info = info
         self._capacity = capacity
         self._algorithms = algorithms
-        self._processors = {name: cls(tokenizer) for name, cls in processors.items()}
+        self._reader = reader
         self._grammars = GrammarCompiler(tokenizer, info.config.vocab_size, info.stop_token_ids)
 
     def __call__(self, fields: Mapping[str, Any]) -> Request:
@@ -78,6 +78,8 @@ class RequestBuilder:
             raise ValueError(f"sampling_parameters is {brief(raw)}: it must be a JSON object")
         if fields.get("tools") and given != ["messages"]:
             raise ValueError("tools needs messages")
+        if fields.get("image") and given in ([], ["embedding_request"]):
+            raise ValueError("image needs text_input, input_ids or messages")
         if is_lookup:
             return Request([], None, reply=self._look_up(fields, given, self._parse(raw)[0]))
         if given == ["embedding_request"]:
@@ -85,7 +87,7 @@ class RequestBuilder:
 
         options, rule = self._parse(raw)
         use = read_tools(fields.get("tools"), options)
-        around = self._prompt(given[0], fields[given[0]], options, use)
+        around = self._reader.read(given[0], fields, options, use)
         samples, generation = self._generation(fields[given[0]], around, options, rule, use)
         stream = bool(fields.get("stream"))
         return Request(
@@ -95,6 +97,7 @@ class RequestBuilder:
             options.priority,
             options.timeout_s,
             watched=stream and bool(fields.get("return_canvas")),
+            encode_images=self._reader.encoding(around.images),
             scoring=self._scoring(fields[given[0]], around, options),
         )
 
@@ -107,7 +110,7 @@ class RequestBuilder:
         asked = parse_fields(Lookup, request, "tokenize_request key")
         if given == ["messages"] and not asked.model_fields_set:
             use = read_tools(fields.get("tools"), options)
-            tokens = self._prompt("messages", fields["messages"], options, use).prompt
+            tokens = self._reader.read("messages", fields, options, use).prompt
         elif given:
             raise ValueError(f"this tokenize_request can't be combined with {given[-1]}")
         elif asked.prompt is not None:
@@ -196,7 +199,15 @@ class RequestBuilder:
             offset = len(given if isinstance(given, str) else self._text(text_prompt, options))
         readers = form.readers(text_prompt, offset)
         return [
-            Sample(prompt, pattern, _noise_key(seed, index), reader, grammar, around.closing)
+            Sample(
+                prompt,
+                pattern,
+                _noise_key(seed, index),
+                reader,
+                grammar,
+                around.closing,
+                around.images,
+            )
             for index, (reader, grammar) in enumerate(zip(readers, grammars, strict=True))
         ], generation
 
@@ -232,32 +243,6 @@ class RequestBuilder:
             return None
         tail, stops = self.tokenizer.decode(prompt[-16:]), self.info.stop_token_ids
         return dialect.thought.place_after(prompt, tail, dialect.markers, stops)
-
-    def _prompt(
-        self, kind: str, value: object, options: SamplingParameters, use: ToolUse | None
-    ) -> Surroundings:
-        usable = {name: p for name, p in self._processors.items() if p.reads == kind}
-        if (processor := usable.get(options.input_processor or kind)) is None:
-            name = brief(options.input_processor)
-            raise ValueError(f"input_processor is {name}: {kind} can use {', '.join(usable)}")
-        for name in ("chat_template_kwargs", "continue_final_message"):
-            if getattr(options, name) and kind != "messages":
-                raise ValueError(f"{name} needs messages, not {kind}")
-        template_options = {**self.info.family.template_defaults, **options.chat_template_kwargs}
-        if options.suffix and kind == "messages":
-            raise ValueError("suffix needs text_input or input_ids, not messages")
-        if use:
-            if "tools" in options.chat_template_kwargs:
-                raise ValueError("tools can't be combined with tools in chat_template_kwargs")
-            template_options["tools"] = use.shown
-        if options.continue_final_message:
-            prompts.require_open_answer(value)
-            template_options["continue_final_message"] = True
-        tokens = self._ids(processor.tokenize(value, template_options), kind)
-        end = len(tokens) - (self.info.family.closing_tokens if kind == "text_input" else 0)
-        if end < 1 and not options.suffix:
-            raise ValueError(f"{kind} is empty: a prompt needs at least one token")
-        return Surroundings(tokens[:end], tuple(tokens[end:]))
 
     def _width(self, asked: int | None) -> int:
         served = self.info.block_size

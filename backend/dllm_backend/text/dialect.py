@@ -60,19 +60,31 @@ class Instructed(Hermes):
     name = "not in the template, so explained in the first message"
 
     def adapt(self, messages: Messages, options: dict[str, Any]) -> Messages:
-        plain: Messages = []
+        roles: list[str] = []
+        contents: list[list[Any]] = []  # of texts, and the parts that stand for images
         follows_result = False
         for message in messages:
-            role, parts = message["role"], [message["content"]] if message["content"] else []
+            given, is_result = message["content"], message["role"] == "tool"
+            own = [given] if isinstance(given, str) else [part.get("text", part) for part in given]
             for call in message.get("tool_calls") or ():
                 body = write_json({key: call["function"][key] for key in ("name", "arguments")})
-                parts.append(f"{self.opening}\n{body}\n{self.closing}")
-            if role == "tool":
-                parts = [plain.pop()["content"]] if follows_result else []
-                parts += [self.result[0], message["content"], self.result[1]]
-            follows_result = role == "tool"
-            plain.append({"role": "user" if follows_result else role, "content": "\n".join(parts)})
+                own.append("\n" * any(own) + f"{self.opening}\n{body}\n{self.closing}")
+            if is_result:
+                own = [f"{self.result[0]}\n", *own, f"\n{self.result[1]}"]
+            if is_result and follows_result:
+                contents[-1] += ["\n", *own]
+            else:
+                roles.append("user" if is_result else message["role"])
+                contents.append(own)
+            follows_result = is_result
         if tools := options.pop("tools", None):
-            listed = "\n".join(map(write_json, tools))
-            plain[0]["content"] = INSTRUCTIONS.format(tools=listed) + plain[0]["content"]
-        return plain
+            contents[0].insert(0, INSTRUCTIONS.format(tools="\n".join(map(write_json, tools))))
+        return [
+            {"role": r, "content": _joined(own)} for r, own in zip(roles, contents, strict=True)
+        ]
+
+
+def _joined(parts: list[Any]) -> str | list[Any]:
+    if all(isinstance(part, str) for part in parts):
+        return "".join(parts)
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, cast
 
+from dllm_backend.images.parts import PLACEHOLDER_PART
 from dllm_backend.text.tokenizer import Tokenizer
 from dllm_backend.text.tools import NAME
 from dllm_backend.validation import brief, parse_json, valid_unicode
@@ -101,6 +102,12 @@ def _message(message: object, field: str) -> dict[str, Any]:
     content = message.get("content")
     if message["role"] == "assistant":
         message, content = _assistants(message, field), "" if content is None else content
+    if isinstance(content, list) and PLACEHOLDER_PART in content:  # the template needs the parts
+        parts = [
+            part if part == PLACEHOLDER_PART else {"type": "text", "text": _text_part(part, field)}
+            for part in content
+        ]
+        return {**message, "content": parts}
     if isinstance(content, list):
         content = "".join(_text_part(part, field) for part in content)
     if not isinstance(content, str):
@@ -136,4 +143,6 @@ def _call(call: Any, field: str) -> dict[str, Any]:
 def _text_part(part: object, field: str) -> str:
     if isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str):
         return str(part["text"])
-    raise ValueError(f"{field}.content holds {brief(part)}: only text parts are supported")
+    raise ValueError(
+        f"{field}.content holds {brief(part)}: only text and image_url parts are supported"
+    )

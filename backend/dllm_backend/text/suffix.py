@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from dllm_backend.layout import Layout
+from dllm_backend.request import ImageSpan
 from dllm_backend.text import seeds
 from dllm_backend.text.tokenizer import FIM_MARKERS, Tokenizer
 
@@ -19,6 +20,7 @@ class Surroundings:
     pinned: tuple[int, ...] = ()  # after it, inside its canvas
     hole: int | None = None  # its width, if that is fixed
     stops: frozenset[int] = frozenset()  # more tokens that end it
+    images: tuple[ImageSpan, ...] = ()  # in the prompt
 
 
 def with_suffix(

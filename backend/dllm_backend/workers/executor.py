@@ -1,6 +1,6 @@
 """An executor puts a step's work on the device. This one does so an operation at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -43,6 +43,8 @@ class EagerExecutor:
         upload = to_device(np.concatenate([plan.tokens, *arrays]), runner.device)
         tokens, *records = upload.split_with_sizes([len(plan.tokens), *map(len, arrays)])
         inputs = ModelInput.around(tokens, runner.vocabulary)
+        if plan.images:
+            inputs = replace(inputs, images=plan.images)
         steps = [
             Denoising(group, own.view(group.records.shape))
             for group, own in zip(plan.groups, records, strict=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from dllm_backend.kernels.tiles import MOST_SPLIT_TILES
 from dllm_backend.kernels.transfer import to_device
 from dllm_backend.kernels.triton.attention import TiledAttention
-from dllm_backend.models.network import Pass
+from dllm_backend.models.network import ImageRows, Pass
 from dllm_backend.workers.buffers import InputBuffer
 from dllm_backend.workers.denoising import Denoising
 from dllm_backend.workers.executor import StepOutput, decide, join
@@ -60,8 +60,8 @@ class PaddedExecutor:
         steps = [Denoising(g, to_device(g.records, self._runner.device)) for g in outside]
         for step in steps:
             step.feed(self._buffer.model_input(shape.rows))
-        replay = self.graphs.replays.get(shape)
-        reports = replay() if replay else self._step(shape, inside)
+        replay = None if plan.images else self.graphs.replays.get(shape)  # no graph holds images
+        reports = replay() if replay else self._step(shape, inside, plan.images)
         reports = reports + self._decide(steps)
         by_table = dict(zip([g.table for g in inside + outside], reports, strict=True))
         return StepOutput([by_table[group.table] for group in plan.groups], self._hidden)
@@ -69,7 +69,7 @@ class PaddedExecutor:
     def forget(self, table: CanvasTable) -> None:
         self.graphs.forget(table)
 
-    def _step(self, shape: Shape, groups: list[Group]) -> list[Tensor]:
+    def _step(self, shape: Shape, groups: list[Group], images: ImageRows = ()) -> list[Tensor]:
         """What a graph holds. All that differs between two steps of one shape is in the buffer."""
         runner, buffer, size = self._runner, self._buffer, shape.rows
         inputs, (_, positions, slots, *key_ranges) = buffer.model_input(size), buffer.fields(size)
@@ -88,7 +88,7 @@ class PaddedExecutor:
             self._arrivals,
         )
         self._hidden[:size] = runner.network(
-            Pass(inputs.tokens, positions, attend, inputs.in_canvas, inputs.conditioning)
+            Pass(inputs.tokens, positions, attend, inputs.in_canvas, inputs.conditioning, images)
         )
         return self._decide(steps)
 

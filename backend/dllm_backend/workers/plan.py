@@ -9,6 +9,7 @@ from dllm_backend.algorithms.base import Algorithm
 from dllm_backend.batch import Segment
 from dllm_backend.kernels.attention import Rows
 from dllm_backend.kernels.transfer import Indices, as_indices
+from dllm_backend.models.network import ImageRows
 from dllm_backend.request import Generation
 from dllm_backend.workers.penalties import write_history
 from dllm_backend.workers.records import Record
@@ -50,12 +51,14 @@ class StepPlan:
     rows: Rows
     tokens: Indices  # [rows]. The device writes over those of the canvases.
     groups: list[Group]
+    images: ImageRows
 
 
 def plan_step(batch: list[Segment], tables: CanvasTables, page_size: int) -> StepPlan:
     rows = _lay_out(batch, page_size)
     tokens = np.frombuffer(b"".join([segment.tokens for segment in batch]), np.int64)
-    return StepPlan(rows, tokens, _group(batch, tables, rows.first_rows.tolist()))
+    groups = _group(batch, tables, rows.first_rows.tolist())
+    return StepPlan(rows, tokens, groups, _place_images(batch, rows))
 
 
 def drop_unused_lookahead(batch: list[Segment], tables: CanvasTables) -> list[Segment]:
@@ -106,6 +109,24 @@ def _lay_out(batch: list[Segment], page_size: int) -> Rows:
         visible_until=np.where(positions >= two_way, row_end, np.minimum(block_end, row_end)),
         window_end=np.minimum(positions, two_way) + 1,  # one window for a whole canvas
     )
+
+
+def _place_images(batch: list[Segment], rows: Rows) -> ImageRows:
+    """Finds the images' rows in the pass. Those that look both ways get to see further."""
+    placed = []
+    for index in [index for index, segment in enumerate(batch) if segment.sample.images]:
+        segment = batch[index]
+        for span in segment.sample.images:
+            start, end = max(span.start, segment.start), min(span.end, segment.end)
+            if start < end:
+                row, first = int(rows.first_rows[index]) + start - segment.start, span.first_row
+                own = span.image.rows[first + start - span.start : first + end - span.start]
+                placed.append((row, own))
+                if span.two_way:
+                    assert end == span.end
+                    visible_until = rows.visible_until[row : row + len(own)]
+                    np.maximum(visible_until, end, out=visible_until)
+    return placed
 
 
 def _group(batch: list[Segment], tables: CanvasTables, first_rows: list[int]) -> list[Group]:

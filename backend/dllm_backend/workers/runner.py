@@ -13,6 +13,7 @@ from dllm_backend.batch import Capacity
 from dllm_backend.errors import StartupError
 from dllm_backend.kernels.attention import Rows
 from dllm_backend.kernels.linear import Precision
+from dllm_backend.models.network import ImageRows
 from dllm_backend.settings import Settings
 
 
@@ -24,6 +25,7 @@ class ModelInput:
     in_canvas: Tensor | None = None  # bool [rows, 1]
     conditioning: Tensor | None = None  # [rows, hidden]
     key_ranges: tuple[Tensor, Tensor] | None = None  # `visible_until` and `window_end` of Rows
+    images: ImageRows = ()
 
     @classmethod
     def around(cls, tokens: Tensor, vocabulary: Vocabulary) -> "ModelInput":

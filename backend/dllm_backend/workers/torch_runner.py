@@ -20,6 +20,7 @@ from dllm_backend.settings import Settings
 from dllm_backend.workers import memory
 from dllm_backend.workers.limits import resolve_limits
 from dllm_backend.workers.runner import ModelInput
+from dllm_backend.workers.tower import Tower
 
 
 class TorchRunner:
@@ -35,6 +36,7 @@ class TorchRunner:
             require_toolchain()
         limits = resolve_limits(info, settings, device)
         weights = Weights(StoredTensors(checkpoint), precision, info.family.renames)
+        self.tower = info.images and Tower.load(info.images, weights.stored, precision)
         self.network = network = info.family.build(info.config, weights)
         weights.stored.check_all_read()
         memory.keep_temporaries_mapped()
@@ -69,7 +71,7 @@ class TorchRunner:
         return self.network.head(hidden.index_select(0, scored)).float()
 
     def _forward(self, inputs: ModelInput, positions: Tensor, attend: Attention) -> Tensor:
-        extras = inputs.in_canvas, inputs.conditioning
+        extras = inputs.in_canvas, inputs.conditioning, inputs.images
         return self.network(Pass(inputs.tokens, positions, attend, *extras))
 
     def _step_bytes(self, info: ModelInfo, limits: Capacity, settings: Settings) -> int:

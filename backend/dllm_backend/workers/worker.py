@@ -14,6 +14,7 @@ from dllm_backend.errors import OutOfMemory, StartupError
 from dllm_backend.kernels.attention import Rows
 from dllm_backend.kernels.choice import uses_triton
 from dllm_backend.kernels.transfer import to_device
+from dllm_backend.models.vision import Piece
 from dllm_backend.settings import Settings
 from dllm_backend.workers import graphs
 from dllm_backend.workers.executor import EagerExecutor, Executor, join
@@ -22,6 +23,7 @@ from dllm_backend.workers.outcomes import read_reports
 from dllm_backend.workers.plan import drop_unused_lookahead, plan_step
 from dllm_backend.workers.runner import Runner, report_death
 from dllm_backend.workers.tables import CanvasTables
+from dllm_backend.workers.thread import WorkerThread
 from dllm_backend.workers.torch_runner import TorchRunner
 
 Reader = Callable[[], Results]  # waits for the device
@@ -34,7 +36,7 @@ class ThreadedWorker:
 
     def __init__(self, load_runner: Callable[[Future[str]], Runner], settings: Settings) -> None:
         self.death: Future[str] = Future()
-        self._thread = ThreadPoolExecutor(1, "dllm-worker")
+        self._thread = WorkerThread()
         self._waiter = ThreadPoolExecutor(1, "dllm-readback")
         self._released: list[int] = []  # since the last batch; only the scheduler's thread has it
         self._has_failed = False  # the last batch did; only the worker's thread has it
@@ -57,6 +59,16 @@ class ThreadedWorker:
 
     def release(self, sequence_id: int) -> None:
         self._released.append(sequence_id)
+
+    @property
+    def has_tower(self) -> bool:
+        return isinstance(self.runner, TorchRunner) and self.runner.tower is not None
+
+    def run_tower(self, piece: Piece, gives_up: Callable[[], bool]) -> Tensor:
+        """Waits for its rows. Steps get half of the thread's time meanwhile."""
+        assert isinstance(self.runner, TorchRunner) and self.runner.tower
+        tower = self.runner.tower
+        return self._thread.run_long(lambda: tower.run(piece, self._thread.pause, gives_up))
 
     @torch.inference_mode()
     def launch(self, batch: list[Segment], released: list[int], follows: bool) -> Reader:

@@ -1,5 +1,7 @@
 """The input of Anthropic's Messages, turns made of blocks, as chat messages."""
 
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -19,6 +21,19 @@ class Text(Echoed):
 Texts = Annotated[list[Text], BeforeValidator(_listed)]
 
 
+class Source(Echoed):
+    type: Literal["base64"]
+    data: str
+
+
+class Picture(Echoed):
+    type: Literal["image"]
+    source: Source
+
+
+Shown = Annotated[Text | Picture, Field(discriminator="type")]
+
+
 class Thinking(Echoed):
     type: Literal["thinking"]
     thinking: str
@@ -34,11 +49,11 @@ class ToolUse(Echoed):
 class ToolResult(Echoed):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Texts = []
+    content: Annotated[list[Shown], BeforeValidator(_listed)] = []
     is_error: bool = False
 
 
-UsersBlock = Annotated[Text | ToolResult, Field(discriminator="type")]
+UsersBlock = Annotated[Text | Picture | ToolResult, Field(discriminator="type")]
 AssistantsBlock = Annotated[Text | Thinking | ToolUse, Field(discriminator="type")]
 
 
@@ -52,13 +67,16 @@ class UsersTurn(Echoed):
             {
                 "role": "tool",
                 "tool_call_id": block.tool_use_id,
-                "content": "Error: " * block.is_error + text_of(block.content),
+                "content": _parts(
+                    [Text(type="text", text="Error:")] * block.is_error + block.content
+                ),
             }
             for block in self.content
             if isinstance(block, ToolResult)
         ]
-        text = text_of([block for block in self.content if isinstance(block, Text)])
-        return [*results, {"role": self.role, "content": text}] if text or not results else results
+        parts = _parts([block for block in self.content if not isinstance(block, ToolResult)])
+        own = {"role": self.role, "content": parts}
+        return [*results, own] if parts or not results else results
 
 
 class AssistantsTurn(Echoed):
@@ -83,3 +101,14 @@ Turn = Annotated[UsersTurn | AssistantsTurn, Field(discriminator="role")]
 
 def text_of(blocks: list[Text]) -> str:
     return "\n".join(block.text for block in blocks)
+
+
+def _parts(blocks: Sequence[Text | Picture]) -> list[Json]:
+    parts: list[Json] = []
+    for is_text, run in groupby(blocks, lambda block: isinstance(block, Text)):
+        if is_text:
+            parts.append({"type": "text", "text": text_of([b for b in run if isinstance(b, Text)])})
+        else:
+            urls = (f"data:;base64,{b.source.data}" for b in run if isinstance(b, Picture))
+            parts += [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return parts

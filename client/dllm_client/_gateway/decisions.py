@@ -34,7 +34,7 @@ class Level(Part):
 
 
 class Asked(Part):
-    instructions: items.Content
+    instructions: items.Text
     name: str | None = None
 
 
@@ -127,10 +127,12 @@ class Decider:
 
     async def _read(self, text: str, lead: str, labels: list[list[str]]) -> list[float]:
         """Each label's probability, summed over its spellings, in the slot after `lead`."""
-        messages = [*self.context]
+        messages, parts = [*self.context], [{"type": "text", "text": text}]
         if messages[-1]["role"] == "user":  # some templates demand that roles alternate
-            text = f"{messages.pop()['content']}\n\n{text}"
-        messages += {"role": "user", "content": text}, {"role": "assistant", "content": lead}
+            given = messages.pop()["content"]
+            before = [{"type": "text", "text": given}] if isinstance(given, str) else given
+            parts = [*before, {"type": "text", "text": f"\n\n{text}"}]
+        messages += {"role": "user", "content": parts}, {"role": "assistant", "content": lead}
         parameters = self.parameters | {"labels": [word for label in labels for word in label]}
         async with self.room:
             (result,) = await self.upstream.whole([generation_inputs(messages, parameters)])

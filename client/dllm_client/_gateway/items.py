@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from dllm_client._errors import InvalidRequest
 from dllm_client._gateway.bodies import Echoed, Json
 
 
@@ -12,7 +13,13 @@ class TextPart(Echoed):
     text: str
 
 
-Content = str | list[TextPart]
+class ImagePart(Echoed):
+    type: Literal["input_image"]
+    image_url: str
+
+
+Text = str | list[TextPart]
+Content = str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
 
 
 class Message(Echoed):
@@ -55,8 +62,23 @@ Item = Annotated[
 Input = Annotated[list[Item], Field(min_length=1), BeforeValidator(_listed)]
 
 
-def text_of(content: Content) -> str:
-    return content if isinstance(content, str) else "".join(part.text for part in content)
+def as_content(content: Content) -> str | list[Json]:
+    if isinstance(content, str):
+        return content
+    return [
+        {"type": "text", "text": part.text}
+        if isinstance(part, TextPart)
+        else {"type": "image_url", "image_url": {"url": part.image_url}}
+        for part in content
+    ]
+
+
+def text_of(content: Text | Content) -> str:
+    if isinstance(content, str):
+        return content
+    if not all(isinstance(part, TextPart) for part in content):
+        raise InvalidRequest("an image can't stand in a message of the assistant's")
+    return "".join(part.text for part in content if isinstance(part, TextPart))
 
 
 def as_messages(items: list[Item]) -> list[Json]:
@@ -64,12 +86,12 @@ def as_messages(items: list[Item]) -> list[Json]:
     messages: list[Json] = []
     for item in items:
         if isinstance(item, FunctionCallOutput):
-            content = text_of(item.output)
+            content = as_content(item.output)
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
             continue
         if isinstance(item, Message) and item.role != "assistant":
             role = "user" if item.role == "user" else "system"
-            messages.append({"role": role, "content": text_of(item.content)})
+            messages.append({"role": role, "content": as_content(item.content)})
             continue
         if not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant", "content": ""})

@@ -1,12 +1,18 @@
-"""DiffusionGemma, text only: a causal context, and a canvas that starts as random tokens."""
+"""DiffusionGemma: a causal context, and a canvas that starts as random tokens."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
+
+from PIL.Image import Image
+from torch import Tensor, nn
 
 from dllm_backend.layout import Layout
 from dllm_backend.models.config import Config, ModelConfig, require
 from dllm_backend.models.family import Family
 from dllm_backend.models.gemma import GemmaDecoder
+from dllm_backend.models.vision import ImageProcessor, Piece
 from dllm_backend.models.weights import Weights
 
 
@@ -43,6 +49,60 @@ class DiffusionGemma(Family):
     @classmethod
     def build(cls, config: ModelConfig, weights: Weights) -> GemmaDecoder:
         return GemmaDecoder(_text_config(config.raw), weights)
+
+
+class GemmaImages(ImageProcessor):
+    """A picture keeps its shape, and is scaled to fill a budget of rows."""
+
+    name = "DiffusionGemma"
+    architectures = DiffusionGemma.architectures
+    prefix = "model.encoder."
+    two_way = True
+
+    def __init__(self, folder: Path, config: Config, encode: Callable[[str], list[int]]) -> None:
+        from transformers import DiffusionGemmaConfig
+        from transformers.models.gemma4 import image_processing_pil_gemma4 as resizing
+
+        self._config: Any = DiffusionGemmaConfig.from_dict(copy.deepcopy(dict(config)))
+        self._fit, self.placeholder = (
+            resizing.get_aspect_ratio_preserving_size,
+            self._config.image_token_id,
+        )
+        resizer: Any = resizing.Gemma4ImageProcessorPil
+        has_options = any(folder.glob("*processor_config.json"))
+        self._resizer = resizer.from_pretrained(folder) if has_options else resizer()
+
+    def tokens(self, width: int, height: int) -> list[int]:
+        patch, pool = self._resizer.patch_size, self._resizer.pooling_kernel_size
+        height, width = self._fit(
+            height, width, patch, self._resizer.max_soft_tokens * pool**2, pool
+        )
+        rows = [self.placeholder] * (height * width // (patch * pool) ** 2)
+        return [self._config.boi_token_id, *rows, self._config.eoi_token_id]
+
+    def preprocess(self, picture: Image) -> list[Piece]:
+        made = self._resizer(images=[picture], return_tensors="np")
+        return [{"patches": made["pixel_values"], "places": made["image_position_ids"]}]
+
+    def build_tower(self) -> nn.Module:
+        return _Tower(self._config)
+
+
+class _Tower(nn.Module):
+    def __init__(self, config: Any) -> None:
+        from transformers import AutoModel
+        from transformers.models.diffusion_gemma import modeling_diffusion_gemma as gemma
+
+        super().__init__()
+        self.vision_tower = AutoModel.from_config(config.vision_config)
+        self.embed_vision = gemma.DiffusionGemmaMultimodalEmbedder(
+            config.vision_config, config.text_config
+        )
+
+    def forward(self, patches: Tensor, places: Tensor) -> Tensor:
+        pooled = self.vision_tower(pixel_values=patches, pixel_position_ids=places)
+        rows: Tensor = self.embed_vision(inputs_embeds=pooled.last_hidden_state)
+        return rows.flatten(0, -2)
 
 
 def _text_config(config: Config) -> Any:

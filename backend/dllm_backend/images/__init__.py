@@ -1,0 +1,1 @@
+"""Images in prompts: finding them, decoding them, and having them encoded."""

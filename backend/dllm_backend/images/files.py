@@ -1,0 +1,63 @@
+"""An image file, as people send it, to the picture that they see."""
+
+import base64
+import hashlib
+import io
+
+import numpy as np
+from PIL import Image, ImageOps
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+MAX_FILE_BYTES = 32 << 20
+MAX_PIXELS = 1 << 26  # a phone's usual largest is 50 million
+
+
+def read_base64(text: str, field: str) -> bytes:
+    """Bare, or in a data: URL. It may be broken into lines, and lack its padding."""
+    if text[:5].lower() == "data:":
+        header, _, text = text.partition(",")
+        if not header.lower().endswith(";base64"):
+            raise ValueError(f"{field} is a data: URL that is not base64")
+    digits = "".join(text.split())
+    if len(digits) * 3 // 4 > MAX_FILE_BYTES:
+        raise ValueError(f"{field} has {len(digits) * 3 // 4} bytes: at most {MAX_FILE_BYTES}")
+    try:
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
+    except ValueError:
+        raise ValueError(f"{field} is not valid base64") from None
+
+
+def decode(file: bytes, field: str) -> Image.Image:
+    """In RGB, upright and on white. Of an animation, the first frame."""
+    too_large = ValueError(f"{field} has more than {MAX_PIXELS} pixels")
+    try:
+        picture: Image.Image = Image.open(io.BytesIO(file), formats=FORMATS)  # reads the header
+        if picture.width * picture.height <= MAX_PIXELS:
+            picture.load()
+            ImageOps.exif_transpose(picture, in_place=True)
+            return _as_rgb(picture)
+    except Image.DecompressionBombError:
+        pass
+    except Image.UnidentifiedImageError:
+        raise ValueError(f"{field} is not a PNG, JPEG, WebP or GIF file") from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise ValueError(f"{field} is damaged or truncated: {error!a:.100}") from None
+    raise too_large
+
+
+def content_key(picture: Image.Image) -> bytes:
+    """A server has one image processor, so its options need not count."""
+    digest = hashlib.sha256(str(picture.size).encode())
+    digest.update(picture.tobytes())
+    return digest.digest()
+
+
+def _as_rgb(picture: Image.Image) -> Image.Image:
+    if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        levels = np.asarray(picture)
+        is_clear = levels == picture.info.get("transparency", -1)
+        picture = Image.fromarray(np.where(is_clear, 255, levels >> 8).astype(np.uint8))
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    return picture if picture.mode == "RGB" else picture.convert("RGB")

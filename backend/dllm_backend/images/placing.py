@@ -1,0 +1,38 @@
+"""Puts images into a prompt's tokens, where its placeholders stand."""
+
+from itertools import groupby
+
+from dllm_backend.images import files
+from dllm_backend.models.vision import ImageProcessor
+from dllm_backend.request import Image, ImageSpan
+
+
+def place_images(
+    tokens: list[int], given: list[tuple[str, str]], processor: ImageProcessor, most_tokens: int
+) -> tuple[list[int], tuple[ImageSpan, ...]]:
+    """`given` has each image's field and base64."""
+    placeholder = processor.placeholder
+    places = [index for index, token in enumerate(tokens) if token == placeholder]
+    if len(places) != len(given):
+        raise ValueError(
+            f"the number of images is {len(given)}, and of image placeholders in the prompt "
+            f"{len(places)}: they must be equal"
+        )
+    prompt: list[int] = []
+    spans, read = [], 0
+    for place, (field, text) in zip(places, given, strict=True):
+        picture = files.decode(file := files.read_base64(text, field), field)
+        own = processor.tokens(*picture.size)
+        image, row = Image(files.content_key(picture), file, own.count(placeholder)), 0
+        prompt, read = prompt + tokens[read:place], place + 1
+        for is_rows, run in groupby(own, placeholder.__eq__):
+            start = len(prompt)
+            prompt += run
+            if is_rows:
+                spans.append(ImageSpan(start, len(prompt), image, row, processor.two_way))
+                row += len(prompt) - start
+        if len(prompt) > most_tokens:
+            raise ValueError(
+                f"the prompt has {len(prompt)} tokens up to {field}: {most_tokens} fit"
+            )
+    return prompt + tokens[read:], tuple(spans)

@@ -1,0 +1,62 @@
+"""Runs a vision tower a matrix product at a time, so that steps can run in between."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from dllm_backend.errors import Cancelled, StartupError
+from dllm_backend.kernels.linear import Precision
+from dllm_backend.kernels.linear.quantized import widen
+from dllm_backend.models.stored import MISMATCH, StoredTensors
+from dllm_backend.models.vision import ImageProcessor, Piece
+
+
+class Tower:
+    def __init__(self, module: nn.Module, precision: Precision) -> None:
+        self._module, self._precision = module, precision
+
+    @classmethod
+    def load(
+        cls, processor: ImageProcessor, stored: StoredTensors, precision: Precision
+    ) -> "Tower | None":
+        """None for a checkpoint that was saved without it."""
+        from transformers.initialization import no_init_weights
+
+        with no_init_weights():
+            module = processor.build_tower()
+        empty, loaded = module.state_dict(), {}
+        if not any(stored.holds_matrix(processor.prefix + name) for name in empty):
+            return None
+        for name, own in empty.items():
+            columns = own.shape[-1] if own.ndim else None
+            tensor = widen(stored.take_matrix(processor.prefix + name, columns))
+            if tensor.shape != own.shape:
+                raise StartupError(
+                    f"tensor {processor.prefix}{name} has shape {list(tensor.shape)}, not the "
+                    f"config's {list(own.shape)}; {MISMATCH}, or set max_images to 0"
+                )
+            loaded[name] = tensor.to(precision.dtype) if tensor.is_floating_point() else tensor
+        module.load_state_dict(loaded, assign=True)
+        return cls(module.to(precision.device).eval(), precision)
+
+    @torch.inference_mode()
+    def run(self, piece: Piece, pause: Callable[[], None], gives_up: Callable[[], bool]) -> Tensor:
+        """float32 [rows, hidden], on the host."""
+
+        def between(*_: object) -> None:
+            if gives_up():
+                raise Cancelled
+            pause()
+
+        device, dtype = self._precision.device, self._precision.dtype
+        tensors = {name: torch.tensor(array, device=device) for name, array in piece.items()}
+        tensors = {k: v.to(dtype) if v.is_floating_point() else v for k, v in tensors.items()}
+        products = [part for part in self._module.modules() if isinstance(part, nn.Linear)]
+        hooks = [product.register_forward_pre_hook(between) for product in products]
+        try:
+            rows: Tensor = self._module(**tensors)
+            return rows.float().cpu()
+        finally:
+            for hook in hooks:
+                hook.remove()
