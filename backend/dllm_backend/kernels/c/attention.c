@@ -6,10 +6,14 @@
 
 #include "common.h"
 
-#define KEYS 8  // at a time: enough independent sums to keep the multipliers busy
+// A tile has two vectors of queries if there are that many, so that each broadcast serves both.
+#define TILE (2 * LANES)
+// Keys at a time: enough independent sums to keep the multipliers busy, and within the registers.
+#define MOST_KEYS 8
+#define KEYS(vectors) (vectors == 1 || LANES == 16 ? MOST_KEYS : 5)
 #define CACHE_LINE 16
 #define LEAST_PART 128  // keys that are worth a thread of their own
-#define MOST_PARTS 64   // of all a pass's tiles together
+#define MOST_PARTS 32   // of all a pass's tiles together
 
 // Mirrors _Plan in attention.py.
 typedef struct {
@@ -26,12 +30,13 @@ typedef struct {
     float scale;
 } Layer;
 
-// LANES queries of one segment and key head, from the query `first`.
+// Up to TILE queries of one segment and key head, from the query `first`.
 typedef struct {
     i64 segment, kv_head, first;
 } Tile;
 
-// A softmax over some of the keys is `size + 2` vectors: these two, then the weighted values.
+// A softmax over some of a tile's keys is `size + 2` pairs: these two, then the weighted values.
+typedef Lanes Pair[2];
 enum { BEST, TOTAL, SUMS };
 
 static inline Lanes exp_lanes(Lanes x) {
@@ -48,79 +53,99 @@ static inline void locate(const Plan *plan, const Layer *layer, Tile tile, int l
     *row = query / group, *head = tile.kv_head * group + query % group;
 }
 
-// Over one of `parts` equal runs of the keys that the tile sees.
-static void attend_part(const Plan *plan, const Layer *layer, Tile tile, i64 part, i64 parts,
-                        Lanes *restrict softmax) {
+static inline int count_vectors(const Plan *plan, const Layer *layer, Tile tile) {
+    return 1 + (tile.first + LANES < plan->first_rows[tile.segment + 1] * layer->heads / layer->kv_heads);
+}
+
+// Over one of `parts` equal runs of the keys that the tile sees. `vectors` is a constant.
+static inline __attribute__((always_inline)) void
+attend_vectors(int vectors, const Plan *plan, const Layer *layer, Tile tile, i64 part, i64 parts,
+               Pair *restrict softmax) {
     const i64 size = layer->size, values = layer->kv_heads * size;  // a value's distance from its key
     const float *keys = layer->pool + tile.kv_head * size;
     const i64 *slots = plan->slots + plan->first_keys[tile.segment];
-    Lanes q[size], *sums = softmax + SUMS, best = {0}, total = {0};
-    Integers from = {0}, until = {0};
+    const int step = KEYS(vectors);
+    Lanes q[size][vectors];
+    Pair *sums = softmax + SUMS, best, total = {0};
+    Integers from[2] = {0}, until[2] = {0};
     int32_t seen_from = INT32_MAX, seen_until = 0;
-    EACH(lane, LANES) {
+    EACH(v, vectors) EACH(lane, LANES) {
         i64 row, head;
-        locate(plan, layer, tile, lane, &row, &head);
+        locate(plan, layer, tile, v * LANES + lane, &row, &head);
         const float *own = layer->q + row * layer->q_stride + head * size;
-        EACH(i, size) q[i][lane] = own[i];
-        from[lane] = layer->window ? MAX(plan->window_end[row] - layer->window, 0) : 0;
-        until[lane] = plan->visible_until[row];
-        seen_from = MIN(from[lane], seen_from);
-        seen_until = MAX(until[lane], seen_until);
+        EACH(i, size) q[i][v][lane] = own[i];
+        from[v][lane] = layer->window ? MAX(plan->window_end[row] - layer->window, 0) : 0;
+        until[v][lane] = plan->visible_until[row];
+        seen_from = MIN(from[v][lane], seen_from);
+        seen_until = MAX(until[v][lane], seen_until);
     }
-    const int32_t run = howmany(seen_until - seen_from, parts * KEYS) * KEYS;
+    const int32_t run = howmany(seen_until - seen_from, parts * step) * step;
     const int32_t start = seen_from + part * run, end = MIN(seen_until, start + run);
     memset(sums, 0, size * sizeof *sums);
-    best -= 1e30f;  // not -inf: a lane may see none of the first keys
+    EACH(v, vectors) best[v] = (Lanes){0} - 1e30f;  // not -inf: a lane may see none of the first keys
 
-    for (int32_t key = start; key < end; key += KEYS) {
-        const float *k[KEYS], *next[KEYS];
-        Lanes scores[KEYS] = {0};
-        EACH(j, KEYS) {  // spare keys repeat the last: an unwritten slot may hold NaN
+    for (int32_t key = start; key < end; key += step) {
+        const float *k[MOST_KEYS], *later[MOST_KEYS];
+        Lanes scores[2][MOST_KEYS] = {0};
+        Pair fade;
+        EACH(j, step) {  // spare keys repeat the last: an unwritten slot may hold NaN
             k[j] = keys + slots[MIN(key + j, end - 1)] * 2 * values;
-            next[j] = keys + slots[MIN(key + KEYS + j, end - 1)] * 2 * values;
+            later[j] = keys + slots[MIN(key + 2 * step + j, end - 1)] * 2 * values;
         }
-        EACH(i, size) {
-            // The weights have pushed the pool out of the caches. Each turn asks for one line of
-            // the next keys and values: all at once, they would stall the core. Into L2, because
-            // into L1 a long context takes a third longer.
-            const i64 line = i / KEYS % 2 * values + i / CACHE_LINE * CACHE_LINE;
-            __builtin_prefetch(next[i % KEYS] + line, 0, 2);
-            EACH(j, KEYS) scores[j] += q[i] * k[j][i];
+        // The weights have pushed the pool out of the caches, so later keys and values are asked
+        // for, a line each at a time: all at once, they would stall the core. Into L2, because
+        // into L1 a long context takes a third longer.
+        for (i64 line = 0; line < size; line += CACHE_LINE) {
+            EACH(j, step) __builtin_prefetch(later[j] + line, 0, 2);
+            for (i64 i = line; i < MIN(size, line + CACHE_LINE); i++)
+                EACH(j, step) EACH(v, vectors) scores[v][j] += q[i][v] * k[j][i];
         }
-
-        Lanes top = best;
-        EACH(j, KEYS) {
-            Integers is_seen = (from <= key + j) & (until > key + j);
-            scores[j] = pick(is_seen, scores[j] * layer->scale, (Lanes){0} - INFINITY);
-            top = pick(scores[j] > top, scores[j], top);
+        EACH(v, vectors) {
+            Lanes top = best[v];
+            EACH(j, step) {
+                Integers is_seen = (from[v] <= key + j) & (until[v] > key + j);
+                scores[v][j] = pick(is_seen, scores[v][j] * layer->scale, (Lanes){0} - INFINITY);
+                top = pick(scores[v][j] > top, scores[v][j], top);
+            }
+            fade[v] = exp_lanes(best[v] - top);
+            best[v] = top;
+            total[v] *= fade[v];
+            EACH(j, step) total[v] += scores[v][j] = exp_lanes(scores[v][j] - top);
         }
-        Lanes fade = exp_lanes(best - top);
-        best = top;
-        total *= fade;
-        EACH(j, KEYS) total += scores[j] = exp_lanes(scores[j] - top);
-        EACH(i, size) {
-            Lanes sum = sums[i] * fade;
-            EACH(j, KEYS) sum += scores[j] * k[j][values + i];
-            sums[i] = sum;
+        for (i64 line = 0; line < size; line += CACHE_LINE) {
+            EACH(j, step) __builtin_prefetch(later[j] + values + line, 0, 2);
+            for (i64 i = line; i < MIN(size, line + CACHE_LINE); i++) {
+                Pair sum;
+                EACH(v, vectors) sum[v] = sums[i][v] * fade[v];
+                EACH(j, step) EACH(v, vectors) sum[v] += scores[v][j] * k[j][values + i];
+                EACH(v, vectors) sums[i][v] = sum[v];
+            }
         }
     }
-    softmax[BEST] = best, softmax[TOTAL] = total;
+    EACH(v, vectors) softmax[BEST][v] = best[v], softmax[TOTAL][v] = total[v];
+}
+
+static void attend_part(const Plan *plan, const Layer *layer, Tile tile, i64 part, i64 parts, Pair *softmax) {
+    if (count_vectors(plan, layer, tile) == 2) attend_vectors(2, plan, layer, tile, part, parts, softmax);
+    else attend_vectors(1, plan, layer, tile, part, parts, softmax);
 }
 
 // Joins the softmaxes of a tile's parts, which lie end to end, and writes its output.
-static void finish_tile(const Plan *plan, const Layer *layer, Tile tile, i64 parts, Lanes *softmax) {
-    const i64 size = layer->size;
-    for (const Lanes *other = softmax + SUMS + size; --parts; other += SUMS + size) {
-        const Lanes top = pick(other[BEST] > softmax[BEST], other[BEST], softmax[BEST]);
-        const Lanes fade = exp_lanes(softmax[BEST] - top), other_fade = exp_lanes(other[BEST] - top);
-        softmax[BEST] = top;
-        for (i64 i = TOTAL; i < SUMS + size; i++) softmax[i] = softmax[i] * fade + other[i] * other_fade;
-    }
-    EACH(i, size) softmax[SUMS + i] /= softmax[TOTAL];
-    EACH(lane, LANES) {
-        i64 row, head;
-        locate(plan, layer, tile, lane, &row, &head);
-        EACH(i, size) layer->out[(row * layer->heads + head) * size + i] = softmax[SUMS + i][lane];
+static void finish_tile(const Plan *plan, const Layer *layer, Tile tile, i64 parts, Pair *own) {
+    const i64 size = layer->size, length = SUMS + size;
+    EACH(v, count_vectors(plan, layer, tile)) {
+        for (Pair *other = own + length; other < own + parts * length; other += length) {
+            const Lanes top = pick(other[BEST][v] > own[BEST][v], other[BEST][v], own[BEST][v]);
+            const Lanes fade = exp_lanes(own[BEST][v] - top), others = exp_lanes(other[BEST][v] - top);
+            own[BEST][v] = top;
+            for (i64 i = TOTAL; i < length; i++) own[i][v] = own[i][v] * fade + other[i][v] * others;
+        }
+        EACH(i, size) own[SUMS + i][v] /= own[TOTAL][v];
+        EACH(lane, LANES) {
+            i64 row, head;
+            locate(plan, layer, tile, v * LANES + lane, &row, &head);
+            EACH(i, size) layer->out[(row * layer->heads + head) * size + i] = own[SUMS + i][v][lane];
+        }
     }
 }
 
@@ -139,8 +164,8 @@ void attend(const Plan *plan, const float *q, i64 q_stride, const float *kv, i64
             float *pool, float *out, i64 heads, i64 kv_heads, i64 size, i64 window, float scale) {
     const Layer layer = {q, pool, out, q_stride, heads, kv_heads, size, window, scale};
     const i64 *first_rows = plan->first_rows, width = 2 * kv_heads * size, group = heads / kv_heads;
-    const i64 tiles = kv_heads * howmany(first_rows[1] * group, LANES), parts = count_parts(plan, tiles);
-    Lanes shared[parts > 1 ? tiles * parts : 1][SUMS + size];
+    const i64 tiles = kv_heads * howmany(first_rows[1] * group, TILE), parts = count_parts(plan, tiles);
+    Pair shared[parts > 1 ? tiles * parts : 1][SUMS + size];
 #pragma omp parallel
     {
 #pragma omp for
@@ -149,20 +174,20 @@ void attend(const Plan *plan, const float *q, i64 q_stride, const float *kv, i64
         if (parts > 1) {
 #pragma omp for collapse(2) schedule(dynamic)
             EACH(n, tiles) EACH(part, parts) {
-                const Tile tile = {0, n % kv_heads, n / kv_heads * LANES};
+                const Tile tile = {0, n % kv_heads, n / kv_heads * TILE};
                 attend_part(plan, &layer, tile, part, parts, shared[n * parts + part]);
             }
 #pragma omp for nowait
             EACH(n, tiles) {
-                const Tile tile = {0, n % kv_heads, n / kv_heads * LANES};
+                const Tile tile = {0, n % kv_heads, n / kv_heads * TILE};
                 finish_tile(plan, &layer, tile, parts, shared[n * parts]);
             }
         } else EACH(segment, plan->segments) {
             const i64 start = first_rows[segment] * group, end = first_rows[segment + 1] * group;
 #pragma omp for collapse(2) schedule(dynamic) nowait
             for (i64 kv_head = 0; kv_head < kv_heads; kv_head++)
-                for (i64 first = start; first < end; first += LANES) {
-                    Lanes softmax[SUMS + size];
+                for (i64 first = start; first < end; first += TILE) {
+                    Pair softmax[SUMS + size];
                     attend_part(plan, &layer, (Tile){segment, kv_head, first}, 0, 1, softmax);
                     finish_tile(plan, &layer, (Tile){segment, kv_head, first}, 1, softmax);
                 }
