@@ -24,7 +24,9 @@ def with_images(
     if not users:
         raise InvalidRequest("images need a message of the user's")
     joined, content = list(messages), messages[users[-1]].get("content")
-    parts = [{"type": "image_url", "image_url": {"url": f"data:;base64,{own}"}} for own in images]
+    parts: list[Any] = [
+        {"type": "image_url", "image_url": {"url": f"data:;base64,{own}"}} for own in images
+    ]
     parts += content if isinstance(content, list) else [{"type": "text", "text": content}]
     joined[users[-1]] = {**messages[users[-1]], "content": parts}
     return joined

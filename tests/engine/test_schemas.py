@@ -68,6 +68,7 @@ def flags(**rules):
     [
         (flags(dependencies={"a": ["c"], "b": {"required": ["a"]}}), True),
         (flags(dependentRequired={"a": ["b", "c"]}), True),
+        (flags(**{"$schema": "http://json-schema.org/schema#"}), True),
         ({"type": "string", "format": "json-pointer", "maxLength": 5}, True),
         (
             {"type": "array", "items": DIGIT, "uniqueItems": True, "minItems": 4, "maxItems": 4},
@@ -84,7 +85,7 @@ def test_an_answer_that_ends_normally_validates(bundled, schema, is_ensured):
     failed = [end for end in ends if isinstance(end, RequestError)]
     assert (not failed) == is_ensured and len(failed) < len(ends)
     assert all(end.code == "INVALID_ARG" and "the answer broke it" in str(end) for end in failed)
-    validator = jsonschema.Draft7Validator if "dependencies" in schema else None
+    validator = jsonschema.Draft7Validator if {"dependencies", "$schema"} & {*schema} else None
     for end in (end for end in ends if end not in failed):
         jsonschema.validate(json.loads(end.samples[0].text), schema, validator)
 

@@ -96,7 +96,7 @@ def test_what_the_template_writes_comes_back_as_calls(model, stream):
     text = model.written(called("f", **ARGUMENTS), called("get-time"))
     calls = [("f", ARGUMENTS), ("get-time", {})]
     assert model.says(text, stream=stream) == ("", "", calls, "tool_calls")
-    assert model.says(f"Before.\n{text}\n After.", stream=stream)[1:3] == ("Before.After.", calls)
+    assert model.says(f"Before.\n{text}\n After.", stream=stream)[1:3] == ("Before.\nAfter.", calls)
     assert model.says(text, stream=stream, parallel_tool_calls=False)[1:] == (
         "",
         calls[:1],
@@ -177,7 +177,7 @@ def test_no_text_of_a_user_or_a_tool_can_forge_a_marker(model):
 
     def conversation(text):
         described = tool("f", text={"type": "string", "description": text})
-        turn = {"role": "assistant", "content": None, "tool_calls": [called("f", text=text)]}
+        turn = {"role": "assistant", "content": text, "tool_calls": [called("f", text=text)]}
         result = {"role": "tool", "tool_call_id": "c1", "content": text}
         tokens = model.prompt([*user(text), turn, result], [described])
         ids, spelled = model.tokenizer.added_ids, model.tokenizer.decode(tokens)
@@ -231,7 +231,10 @@ def test_reasoning_is_set_apart(models, name, opening, closing, stream):
         assert model.says(f"{thought}{closing}Yes", None, **opened)[:2] == (thought, "Yes")
     finally:
         model.tokenizer.pretrained.chat_template = template
-    assert model.says(f"{opening}{thought}{closing}Yes", None)[0] == ""
+    # Left in the text, a thought reads as it does without tools, and a call in it is none.
+    musing = f"{opening}Maybe {call} No.{closing}Yes"
+    assert model.says(musing, stream=stream) == model.says(musing, None)
+    assert model.says(musing + call)[2] == [("get-time", {})]
 
 
 def test_reasoning_goes_with_a_schema_or_a_required_call(models):
@@ -256,6 +259,30 @@ def test_reasoning_goes_with_a_schema_or_a_required_call(models):
     }
 
 
+@pytest.mark.parametrize("name", ["gemma", "tags"])
+def test_notations_that_are_not_json_keep_to_their_own_for_usual_schemas(models, name):
+    model, optional = models(name), {"type": ["string", "null"]}
+    tools = [
+        tool("f", a={"enum": ["1", "x"]}, b=optional if name == "gemma" else {"type": "string"})
+    ]
+    text = model.written(called("f", a="1", b="12"))
+    (sample,) = model.engine.build(model.request(user("hi"), tools, tool_choice="required")).samples
+    assert sample.grammar.accepts(tokens := model.tokenizer.encode(text)) == len(tokens)
+    loose = [tool("f", a={"enum": ["1", "x"]}, b=optional)]
+    assert model.says(text, loose)[2] == [("f", {"a": "1", "b": "12"})]
+    twice = [tool("g", a=DIGIT, b={"$ref": "#/properties/a"})]
+    assert model.prompt(user("hi"), twice, tool_choice="required")
+
+
+def test_gemmas_text_beside_a_call_stands_before_it(models):
+    turn = {"role": "assistant", "content": "Checking.", "tool_calls": [called("get-time")]}
+    adapted = models("gemma").tokenizer.dialect.syntax.adapt([turn], {})
+    assert [(m["content"], "tool_calls" in m) for m in adapted] == [
+        ("Checking.", False),
+        ("", True),
+    ]
+
+
 def test_a_template_without_tools_is_told_of_them(models):
     model = models("no tools in the template")
     turn = {"role": "assistant", "content": None, "tool_calls": [called("get-time")] * 2}
@@ -276,7 +303,16 @@ def test_a_template_without_tools_is_told_of_them(models):
         ({"tool_choice": {"type": "function", "function": {"name": "z"}}}, "names 'z'"),
         ({"tools": None, "tool_choice": "required"}, "needs tools"),
         ({"tool_choice": "required", "min_tokens": 2}, "can't be combined with min_tokens"),
-        ({"tools": [tool("a", strict=True, x={"type": "nonsense"})]}, "tools can't be used"),
+        ({"tools": [tool("a", strict=True, x={"type": "nonsense"})]}, "the tool a can't be used"),
+        (
+            {
+                "tools": [
+                    tool("a", strict=True, x={"type": "array", "items": WORD, "maxItems": "3"})
+                ]
+            },
+            "the tool a",
+        ),
+        ({"messages": [{"role": "user", "content": "", "tool_calls": [{}]}]}, "only the assistant"),
         ({"messages": "raw text"}, "tools needs messages"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"function": {}}]}]}, "with a name"),
         (

@@ -223,6 +223,13 @@ def test_an_error_inside_a_stream_is_raised(server):
         ("responses", {"input": user([{"type": "input_file"}])}, "input_file"),
         ("responses", {"input": "x", "n": 2}, "n is not supported"),
         ("responses", {}, "input is missing"),
+        (
+            "responses",
+            {"input": "x", "text": {"format": {"schema": {}}}},
+            "text.format.type is missing",
+        ),
+        ("completions", {"prompt": "x", "response_format": {"json_schema": {}}}, "type is missing"),
+        ("messages", {"messages": user("x"), "logprobs": 1}, "logprobs is not supported"),
         ("messages", {"messages": user([{"type": "document"}])}, "document"),
         ("messages", {"messages": user("x"), "tool_choice": {"type": "any"}}, "needs tools"),
         ("messages", {"messages": user("x"), "container": "c"}, "container"),

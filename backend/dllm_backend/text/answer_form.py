@@ -70,18 +70,18 @@ class AnswerForm:
             return [Reader(rules, copy(start), offset) for _ in range(options.n)]
 
         watched = [*dialect.syntax.all_markers()] if self.use else []
-        if self._separates and dialect.thought:
+        if self._follows_thought and dialect.thought:
             watched += dialect.thought.opening, dialect.thought.closing
         ids = dialect.markers.ids
         signed = {ids[m]: dialect.markers.signed(m) for m in watched if m in ids}
         headers = {token: text for token, text in rules.headers.items() if token not in signed}
         plain = replace(rules, stops=None, skipped=rules.skipped | {*signed}, headers=headers)
-        place = self.place if self._separates else None
+        place = self.place if self._follows_thought else None
         return [
             MessageReader(
                 Reader(plain, copy(start), offset),
                 signed,
-                MessageParser(dialect, self.use, place, rules.skipped),
+                MessageParser(dialect, self.use, place, rules.skipped, self._separates),
                 rules,
                 checked,
             )
@@ -91,6 +91,12 @@ class AnswerForm:
     @property
     def _separates(self) -> bool:
         return self.options.separate_reasoning and self.place is not None
+
+    @property
+    def _follows_thought(self) -> bool:
+        """Even where it stays in the text, since a call that is only thought about is none."""
+        is_free = self.use and not self.use.is_required and not self.options.grammar_field
+        return self._separates or bool(is_free)
 
     @cached_property
     def _schema(self) -> schemas.Prepared | None:

@@ -13,7 +13,8 @@ from dllm_backend.text.syntaxes.hermes import Hermes
 from dllm_backend.text.thoughts import THOUGHTS
 
 KNOWN_MARKERS = {marker for syntax in SYNTAXES for marker in syntax.all_markers()}
-KNOWN_MARKERS |= {marker for thought in THOUGHTS for marker in (thought.opening, thought.closing)}
+THOUGHT_MARKERS = {marker for thought in THOUGHTS for marker in (thought.opening, thought.closing)}
+KNOWN_MARKERS |= THOUGHT_MARKERS
 PROBE_CALL = "probe_tool", {"city": "Oslo", "days": 2}
 INSTRUCTIONS = """You can call these functions:
 {tools}

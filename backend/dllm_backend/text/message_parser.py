@@ -31,14 +31,21 @@ class MessageParser:
     """
 
     def __init__(
-        self, dialect: Dialect, use: ToolUse | None, place: Place | None, skipped: frozenset[int]
+        self,
+        dialect: Dialect,
+        use: ToolUse | None,
+        place: Place | None,
+        skipped: frozenset[int],
+        separates: bool,
     ) -> None:
-        """`place` is None if reasoning stays in the text."""
+        """`place` is None if no thought is looked for. Unless it `separates`, one stays text."""
         self.parts = Parts()
         self.has_called = self.is_over = False
         self._syntax, self._use, self._markers = dialect.syntax, use, dialect.markers
         self._skipped, self._rest, self._is_final = skipped, "", False
-        self._strips = place == "inside"  # whitespace at the start of `_rest`
+        self._separates = separates
+        self._has_text, self._gap = False, ""  # the gap is for text on both sides of calls
+        self._strips = separates and place == "inside"  # whitespace at the start of `_rest`
         self._before_call, self._searched = "", 0
         self._state: Callable[[], bool] = self._answer
 
@@ -51,7 +58,8 @@ class MessageParser:
             self._thought_opening = signed(thought.opening) + thought.header
             self._thought_closing = signed(thought.closing)
             self._state = {"before": self._start, "inside": self._thought}.get(place, self._answer)
-            if dialect.markers.ids.get(thought.opening) in skipped:
+            self._is_skipped = dialect.markers.ids.get(thought.opening) in skipped
+            if self._is_skipped:
                 # A special token is never talked about, so it opens a thought wherever it stands.
                 self._in_answer[self._thought_opening] = self._open_thought
 
@@ -63,8 +71,8 @@ class MessageParser:
     def _start(self) -> bool:
         text = self._rest.lstrip()
         if text.startswith(self._thought_opening):
-            self._rest = text.removeprefix(self._thought_opening)
-            self._open_thought("")
+            read, opening, self._rest = self._rest.partition(self._thought_opening)
+            self._open_thought(read + opening)
         elif self._thought_opening.startswith(text) and not self._is_final:
             return False
         else:
@@ -72,15 +80,18 @@ class MessageParser:
         return True
 
     def _thought(self) -> bool:
-        text, _, marker = self._read_until([self._thought_closing])
-        self.parts.reasoning += text
+        text, space, marker = self._read_until([self._thought_closing])
+        if self._separates:
+            self.parts.reasoning += text
+        else:
+            self._write(text + space + marker)
         if marker:
-            self._state, self._strips = self._answer, True
+            self._state, self._strips = self._answer, self._separates
         return bool(marker)
 
     def _answer(self) -> bool:
         text, space, marker = self._read_until(list(self._in_answer))
-        self.parts.text += text
+        self._write(text)
         if marker:
             self._in_answer[marker](space + marker)
         return bool(marker)
@@ -101,7 +112,9 @@ class MessageParser:
         return False
 
     def _open_thought(self, read: str) -> None:
-        self._state, self._strips = self._thought, True
+        self._state, self._strips = self._thought, self._separates
+        if not self._separates:
+            self._write(read.removesuffix(self._thought_opening) if self._is_skipped else read)
 
     def _open_call(self, read: str) -> None:
         self._state, self._before_call, self._searched = self._call, read, 0
@@ -117,12 +130,18 @@ class MessageParser:
         written, self._rest = self._before_call + self._rest[:length], self._rest[length:]
         self._state, self._strips = self._answer, call is not None
         if call is None:
-            self.parts.text += self._markers.restore(written, self._skipped)
+            self._write(written)
             return
         self.parts.calls.append(call)
+        self._gap = "\n" * self._has_text
         self.has_called, self.is_over = True, not self._use.is_parallel
         for marker in self._syntax.result[:1]:  # the model would make up the result
             self._in_answer[self._markers.signed(marker)] = self._end
+
+    def _write(self, text: str) -> None:
+        if text := self._markers.restore(text, self._skipped):
+            self.parts.text += self._gap + text
+            self._has_text, self._gap = True, ""
 
     def _read_call(self, body: str) -> ToolCall | None:
         assert self._use

@@ -101,7 +101,11 @@ def _message(message: object, field: str) -> dict[str, Any]:
         raise ValueError(f"{field} is {brief(message)}: it must be an object with a role")
     content = message.get("content")
     if message["role"] == "assistant":
-        message, content = _assistants(message, field), "" if content is None else content
+        message = _assistants(message, field)
+    elif message.get("tool_calls"):
+        raise ValueError(f"{field} has tool_calls, which only the assistant can make")
+    if content is None and message["role"] in ("assistant", "tool"):
+        content = ""
     if isinstance(content, list) and PLACEHOLDER_PART in content:  # the template needs the parts
         parts = [
             part if part == PLACEHOLDER_PART else {"type": "text", "text": _text_part(part, field)}

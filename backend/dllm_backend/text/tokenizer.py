@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 
 from dllm_backend.text.chat import ChatTemplate
-from dllm_backend.text.dialect import KNOWN_MARKERS, Dialect
+from dllm_backend.text.dialect import KNOWN_MARKERS, THOUGHT_MARKERS, Dialect
 from dllm_backend.text.markers import any_of
 from dllm_backend.text.spelling import Spelling
 
@@ -41,6 +41,7 @@ class Tokenizer:
         self._marker_ids = [self.added_ids[marker] for marker in (*self._special, *ordinary)]
         self._specials, self._ordinary = any_of(self._special), any_of(ordinary)
         self._markers = any_of([*self._special, *ordinary])
+        self._unthinking = any_of([*self._special, *ordinary - THOUGHT_MARKERS])
         self._plain_markers = any_of({*self.dialect.syntax.all_markers()} - self.added_ids.keys())
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -80,7 +81,8 @@ class Tokenizer:
     def encode_chat(self, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> list[int]:
         """Only the template can write markers, so a message can't forge a turn or a call.
 
-        The assistant's own text keeps the ordinary ones, since it may hold an earlier thought.
+        The assistant's own text keeps those of a thought. Without tools it keeps all ordinary
+        ones, since its caller may be reading calls from the text.
         """
         nonce, hidden = secrets.token_hex(8), []
         uses_tools = options.get("tools") or any(m.get("tool_calls") for m in messages)
@@ -102,7 +104,9 @@ class Tokenizer:
         safe, safe_options = guarded(messages), guarded({**options})
         for message, own in zip(messages, safe, strict=True):
             if message.get("role") == "assistant" and "content" in message:
-                own["content"] = guarded(message["content"], self._specials)
+                own["content"] = guarded(
+                    message["content"], self._unthinking if uses_tools else self._specials
+                )
         if uses_tools:
             safe = self.dialect.syntax.adapt(safe, safe_options)
         text = self.template.render(safe, safe_options)

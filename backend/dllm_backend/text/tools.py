@@ -52,12 +52,11 @@ class ToolUse:
     def schema_for_grammar(self, tool: Tool) -> dict[str, Any]:
         """Beside a strict tool, another's schema is kept to as well, if it can be."""
         try:
-            prepared = tool.schema_of_arguments
+            return tool.schema_of_arguments.schema
         except ValueError:
             if self.is_guaranteed(tool):
                 raise
             return ANY_ARGUMENTS
-        return prepared.schema if prepared.compiles or self.is_guaranteed(tool) else ANY_ARGUMENTS
 
     @property
     def needs_grammar(self) -> bool:
@@ -96,7 +95,9 @@ def read_tools(given: object, options: SamplingParameters) -> ToolUse | None:
 
 def _tool(item: object, field: str) -> Tool:
     match item:
-        case {"type": "function", "function": dict(function), **others} if not others:
+        case {"type": "function", "function": dict(function), **others} if others.keys() <= {
+            "cache_control"
+        }:
             return parse_fields(Tool, function, f"{field}.function key")
     raise ValueError(
         f'{field} is {brief(item)}: it must be {{"type": "function", "function": {{...}}}}'

@@ -30,6 +30,8 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "service_tier": ("auto", "default", "standard_only"),
     "echo": (False,),
     "dimensions": (),
+    "top_logprobs": (0,),
+    "stream_options": ({}, {"include_obfuscation": False}),
     "previous_response_id": (),
     "conversation": (),
     "background": (False,),
@@ -86,9 +88,17 @@ class Body(Part):
     def extras(self) -> Json:
         return dict(self.model_extra or {})
 
+    def extras_for_text(self) -> Json:
+        """For an API whose answer has no place for further samples, or for log-probabilities."""
+        extras = self.extras()
+        for name, neutral in {"n": 1, "logprobs": None, "prompt_logprobs": None}.items():
+            if extras.get(name, neutral) != neutral:
+                raise InvalidRequest(f"{name} is not supported here; use chat or completions")
+        return extras
+
 
 class TextFormat(Echoed):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: Literal["text", "json_object", "json_schema"]
     given_schema: Annotated[Any, Field(alias="schema")] = None
 
     def parameters(self, field: str) -> Json:
@@ -96,6 +106,10 @@ class TextFormat(Echoed):
             raise InvalidRequest(f"{field} has the type json_schema, which needs a schema")
         schema = {"type": "object"} if self.type == "json_object" else self.given_schema
         return {} if self.type == "text" else {"json_schema": schema}
+
+
+def with_system_role(messages: list[Json]) -> list[Json]:
+    return [m | {"role": "system"} if m.get("role") == "developer" else m for m in messages]
 
 
 def with_template_options(parameters: Json, **options: object) -> Json:

@@ -6,7 +6,13 @@ from pydantic import Field
 from starlette.responses import Response
 
 from dllm_client._errors import InvalidRequest
-from dllm_client._gateway.bodies import Effort, Json, with_reasoning, with_template_options
+from dllm_client._gateway.bodies import (
+    Effort,
+    Json,
+    with_reasoning,
+    with_system_role,
+    with_template_options,
+)
 from dllm_client._gateway.choices import Choices, ChoicesBody
 from dllm_client._gateway.upstream import Upstream
 from dllm_client._results import Completion, Sample, TokenChoice
@@ -27,9 +33,7 @@ class ChatBody(ChoicesBody):
         for index, message in enumerate(self.messages):
             if message.get("role") == "function" or message.get("function_call"):
                 raise InvalidRequest(f"messages[{index}]: functions are not supported; use tools")
-        return [
-            m | {"role": "system"} if m.get("role") == "developer" else m for m in self.messages
-        ]
+        return with_system_role(self.messages)
 
     def parameters(self) -> Json:
         if self.top_logprobs and not self.logprobs:

@@ -4,9 +4,9 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import ConfigDict
+from pydantic import BeforeValidator, ConfigDict
 from starlette.responses import Response
 
 from dllm_client._errors import InvalidRequest
@@ -28,14 +28,16 @@ class StreamOptions(Part):
 
 
 class ResponseFormat(Echoed):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: Literal["text", "json_object", "json_schema"]
     json_schema: Json = {}
 
 
 class ChoicesBody(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat = ResponseFormat()
+    response_format: Annotated[ResponseFormat, BeforeValidator(lambda v: v or {"type": "text"})] = (
+        ResponseFormat(type="text")
+    )
 
     def parameters(self) -> Json:
         for name, is_on in (self.stream_options.model_extra or {}).items():

@@ -62,7 +62,7 @@ class Thinking(Part):
 
 
 class OutputConfig(Part):
-    format: TextFormat = TextFormat()
+    format: TextFormat = TextFormat(type="text")
     effort: Effort = "medium"
 
 
@@ -83,9 +83,10 @@ class MessagesBody(Body):
         return system + [message for turn in self.messages for message in turn.as_messages()]
 
     def parameters(self) -> Json:
-        parameters, config = self.extras() | self.tool_choice.parameters(), self.output_config
-        if parameters.get("n", 1) != 1:
-            raise InvalidRequest("n is not supported: a message holds one answer")
+        parameters, config = (
+            self.extras_for_text() | self.tool_choice.parameters(),
+            self.output_config,
+        )
         parameters |= config.format.parameters("output_config.format")
         parameters["tools"] = [tool.as_function() for tool in self.tools]
         if self.stop_sequences:

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from starlette.responses import Response
 
-from dllm_client._errors import InvalidRequest
 from dllm_client._gateway import items
 from dllm_client._gateway.bodies import (
     Body,
@@ -57,7 +56,7 @@ class AllowedTools(Part):
 
 
 class TextOptions(Part):
-    format: TextFormat = TextFormat()
+    format: TextFormat = TextFormat(type="text")
     verbosity: Literal["medium"] = "medium"
 
 
@@ -85,9 +84,7 @@ class ResponsesBody(Body):
         return system + items.as_messages(self.input)
 
     def parameters(self) -> Json:
-        choice, parameters = self.tool_choice, self.extras()
-        if parameters.get("n", 1) != 1:
-            raise InvalidRequest("n is not supported: a response holds one answer")
+        choice, parameters = self.tool_choice, self.extras_for_text()
         parameters |= self.text.format.parameters("text.format") | {
             "tools": [tool.nested() for tool in self.tools],
             "tool_choice": choice if isinstance(choice, str) else choice.nested(),

@@ -3,7 +3,7 @@
 from starlette.responses import Response
 
 from dllm_client._errors import InvalidRequest
-from dllm_client._gateway.bodies import Body, Json, with_template_options
+from dllm_client._gateway.bodies import Body, Json, with_system_role, with_template_options
 from dllm_client._gateway.errors import json_response
 from dllm_client._gateway.upstream import Upstream
 
@@ -30,7 +30,9 @@ async def tokenize(upstream: Upstream, body: TokenizeBody) -> Response:
     else:
         if (adds := body.add_generation_prompt) is not None:
             parameters = with_template_options(parameters, add_generation_prompt=adds)
-        found = await upstream.look_up({}, body.messages, parameters | {"tools": body.tools})
+        found = await upstream.look_up(
+            {}, with_system_role(body.messages), parameters | {"tools": body.tools}
+        )
     tokens, longest = found["tokens"], found["max_model_len"]
     return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": longest})
 

@@ -15,6 +15,8 @@ from dllm_backend.text.schemas.reading import (
     parts,
     properties,
     resolve,
+    types,
+    words,
 )
 from dllm_backend.validation import brief
 
@@ -28,6 +30,8 @@ __all__ = [
     "prepare",
     "properties",
     "resolve",
+    "types",
+    "words",
 ]
 
 # Unbounded whitespace lets a model pad its way to `max_tokens`.
@@ -38,7 +42,6 @@ JSON_WHITESPACE = r"[\x20\x0A]{1,2}"
 class Prepared:
     schema: Schema  # for the grammar
     validator: Any = None  # of the schema as it was given, if the grammar allows more than that
-    compiles: bool = True
 
     @property
     def needs_check(self) -> bool:
@@ -63,6 +66,7 @@ def prepare(given: Schema, field: str) -> Prepared:
     if _compiles(schema):
         return Prepared(schema)
 
+    schema.pop("$schema", None)  # it may name no draft that llguidance knows
     # These allow no value that the schema forbids.
     for rewrite in (
         formats.as_pattern,
@@ -80,7 +84,7 @@ def prepare(given: Schema, field: str) -> Prepared:
             loosen(part)
         if _compiles(schema):
             return Prepared(schema, _validator(given, field))
-    return Prepared(schema, compiles=False)  # compiling it will say what is wrong
+    raise ValueError(f"{field} can't be used: {_fault(schema)}")
 
 
 def grammar_of(schema: Schema) -> str:
@@ -94,9 +98,14 @@ def grammar_of(schema: Schema) -> str:
 
 
 def _compiles(schema: Schema) -> bool:
+    return _fault(schema) is None
+
+
+def _fault(schema: Schema) -> str | None:
     from llguidance import LLMatcher
 
-    return not LLMatcher.validate_grammar_with_warnings(grammar_of(schema))[0]
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar_of(schema))
+    return ascii(" ".join(messages[0].split())[:300]) if is_error else None
 
 
 def _validator(schema: Schema, field: str) -> Any:

@@ -49,6 +49,22 @@ def members(schema: object) -> list[tuple[str, object, bool]] | None:
     return [(key, inner, key in required) for key, inner in named.items() if inner is not False]
 
 
+def words(schema: object) -> list[str]:
+    """The texts that it allows, if it is no more than a list of those."""
+    own = constraints(schema)
+    listed = [own.pop("const")] if "const" in own else own.pop("enum", None)
+    is_plain = own in ({}, {"type": "string"}) and isinstance(listed, list)
+    return listed if is_plain and all(isinstance(word, str) for word in listed) else []
+
+
+def types(schema: object) -> set[str]:
+    """Those that it names, itself or in an `anyOf`."""
+    own = mapping(schema)
+    named, options = own.get("type", []), own.get("anyOf")
+    found = set(map(str, named if isinstance(named, list) else [named]))
+    return found.union(*map(types, options if isinstance(options, list) else ()))
+
+
 def resolve(root: Schema, ref: object) -> object:
     match = NAMED_REF.fullmatch(str(ref))
     return mapping(root.get(match[1])).get(match[2]) if match else None

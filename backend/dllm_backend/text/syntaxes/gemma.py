@@ -9,7 +9,7 @@ from typing import Any
 
 from dllm_backend.text import schemas
 from dllm_backend.text.lark import Lark, literal
-from dllm_backend.text.syntaxes.base import JSON_STRING, Syntax, whole_match, write_json
+from dllm_backend.text.syntaxes.base import JSON_STRING, Messages, Syntax, whole_match, write_json
 from dllm_backend.text.tools import NAME, Tool
 
 QUOTE = '<|"|>'
@@ -44,6 +44,16 @@ class Gemma(Syntax):
     def ends_in_string(self, body: str) -> bool:
         return '"' in re.sub(self._strings, "", body, flags=re.S)
 
+    def adapt(self, messages: Messages, options: dict[str, Any]) -> Messages:
+        """The template would write text beside a call after its result, and end the turn there."""
+        adapted: Messages = []
+        for message in messages:
+            if message.get("tool_calls") and message["content"]:
+                adapted.append({k: v for k, v in message.items() if k != "tool_calls"})
+                message = {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}
+            adapted.append(message)
+        return adapted
+
     @property
     def _strings(self) -> str:
         quote = re.escape(self._markers.signed(QUOTE))
@@ -62,18 +72,23 @@ class _Rules:
         lark = self._lark
         if (members := schemas.members(schema)) is not None:
             return self._object(members)
+        if (words := schemas.words(schema)) and all(word and "<" not in word for word in words):
+            return f"{self._quote} ({' | '.join(map(literal, words))}) {self._quote}"
         match schemas.constraints(schema):
             case {"$ref": str(ref), **others} if not others:
                 if ref not in self._by_ref:
                     self._by_ref[ref] = name = lark.rule()
                     lark.define(name, self.value(schemas.resolve(self._root, ref)))
                 return self._by_ref[ref]
+            case {"type": list(kinds), **others} if "enum" not in others and "const" not in others:
+                typed = [others | {"type": kind} for kind in kinds]
+                scalars = {"null", "boolean"}  # to which no other keyword applies
+                options = [
+                    {"type": own["type"]} if own["type"] in scalars else own for own in typed
+                ]
+                return lark.rule(" | ".join(map(self.value, options)))
             case {"anyOf": list(options), **others} if not others and all(options):
                 return lark.rule(" | ".join(map(self.value, options)))
-            case {"type": "string", "enum": list(words), **others} if not others and all(
-                isinstance(word, str) and word and "<" not in word for word in words
-            ):
-                return f"{self._quote} ({' | '.join(map(literal, words))}) {self._quote}"
             case {"type": "string", **sizes} if sizes.keys() <= {"minLength", "maxLength"}:
                 least, most = sizes.get("minLength", 0), sizes.get("maxLength", "")
                 return f"{self._quote} /{self._character}{{{least},{most}}}/ {self._quote}"

@@ -42,7 +42,7 @@ class Tags(Hermes):
 
     def grammar(self, lark: Lark, name: str, schema: dict[str, Any]) -> str:
         head, tail = literal(f"\n<function={name}>\n"), literal("</function>\n")
-        members = schemas.members(schema)
+        members = schemas.members(schema) if schemas.has_only_named_refs(schema) else None
         if members is None or any(re.search(r"^$|[>\n]", key) for key, _, _ in members):
             return f"{head} {lark.json(schema)} {tail}"  # tags can't say it
         parts = []
@@ -66,11 +66,8 @@ def _is_any_text(schema: object) -> bool:
 
 
 def _bare_words(schema: object) -> list[str]:
-    match schemas.constraints(schema):
-        case {"type": "string", "enum": list(words), **others} if not others:
-            if all(isinstance(word, str) and re.fullmatch(r'[^"<\n]+', word) for word in words):
-                return words
-    return []
+    words = schemas.words(schema)
+    return words if all(re.fullmatch(r'[^"<\n]+', word) for word in words) else []
 
 
 def _as_json(value: str, schema: object) -> str:
@@ -79,6 +76,7 @@ def _as_json(value: str, schema: object) -> str:
         parsed = read_json(value)
     except ValueError:
         return write_json(value)
-    is_text = schemas.constraints(schema).get("type") == "string"
-    is_bare = _is_any_text(schema) or (is_text and not isinstance(parsed, str))
-    return write_json(value) if is_bare else value.strip()
+    kinds = schemas.types(schema)
+    is_text = kinds - {"null"} == {"string"} or value in _bare_words(schema)
+    is_json = isinstance(parsed, str) or (parsed is None and "null" in kinds)
+    return write_json(value) if _is_any_text(schema) or (is_text and not is_json) else value.strip()
