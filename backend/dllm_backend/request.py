@@ -116,6 +116,7 @@ class ImageSpan:
     image: Image
     first_row: int  # of the image's
     two_way: bool  # they see each other, so no chunk may end among them
+    window: int = 0  # the model's sliding window, which hides none of them from another
 
 
 @dataclass(frozen=True, slots=True)

@@ -76,16 +76,26 @@ def test_logits_equal_transformers_cold_and_cached(gemma, settings, on_cuda):
     ):
         cold, cached = engine.run(requests), engine.run(requests)
     for images, *outputs in zip(CASES, cold, cached, strict=True):
-        rows = expected_logprobs(gemma.model, images)
         assert outputs[1].stats.cached_tokens >= outputs[1].num_input_tokens - 16
-        for output in outputs:
-            for entry, row in zip(output.samples[0].logprobs, rows, strict=True):
-                ids, values = zip(*entry.alternatives, strict=True)
-                torch.testing.assert_close(torch.tensor(values), row[list(ids)], atol=1e-4, rtol=0)
+        check(gemma.model, images, outputs)
+
+
+def test_a_config_may_keep_images_causal(tmp_path):
+    model = pictures.gemma(tmp_path, attention=None).model
+    with Engine(tmp_path, chunked_prefill_size=16) as engine:
+        check(model, [WIDE], engine.run([request([WIDE], logprobs=64, **READ)]))
+
+
+def check(model, images, outputs):
+    rows = expected_logprobs(model, images)
+    for output in outputs:
+        for entry, row in zip(output.samples[0].logprobs, rows, strict=True):
+            ids, values = zip(*entry.alternatives, strict=True)
+            torch.testing.assert_close(torch.tensor(values), row[list(ids)], atol=1e-4, rtol=0)
 
 
 def test_preemption_changes_no_answer(gemma):
-    options = {"max_tokens": 60, "seed": 1, "steps": 2, "ignore_eos": True}
+    options = {"max_tokens": 150, "seed": 1, "steps": 2, "ignore_eos": True}
     requests = [request([noise(50, 50, seed)], **options) for seed in range(5)]
     with Engine(gemma.folder, max_total_tokens=400, overlap=True) as engine:
         crowded = engine.tokens(requests)

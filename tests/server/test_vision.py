@@ -70,7 +70,7 @@ def gemma(tmp_path_factory):
 def test_every_way_in_gives_the_same_answer(gemma, tmp_path):
     picture, options = noise(60, 40), {"seed": 1, "steps": 2}
     (file := tmp_path / "a.png").write_bytes(saved(picture))
-    raw = "<|turn>user\n<|image|>hi<turn|>\n<|turn>model\n"
+    raw = "<|turn>user\n<|image|>hi<turn|>\n<|turn>model"
     texts = []
     for address in (gemma.grpc, gemma.http):
         with Client(address) as client:
@@ -103,7 +103,7 @@ def test_every_way_in_gives_the_same_answer(gemma, tmp_path):
     claude = anthropic.Anthropic(base_url=gemma.openai.removesuffix("/v1"), api_key="none")
     message = claude.messages.create(messages=user(blocks), max_tokens=12, **common)
     texts += chat.choices[0].message.content, response.output_text, message.content[0].text
-    assert set(texts) == {texts[0]} != {other}
+    assert texts == [texts[0]] * 9 and other != texts[0]
 
     question = {"type": "predicate", "instructions": "Is it?"}
     decision = api.decisions.create(model="dllm", input=user(parts), questions=[question])

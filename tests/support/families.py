@@ -174,7 +174,7 @@ def llada(folder):
     return checkpoint
 
 
-def diffusion_gemma(folder, positions=16):
+def diffusion_gemma(folder, positions=16, **more):
     text = {key: SHAPE[key] for key in SHAPE if key not in ("rope_theta", "tie_word_embeddings")}
     text |= {
         "num_hidden_layers": 3,
@@ -184,6 +184,7 @@ def diffusion_gemma(folder, positions=16):
         "num_global_key_value_heads": 1,
         "num_experts": 6,
         "top_k_experts": 2,
+        **more,
         "moe_intermediate_size": 24,
     }
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}

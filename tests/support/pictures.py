@@ -18,8 +18,10 @@ TEMPLATE = (
 )
 
 
-def gemma(folder):
-    checkpoint = families.diffusion_gemma(folder, positions=256)
+def gemma(folder, attention="vision"):
+    checkpoint = families.diffusion_gemma(
+        folder, positions=256, use_bidirectional_attention=attention
+    )
     markers = ["<eos>", "<|turn>", "<turn|>", "<|image>", "<|image|>", "<image|>"]
     options = {"chat_template": TEMPLATE, "tokenizer_class": "PreTrainedTokenizerFast"}
     published.write_tokenizer(folder, markers, eos_token="<eos>", **options)

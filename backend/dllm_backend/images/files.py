@@ -5,7 +5,7 @@ import hashlib
 import io
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 MAX_FILE_BYTES = 32 << 20
@@ -38,7 +38,7 @@ def decode(file: bytes, field: str) -> Image.Image:
             return _as_rgb(picture)
     except Image.DecompressionBombError:
         pass
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ValueError(f"{field} is not a PNG, JPEG, WebP or GIF file") from None
     except Exception as error:  # Pillow's decoders raise many kinds
         raise ValueError(f"{field} is damaged or truncated: {error!a:.100}") from None

@@ -29,7 +29,8 @@ def place_images(
             start = len(prompt)
             prompt += run
             if is_rows:
-                spans.append(ImageSpan(start, len(prompt), image, row, processor.two_way))
+                view = processor.two_way, processor.window
+                spans.append(ImageSpan(start, len(prompt), image, row, *view))
                 row += len(prompt) - start
         if len(prompt) > most_tokens:
             raise ValueError(

@@ -19,8 +19,9 @@ class ImageProcessor:
     name: ClassVar[str]
     architectures: ClassVar[tuple[str, ...]]
     prefix: ClassVar[str]  # of the tower's tensors in the checkpoint
-    two_way: ClassVar[bool] = False  # rows of an image that stand together see each other
 
+    two_way = False  # rows of an image that stand together see each other
+    window = 0  # even further back than this sliding window of the model's
     placeholder: int  # stands for an image in a prompt, and for each of its rows in `tokens`
 
     def __init__(self, folder: Path, config: Config, encode: Callable[[str], list[int]]) -> None:

@@ -136,7 +136,8 @@ class Sequence:
     def page_keys(self) -> list[bytes]:
         """Cache keys for the pages before `first_row`, which no pass will write again.
 
-        A key holds the attention rule, and the page's tokens and images to the end of its last block.
+        A key holds the attention rule, and the tokens and images to the end of the page's
+        last block.
         """
         size, pattern, keys = self._page_size, self.sample.attention, self._page_keys
         if not self.generation:

@@ -124,8 +124,11 @@ def _place_images(batch: list[Segment], rows: Rows) -> ImageRows:
                 placed.append((row, own))
                 if span.two_way:
                     assert end == span.end
-                    visible_until = rows.visible_until[row : row + len(own)]
-                    np.maximum(visible_until, end, out=visible_until)
+                    inside = slice(row, row + len(own))
+                    rows.visible_until[inside] = rows.visible_until[inside].clip(min=end)
+                    rows.window_end[inside] = rows.window_end[inside].clip(
+                        max=span.start + span.window
+                    )
     return placed
 
 

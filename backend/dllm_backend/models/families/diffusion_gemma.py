@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from PIL.Image import Image
 from torch import Tensor, nn
@@ -57,17 +57,16 @@ class GemmaImages(ImageProcessor):
     name = "DiffusionGemma"
     architectures = DiffusionGemma.architectures
     prefix = "model.encoder."
-    two_way = True
 
     def __init__(self, folder: Path, config: Config, encode: Callable[[str], list[int]]) -> None:
         from transformers import DiffusionGemmaConfig
         from transformers.models.gemma4 import image_processing_pil_gemma4 as resizing
 
-        self._config: Any = DiffusionGemmaConfig.from_dict(copy.deepcopy(dict(config)))
-        self._fit, self.placeholder = (
-            resizing.get_aspect_ratio_preserving_size,
-            self._config.image_token_id,
-        )
+        self._config = cast(Any, DiffusionGemmaConfig).from_dict(copy.deepcopy(dict(config)))
+        self._fit = resizing.get_aspect_ratio_preserving_size
+        self.placeholder = self._config.image_token_id
+        self.two_way = self._config.text_config.use_bidirectional_attention == "vision"
+        self.window = self._config.text_config.sliding_window
         resizer: Any = resizing.Gemma4ImageProcessorPil
         has_options = any(folder.glob("*processor_config.json"))
         self._resizer = resizer.from_pretrained(folder) if has_options else resizer()

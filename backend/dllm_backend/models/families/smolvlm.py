@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from PIL.Image import Image
 from torch import Tensor, nn
@@ -44,7 +44,7 @@ class SmolVlmImages(ImageProcessor):
     def __init__(self, folder: Path, config: Config, encode: Callable[[str], list[int]]) -> None:
         from transformers import Idefics3Config, Idefics3ImageProcessorPil
 
-        self._config: Any = Idefics3Config.from_dict(dict(config))
+        self._config = cast(Any, Idefics3Config).from_dict(dict(config))
         self._resizer: Any = Idefics3ImageProcessorPil.from_pretrained(folder)
         self._encode, self.placeholder = encode, self._config.image_token_id
         vision = self._config.vision_config
