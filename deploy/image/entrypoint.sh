@@ -13,4 +13,4 @@ while (($#)) && [[ $1 != -- ]]; do
 done
 # Inside a container, what is published is the container runtime's decision.
 exec dllm-triton serve --host 0.0.0.0 "${ours[@]}" -- \
-  "--http-max-input-size=${MAX_BODY_BYTES:-8388608}" "${@:2}"
+  "--http-max-input-size=${MAX_BODY_BYTES:-67108864}" "${@:2}"

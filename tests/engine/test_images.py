@@ -12,7 +12,7 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImagePr
 from dllm_backend import RequestError
 from dllm_backend.images import encoder
 from load.standin import cuda_path
-from support import pictures
+from support import pictures, published
 from support.engine import Engine, ask, user
 from support.oracle import random_prompt
 from support.pictures import BEGIN, END, IMAGE, encoded, noise, shown
@@ -139,7 +139,11 @@ def test_text_is_served_within_an_encoding_and_cancelling_ends_it(gemma):
 
 
 def test_messages_hold_images_in_any_turn_and_text_forges_none(gemma):
-    chat = [*shown(SQUARE, "a <|image|>"), {"role": "assistant", "content": "b"}, *shown("c", WIDE)]
+    chat = [
+        *shown(SQUARE, "a <|image|>", "<|ima", "ge|>"),
+        {"role": "assistant", "content": "b"},
+        *shown("c", WIDE),
+    ]
     with Engine(gemma.folder) as engine:
         (sample,) = engine.build(ask(chat)).samples
         assert [span.end - span.start for span in sample.images] == [64, 56]
@@ -189,6 +193,20 @@ def test_servers_without_a_tower_say_why(gemma, bundled, tmp_path):
     save_file({k: v.clone() for k, v in tensors.items() if "vision" not in k}, file)
     with Engine(tmp_path) as engine:
         assert "has no tower" in refusal(engine)
+    published.edit(tmp_path / "config.json", vision_config=None)
+    with Engine(tmp_path) as engine:
+        assert "has no vision_config" in refusal(engine)
+
+
+def test_an_images_rows_do_not_count_against_the_canvases(gemma):
+    options = {"max_tokens": 18, "steps": 2, "ignore_eos": True}
+    with Engine(gemma.folder, max_batch_tokens=128, chunked_prefill_size=64) as engine:
+        engine.tokens([request([SQUARE], **options)])
+        before = engine.stats.forward_passes_total
+        outputs = engine.run(
+            [request([SQUARE], **options), ask([5], **options | {"max_tokens": 300})]
+        )
+        assert engine.stats.forward_passes_total - before < sum(o.stats.passes for o in outputs)
 
 
 def test_an_image_that_no_pass_holds_is_refused(gemma):

@@ -47,7 +47,7 @@ def test_the_entrypoint_caps_bodies_and_needs_the_images_own_server(tmp_path):
     for name in ("tritonserver", "dllm-triton"):
         (tmp_path / name).write_text('#!/bin/sh\nprintf "%s|" "$@"')
         (tmp_path / name).chmod(0o755)
-    cap = "--|--http-max-input-size=8388608|"
+    cap = "--|--http-max-input-size=67108864|"
     assert run().stdout == f"serve|--host|0.0.0.0|{cap}"
     assert (
         run("--model", "a b", "--", "--x").stdout == f"serve|--host|0.0.0.0|--model|a b|{cap}--x|"

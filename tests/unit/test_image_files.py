@@ -1,11 +1,12 @@
 """Pictures as people save them must look as they do in a viewer."""
 
+import io
 import struct
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from dllm_backend.images import files
 from support.pictures import encoded, noise, saved
@@ -82,3 +83,15 @@ def claiming(side):
 def test_a_bad_file_names_its_cause(text, named):
     with pytest.raises(ValueError, match=f"^it .*{named}"):
         files.decode(files.read_base64(text, "it"), "it")
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_is_pillows(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    file = saved(UPRIGHT, exif=exif)
+    assert np.array_equal(pixels(file), ImageOps.exif_transpose(Image.open(io.BytesIO(file))))
+
+
+def test_faulty_exif_does_no_harm():
+    assert np.array_equal(pixels(saved(UPRIGHT, exif=b"Exif\0\0junk")), UPRIGHT)

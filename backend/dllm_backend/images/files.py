@@ -5,11 +5,20 @@ import hashlib
 import io
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 MAX_FILE_BYTES = 32 << 20
 MAX_PIXELS = 1 << 26  # a phone's usual largest is 50 million
+TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def read_base64(text: str, field: str) -> bytes:
@@ -34,8 +43,7 @@ def decode(file: bytes, field: str) -> Image.Image:
         picture: Image.Image = Image.open(io.BytesIO(file), formats=FORMATS)  # reads the header
         if picture.width * picture.height <= MAX_PIXELS:
             picture.load()
-            ImageOps.exif_transpose(picture, in_place=True)
-            return _as_rgb(picture)
+            return _as_rgb(_upright(picture))
     except Image.DecompressionBombError:
         pass
     except UnidentifiedImageError:
@@ -50,6 +58,15 @@ def content_key(picture: Image.Image) -> bytes:
     digest = hashlib.sha256(str(picture.size).encode())
     digest.update(picture.tobytes())
     return digest.digest()
+
+
+def _upright(picture: Image.Image) -> Image.Image:
+    """Unlike `ImageOps.exif_transpose`, and like a viewer, it does not mind faulty EXIF."""
+    try:
+        turn = TURNS[picture.getexif()[ExifTags.Base.Orientation]]
+    except Exception:
+        return picture
+    return picture.transpose(turn)
 
 
 def _as_rgb(picture: Image.Image) -> Image.Image:

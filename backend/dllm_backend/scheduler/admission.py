@@ -56,7 +56,7 @@ class Admission:
         self.running: dict[Sequence, Run] = {}  # in the order of admission
         self.draining: set[Run] = set()  # ended, but a pass in flight still writes their pages
         # Sums over the running sequences. The first is never above max_batch_tokens.
-        self.reserved_rows = self.block_rows = 0
+        self.reserved_rows = self.canvas_rows = self.block_rows = 0
         self._owners: Counter[RequestState] = Counter()
         self._reserve = Reserve(capacity)
         self._most_running = min(settings.max_running_requests, capacity.max_running_requests)
@@ -156,7 +156,8 @@ class Admission:
         capacity = self._capacity
         leaves_rows = self.running and sequence.sample.attention.keeps_context
         most_rows = capacity.max_canvas_rows if leaves_rows else capacity.max_batch_tokens
-        fits = self.reserved_rows + sequence.reserved_rows <= most_rows
+        fits = self.canvas_rows + sequence.canvas_rows <= most_rows
+        fits &= self.reserved_rows + sequence.reserved_rows <= capacity.max_batch_tokens
         return fits and len(self.running) < self._most_running
 
     def _next_page(self, sequence: Sequence, path: list[Node]) -> tuple[Node | None, bytes] | None:
@@ -180,6 +181,7 @@ class Admission:
 
     def _count(self, sequence: Sequence, sign: int) -> None:
         self.reserved_rows += sign * sequence.reserved_rows
+        self.canvas_rows += sign * sequence.canvas_rows
         self.block_rows += sign * sequence.sample.attention.block_rows
         self._owners[sequence.owner] += sign
         if not self._owners[sequence.owner]:

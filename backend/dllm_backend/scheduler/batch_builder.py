@@ -71,7 +71,7 @@ class BatchBuilder:
             if (taken := segment.end - start) > sequence.reserved_rows:
                 spare_rows -= taken - sequence.reserved_rows
             if prompt_left:
-                prompt_rows -= min(prompt_left, taken)
+                prompt_rows -= min(prompt_left, taken, prompt_rows)
             run.in_flight.append(segment)
             step.sequences.append(sequence)
             step.runs.append(run)

@@ -111,7 +111,8 @@ class Sequence:
         whole = [
             span.end - span.start + pattern.block - 1 for span in sample.images if span.two_way
         ]
-        self.reserved_rows = max(self.end_row - self.first_row, pattern.block_rows, *whole)
+        self.canvas_rows = max(self.end_row - self.first_row, pattern.block_rows)
+        self.reserved_rows = max([self.canvas_rows, *whole])
 
     def advance(self) -> int:
         """Moves the finished canvas into the answer, and opens the next. Returns the tokens."""

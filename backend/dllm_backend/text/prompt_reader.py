@@ -45,10 +45,12 @@ class PromptReader:
             raise ValueError(f"input_processor is {name}: {kind} can use {', '.join(usable)}")
         value, images = take_images(fields[kind]) if kind == "messages" else (fields[kind], [])
         images = self._checked_images(images, fields.get("image"), options)
-        if kind == "messages" and (parts := count_placeholders(value)) > len(images):
+        if (parts := count_placeholders(value) if kind == "messages" else 0) > len(images):
             raise ValueError(f"messages has {parts} image parts, but {len(images)} images came")
         made = processor.tokenize(value, self._template_options(kind, value, options, use))
         tokens = prompts.checked_ids(made, self._info.config.vocab_size, kind)
+        if parts and (own := self._info.images) and tokens.count(own.placeholder) < parts:
+            raise ValueError("the chat template leaves out an image; put it in a user's message")
         end = len(tokens) - (self._info.family.closing_tokens if kind == "text_input" else 0)
         if end < 1 and not options.suffix:
             raise ValueError(f"{kind} is empty: a prompt needs at least one token")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import groupby
 from typing import Any, ClassVar, cast
 
 from dllm_backend.images.parts import PLACEHOLDER_PART
@@ -107,10 +108,13 @@ def _message(message: object, field: str) -> dict[str, Any]:
     if content is None and message["role"] in ("assistant", "tool"):
         content = ""
     if isinstance(content, list) and PLACEHOLDER_PART in content:  # the template needs the parts
-        parts = [
-            part if part == PLACEHOLDER_PART else {"type": "text", "text": _text_part(part, field)}
-            for part in content
-        ]
+        # Texts in a row are joined, or a marker could be spelled across them unseen.
+        parts: list[dict[str, str]] = []
+        for is_image, run in groupby(content, lambda part: part == PLACEHOLDER_PART):
+            if is_image:
+                parts += run
+            else:
+                parts.append({"type": "text", "text": "".join(_text_part(p, field) for p in run)})
         return {**message, "content": parts}
     if isinstance(content, list):
         content = "".join(_text_part(part, field) for part in content)

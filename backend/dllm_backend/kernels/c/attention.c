@@ -13,7 +13,7 @@
 #define KEYS(vectors) (vectors == 1 || LANES == 16 ? MOST_KEYS : 5)
 #define CACHE_LINE 16
 #define LEAST_PART 128  // keys that are worth a thread of their own
-#define MOST_PARTS 32   // of all a pass's tiles together
+#define MOST_STACK (1 << 20)  // bytes for the softmaxes of all parts
 
 // Mirrors _Plan in attention.py.
 typedef struct {
@@ -151,11 +151,12 @@ static void finish_tile(const Plan *plan, const Layer *layer, Tile tile, i64 par
 
 // A lone request has so few tiles that they may divide badly among the threads. Its keys are
 // then split, into as many parts as make it come out even.
-static i64 count_parts(const Plan *plan, i64 tiles) {
-    const i64 threads = omp_get_max_threads(), most = plan->visible_until[0] / LEAST_PART;
+static i64 count_parts(const Plan *plan, i64 tiles, i64 size) {
+    const i64 threads = omp_get_max_threads(), room = MOST_STACK / (tiles * (SUMS + size) * sizeof(Pair));
+    const i64 most = MIN(plan->visible_until[0] / LEAST_PART, room);
     i64 parts = 1;
     if (plan->segments == 1)
-        while (tiles * parts % threads && parts < most && tiles * (parts + 1) <= MOST_PARTS) parts++;
+        while (tiles * parts % threads && parts < most) parts++;
     return parts;
 }
 
@@ -164,7 +165,7 @@ void attend(const Plan *plan, const float *q, i64 q_stride, const float *kv, i64
             float *pool, float *out, i64 heads, i64 kv_heads, i64 size, i64 window, float scale) {
     const Layer layer = {q, pool, out, q_stride, heads, kv_heads, size, window, scale};
     const i64 *first_rows = plan->first_rows, width = 2 * kv_heads * size, group = heads / kv_heads;
-    const i64 tiles = kv_heads * howmany(first_rows[1] * group, TILE), parts = count_parts(plan, tiles);
+    const i64 tiles = kv_heads * howmany(first_rows[1] * group, TILE), parts = count_parts(plan, tiles, size);
     Pair shared[parts > 1 ? tiles * parts : 1][SUMS + size];
 #pragma omp parallel
     {

@@ -63,6 +63,8 @@ class GemmaImages(ImageProcessor):
         from transformers.models.gemma4 import image_processing_pil_gemma4 as resizing
 
         self._config = cast(Any, DiffusionGemmaConfig).from_dict(copy.deepcopy(dict(config)))
+        if self._config.vision_config is None:
+            raise ValueError("config.json has no vision_config")
         self._fit = resizing.get_aspect_ratio_preserving_size
         self.placeholder = self._config.image_token_id
         self.two_way = self._config.text_config.use_bidirectional_attention == "vision"
