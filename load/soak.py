@@ -87,9 +87,9 @@ def make_cases(client: Client, count: int) -> list[Case]:
             "max_tokens": rng.choice([3, 24, 40]),
             "priority": rng.randrange(3),
         } | (rng.choice(EXTRAS) if number % CASES_PER_LONG_ANSWER else LONG_ANSWER)
-        cases.append(
-            Case(messages, parameters, client.generate(messages, logprobs=2, **parameters))
-        )
+        alone = client.generate(messages, logprobs=2, **parameters)
+        drafts = rng.choice([0, "auto"] if "regex" in parameters else [0, 0, "auto", 1, 3, 7])
+        cases.append(Case(messages, parameters | {"draft_states": drafts}, alone))
     return cases
 
 
@@ -170,10 +170,8 @@ def soak(seconds: float, least_requests: int) -> list[str]:
         gauges = [
             server.metric(n) for n in ("requests_running", "requests_waiting", "kv_tokens_in_use")
         ]
-        ended, preempted = (
-            server.metric("requests_total") - len(cases),
-            server.metric("preemptions_total"),
-        )
+        ended = server.metric("requests_total") - len(cases)
+        preempted, accepted = map(server.metric, ("preemptions_total", "drafts_accepted_total"))
     print(
         f"{outcomes.total()} requests in {seconds:g} s: {dict(outcomes)}; {preempted:g} preemptions"
     )
@@ -182,6 +180,7 @@ def soak(seconds: float, least_requests: int) -> list[str]:
         "the server ended each request once": ended == outcomes.total(),
         "the gauges are back at 0": not any(gauges),
         "the pool was too small": preempted > 0,
+        "drafts were accepted": accepted > 0,
         f"there were {least_requests} requests": outcomes.total() >= least_requests,
     }
     for name, series in zip(("resident", "shared"), zip(*memory, strict=True), strict=True):

@@ -2,7 +2,7 @@
 
 from array import array
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from dllm_backend.request import Generation, Sample, TokenLogprob
 
 Ints: TypeAlias = "array[int]"  # of type "q", so that a worker can join them as bytes
+MOST_DRAFTS_A_PASS = 128
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -38,6 +39,21 @@ class Canvas:
     context_end: int  # any such pass makes the rows before this exact
     suffix: list[int]  # under full attention, the tokens of the rows after it
     is_last: bool  # `max_tokens` ends within it
+    # With an approximate cache, passes after its first compute only these rows.
+    later_rows: tuple[int, int] | None = None
+
+    @property
+    def repeated_rows(self) -> tuple[int, int]:
+        """The rows of a pass over it that is not its first, and so of a draft."""
+        return self.later_rows or (self.first_row, self.end_row)
+
+
+@dataclass(frozen=True, slots=True)
+class Drafts:
+    """A canvas's guesses at its own next states. They stay on the device."""
+
+    count: int  # how many this pass makes for the next
+    pages: list[Ints]  # for each one that this pass tries, which is all or none: borrowed pages
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -67,6 +83,7 @@ class Segment:
     next_canvas: Canvas | None = None
     reports: bool = False  # it wants an outcome even if it has no news
     history: History | None = None
+    drafts: Drafts | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +105,7 @@ class CanvasOutcome:
 
     tokens: list[int]
     open: list[int]
-    step: int  # its passes so far
+    step: int  # its steps so far
     final: int  # leading slots that are finished; 0 until the canvas is
     unchanged: int  # of those, how many went into this pass as they came out
     logprobs: SlotLogprobs | None = None
@@ -104,6 +121,9 @@ class Results:
     canvases: dict[int, CanvasOutcome]
     pooled: dict[int, NDArray[np.float32]]  # [2, hidden]: the rows' sum, and the last row
     not_finite: list[int]
+    # Each accepted draft is a further step. `earlier` has the news of the steps before the last.
+    accepted: dict[int, int] = field(default_factory=dict)
+    earlier: dict[int, list[CanvasOutcome]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +140,7 @@ class Capacity:
     mask_token_id: int | None
     has_one_width: bool = False
     embeds: bool = True
+    takes_drafts: bool = True
 
     @property
     def total_tokens(self) -> int:

@@ -108,10 +108,12 @@ def summary(
     own_template = "the checkpoint's" if tokenizer.has_template else "none, so only raw prompts"
     parameters = "".join(f", {name} {value}" for name, value in algorithm)
     quantized = "" if settings.quantization == "none" else f", weights in {settings.quantization}"
+    cache = settings.approximate_cache
+    lossy = "" if cache == "none" else f", with the lossy {cache} cache"
     dtype = str(precision.dtype).removeprefix("torch.")
     rows = {
         "family": setting_name(info.family.name),
-        "attention": f"{CONTEXTS[info.layout.context]}, block size {info.block_size}",
+        "attention": f"{CONTEXTS[info.layout.context]}, block size {info.block_size}{lossy}",
         "algorithm": algorithm.name + parameters,
         "tokenizer": type(tokenizer.pretrained).__name__,
         "chat template": settings.chat_template or own_template,

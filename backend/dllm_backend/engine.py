@@ -15,7 +15,7 @@ from dllm_backend.algorithms.traits import traits_of
 from dllm_backend.batch import Worker
 from dllm_backend.describe import describe, find_images, naming_missing_keys, summary
 from dllm_backend.discovery import Catalog
-from dllm_backend.errors import RequestError, StartupError
+from dllm_backend.errors import InvalidRequest, RequestError, StartupError
 from dllm_backend.images.encoder import ImageEncoder
 from dllm_backend.messages import IncomingMessage
 from dllm_backend.models.checkpoint import Checkpoint
@@ -78,8 +78,8 @@ def load(settings: Settings) -> tuple[Worker, RequestBuilder]:
         encoder = ImageEncoder(info.images, worker.run_tower)
     processors = catalog.find(InputProcessor)
     reader = PromptReader(info, capacity, tokenizer, processors, encoder, settings.max_images)
-    build_request = RequestBuilder(info, capacity, reader, algorithms)
-    _warm_up(worker, build_request, algorithms)
+    build_request = RequestBuilder(info, capacity, reader, algorithms, settings)
+    _warm_up(worker, build_request, algorithms, settings)
     no_images = encoder if isinstance(encoder, str) else None
     logger.info(
         "%s", summary(settings, info, tokenizer, algorithms.default, precision, capacity, no_images)
@@ -115,10 +115,18 @@ def answer(
     return [message.data for message in messages]
 
 
-def _warm_up(worker: Worker, build: RequestBuilder, algorithms: AlgorithmRegistry) -> None:
+def _warm_up(
+    worker: Worker, build: RequestBuilder, algorithms: AlgorithmRegistry, settings: Settings
+) -> None:
     denoises = traits_of(type(algorithms.default)).denoises
-    parameters = {"max_tokens": 1, "diffusion_max_steps": 2 if denoises else None}
+    parameters = {
+        "max_tokens": 1,
+        "diffusion_max_steps": 2 if denoises else None,
+        "draft_states": settings.draft_states,
+    }
     try:
         answer(worker, build, [{"input_ids": [0], "sampling_parameters": parameters}])
+    except InvalidRequest as error:
+        raise StartupError(f"the settings allow no request: {error}") from None
     except RequestError as error:
         raise StartupError(f"the warm-up request failed: {error}") from None

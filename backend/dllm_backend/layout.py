@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 ENDLESS_BLOCK = 1 << 30
+ApproximateCache = Literal["none", "prefix", "dual"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +17,7 @@ class Layout:
     grid_ends_with_prompt: bool = False
     seeds_first_slot: bool = False  # a pass of its own fills it, from the row before the canvas
     drafts: bool = False  # a canvas's first pass looks both ways, and is not shifted
+    approximate_cache: ApproximateCache = "none"  # the server's choice, for full attention
 
     def pattern(self, width: int, prompt_length: int, output_length: int) -> "AttentionPattern":
         offset = -prompt_length % width if self.grid_ends_with_prompt else 0
@@ -70,6 +72,10 @@ class AttentionPattern:
         start, needed = self.floor(canvas_start), canvas_start - self.layout.lookback
         return needed if 0 <= needed < start else start
 
+    def later_rows(self, start: int, end: int, end_row: int) -> tuple[int, int] | None:
+        """The rows of a canvas's passes after its first, if those leave stale keys in place."""
+        return None
+
     def kept(self, canvas_start: int, unchanged_slots: int) -> int:
         """The end of the rows whose keys and values are exact after a canvas's last pass."""
         return self.floor(canvas_start + (0 if self.layout.two_way_canvas else unchanged_slots))
@@ -101,6 +107,13 @@ class FullAttention(AttentionPattern):
 
     def view_end(self, canvas_end: int) -> int:
         return self.answer_end
+
+    def later_rows(self, start: int, end: int, end_row: int) -> tuple[int, int] | None:
+        """Fast-dLLM's caches: `prefix` keeps what precedes the canvas, and `dual` all around it."""
+        cache = self.layout.approximate_cache
+        if cache == "none":
+            return None
+        return max(0, start - self.layout.lookback), end if cache == "dual" else end_row
 
     @property
     def block_rows(self) -> int:

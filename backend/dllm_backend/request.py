@@ -9,6 +9,8 @@ from typing import Any, Literal, Protocol
 from dllm_backend.layout import AttentionPattern
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+DraftStates = int | Literal["auto"]
+MOST_AUTO_DRAFTS = 7
 
 
 class Rule(Protocol):
@@ -97,6 +99,11 @@ class Generation:
     opens_ahead: bool = False  # a canvas can be prepared before the one before it has finished
     logit_bias: tuple[tuple[int, float], ...] = ()
     penalties: Penalties | None = None
+    draft_states: DraftStates = 0
+
+    @property
+    def most_drafts(self) -> int:
+        return MOST_AUTO_DRAFTS if self.draft_states == "auto" else self.draft_states
 
 
 @dataclass(slots=True, eq=False)
@@ -200,6 +207,8 @@ class RequestStats:
     cached_tokens: int
     queue_s: float
     total_s: float
+    drafts_tried: int = 0
+    drafts_accepted: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from dllm_backend.errors import StartupError
 from dllm_backend.validation import (
+    Drafting,
     Fields,
     Integer,
     JsonObject,
@@ -72,6 +73,12 @@ class Settings(Fields):
     mask_token_id: Integer | None = Field(None, ge=0, description="Marks an open position.")
     algorithm: str | None = Field(None, description="The default decoding rule.")
     algorithm_config: JsonObject = Field({}, description="That rule's parameters, as JSON.")
+    draft_states: Drafting = Field(
+        0, description="Guesses at a canvas's next states that share its pass: a number, or auto."
+    )
+    approximate_cache: Literal["none", "prefix", "dual"] = Field(
+        "none", description="A lossy cache, for families with full attention."
+    )
     batching: Literal["fdfo", "sync"] = Field(
         "fdfo", description="Whether a finished block leaves at once or waits for its batch."
     )

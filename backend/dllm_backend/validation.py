@@ -4,11 +4,12 @@ import difflib
 import json
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 MAX_JSON_DEPTH = 64
+MOST_DRAFTS = 16
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80
@@ -37,6 +38,13 @@ def from_json(value: object) -> object:
     return parse_json(value, "it") if isinstance(value, str) else value
 
 
+def _draft_states(value: object) -> object:
+    if str(value) not in ("auto", *map(str, range(MOST_DRAFTS + 1))):
+        raise ValueError(f"it must be auto, or a whole number from 0 to {MOST_DRAFTS}")
+    return value
+
+
+Drafting = Annotated[int | Literal["auto"], BeforeValidator(_draft_states)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(from_json)]
 Integer = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]

@@ -24,6 +24,7 @@ BLOCK = 8
 SPECIAL_TOKENS = ["<|end|>", "<|mask|>", "<|system|>", "<|user|>", "<|assistant|>"]
 END, MASK, SYSTEM, USER, ASSISTANT = range(len(SPECIAL_TOKENS))
 NO_LOSS = -100
+FAR = 4000  # past any sample's end
 # It lists no tools, since a toy could not read their descriptions.
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
@@ -116,7 +117,7 @@ def with_noise(rng: random.Random, clean: list[int], answers: list[tuple[int, in
     return sample
 
 
-def batch_loss(model: Qwen3ForCausalLM, samples: list[Sample]) -> torch.Tensor:
+def batch_loss(model: Qwen3ForCausalLM, samples: list[Sample], width: int) -> torch.Tensor:
     length = max(len(sample.tokens) for sample in samples)
 
     def padded(name: str, fill: int) -> torch.Tensor:
@@ -124,8 +125,8 @@ def batch_loss(model: Qwen3ForCausalLM, samples: list[Sample]) -> torch.Tensor:
         return torch.tensor([row + [fill] * (length - len(row)) for row in rows])
 
     # Padding counts as a noised block far to the right, so nothing else sees it.
-    positions, noised = padded("positions", 4000), padded("noised", True)
-    block = positions // BLOCK
+    positions, noised = padded("positions", FAR), padded("noised", True)
+    block = positions // width
     earlier_clean = (block[:, None, :] < block[:, :, None]) & ~noised[:, None, :]
     own = (block[:, None, :] == block[:, :, None]) & (noised[:, None, :] == noised[:, :, None])
     logits = model(
@@ -154,7 +155,9 @@ def new_model(tokenizer: Tokenizer, seed: int) -> Qwen3ForCausalLM:
     return Qwen3ForCausalLM(Qwen3Config(vocab_size=tokenizer.get_vocab_size(), **SHAPE))
 
 
-def train(model: Qwen3ForCausalLM, draw: Callable[[], list[list[Sample]]], steps: int) -> None:
+def train(
+    model: Qwen3ForCausalLM, draw: Callable[[], list[list[Sample]]], steps: int, width: int = BLOCK
+) -> None:
     torch.set_flush_denormal(True)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
@@ -163,7 +166,7 @@ def train(model: Qwen3ForCausalLM, draw: Callable[[], list[list[Sample]]], steps
     batches: list[list[Sample]] = []
     for step in range(steps):
         batches = batches or draw()
-        loss = batch_loss(model, batches.pop())
+        loss = batch_loss(model, batches.pop(), width)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -41,6 +41,8 @@ class Stats:
     cached_tokens: int
     queue_s: float
     total_s: float
+    drafts_tried: int = 0
+    drafts_accepted: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -86,7 +86,7 @@ def read_chunk(outputs: Outputs) -> Completion:
     stats = None
     if outputs.get("stats"):
         figures = json.loads(outputs["stats"][0])
-        stats = Stats(*(figures[field.name] for field in fields(Stats)))
+        stats = Stats(**{f.name: figures[f.name] for f in fields(Stats) if f.name in figures})
     canvas = _canvas(json.loads(outputs["canvas"][0])) if outputs.get("canvas") else None
     scored = json.loads(outputs["prompt_logprobs"][0]) if outputs.get("prompt_logprobs") else []
     scores = [entry and _logprob(entry) for entry in scored]

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from load.bench import (
+    approximate,
     close,
+    drafts,
     footprint,
     gateway,
     images,
@@ -42,6 +44,8 @@ def main() -> None:
         "tradeoff": quality.tradeoff,
         "llama": partial(quantized.speed, args.repeats),
         "drift": quantized.drift,
+        "drafts": partial(drafts.measure, args.repeats),
+        "approximate": partial(approximate.measure, args.repeats),
         "jacobi": quality.jacobi,
         "scheduler": partial(scheduling.step_costs, args.repeats),
         "step": partial(step.measure, args.repeats),

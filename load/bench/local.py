@@ -27,7 +27,7 @@ class Direct:
         self._scheduler = DllmScheduler(worker, request_builder=build, result_adapter=lambda x: x)
         threading.Thread(target=self._scheduler.start, daemon=True).start()
 
-    def run(self, prompts: list[list[int]], length: int, **sampling: float) -> list[Answer]:
+    def run(self, prompts: list[list[int]], length: int, **sampling: object) -> list[Answer]:
         started, answers = time.perf_counter(), [Answer() for _ in prompts]
         parameters = {"max_tokens": length, "ignore_eos": True, **sampling}
         for index, prompt in enumerate(prompts):

@@ -43,6 +43,8 @@ def report(shape: Shape, workloads: Sequence[Workload], device: str) -> None:
         systems: dict[str, Callable[[list[list[int]], int], list[Answer]]] = {
             "ours": ours.run,
             "top-p": partial(ours.run, **TOP_P),
+            "3 drafts": partial(ours.run, draft_states=3),
+            "auto drafts": partial(ours.run, draft_states="auto"),
             "no overlap": start(overlap=False).run,
             "cuBLAS for small passes too": unfused.run,
             "transformers": TransformersLoop(model, device, torch.bfloat16).run,

@@ -29,12 +29,13 @@ def _attend(
     page_size: int,
 ) -> None:
     listed = tiles[1 : 1 + TILE_FIELDS * int(tiles[0])].view(-1, TILE_FIELDS)
-    for first, count, first_page, _, _ in listed[listed[:, 3] == 0].tolist():
+    for first, count, first_page, _, _, start, end, distance in listed[listed[:, 3] == 0].tolist():
         rows = slice(first, first + count)
         keys = torch.arange(int(visible_until[rows].max()))
         sees = keys < visible_until[rows, None]
         if window:
             sees &= keys >= window_end[rows, None] - window
+        keys[start:end] += distance
         slots = pages[first_page + keys // page_size] * page_size + keys % page_size
         k, v = pool[slots].transpose(0, 1).chunk(2)
         own = q[rows].transpose(0, 1)

@@ -77,3 +77,15 @@ def test_16_bit_arithmetic_stays_close_through_the_cache(tmp_path):
     checkpoint = checkpoints.sdar(tmp_path, dtype=torch.bfloat16)
     with Engine(tmp_path, **SMALL | {"dtype": dtype}) as engine:
         check_rounding(engine, checkpoint.model, PROMPTS[-1], dtype, blocks=6 if ON_GPU else 3)
+
+
+def test_drafts_read_their_own_rows_and_their_sequences_context(tmp_path):
+    checkpoints.sdar(tmp_path)
+    # The bias makes every guess right, and leaves the log-probabilities the network's own.
+    options = {"algorithm": "fixed_steps", "logit_bias": {"9": 100}, "logprobs": 0}
+    with Engine(tmp_path, overlap=True, **SMALL) as engine:
+        plain, drafted = (
+            engine.one(PROMPTS[-1], max_tokens=LENGTH, draft_states=n, **options) for n in (0, 2)
+        )
+    own, others = ([entry.logprob for entry in o.samples[0].logprobs] for o in (drafted, plain))
+    assert drafted.stats.drafts_accepted and own == pytest.approx(others, abs=1e-4)

@@ -35,13 +35,13 @@ class Recorder(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "drafts"), [*((f, 0) for f in FAMILIES), ("llada22", 4)])
 def test_a_step_never_waits_for_the_device_nor_mixes_in_the_hosts_tensors(
-    tmp_path, monkeypatch, family
+    tmp_path, monkeypatch, family, drafts
 ):
     monkeypatch.setattr(engine, "_warm_up", lambda *_: None)
     model = str(FAMILIES[family](tmp_path).folder)
-    settings = Settings(model=model, max_total_tokens=4096, overlap=True)
+    settings = Settings(model=model, max_total_tokens=4096, overlap=True, draft_states=drafts)
     precision = Precision(torch.device("meta"), torch.bfloat16)
     monkeypatch.setattr(engine, "load_runner", lambda *parts: TorchRunner(*parts[:3], precision))
     worker, build = engine.load(settings)
@@ -67,6 +67,7 @@ def test_a_step_never_waits_for_the_device_nor_mixes_in_the_hosts_tensors(
         loop.receive(wait=False)
         loop.turn()
     assert loop.outbox.empty() and len(graphs) == 2
+    assert any(segment.drafts and segment.drafts.pages for segment in batches[1]) == bool(drafts)
     assert any(segment.next_canvas for segment in batches[1]) == (family not in NO_NEXT_CANVAS)
     for graph in graphs:
         assert {"paged_attention.default", "sample.default"} <= {f.__name__ for f, _ in graph}

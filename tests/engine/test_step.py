@@ -149,7 +149,7 @@ def test_idle_tables_and_their_graphs_are_dropped(sdar, recorder):
             decode(sdar.model, [5], 2, block=width).check(output.samples[0].token_ids)
     held = set(engine.worker.tables._tables.values())
     assert len(held) <= tables.MOST_IDLE_TABLES + 2
-    assert {t for shape in engine.worker.executor.graphs.replays for t, _ in shape.groups} == held
+    assert {t for shape in engine.worker.executor.graphs.replays for t, *_ in shape.groups} == held
 
 
 @pytest.mark.parametrize(

@@ -125,3 +125,17 @@ def test_a_plugins_refusal_is_not_blamed_on_the_server(client):
 def test_a_server_on_this_machine_is_reached_without_the_proxy(server, transport):
     url, environment = getattr(server, transport), os.environ | dead_proxy()
     assert run_cli("generate", "--url", url, "sort b a", env=environment).stdout == "a b\n"
+
+
+def test_drafts_show_in_the_stats_and_the_metrics(server, client):
+    def ask(drafts):
+        chat = [{"role": "user", "content": "spell 987654321"}]
+        return client.generate(chat, algorithm="fixed_steps", draft_states=drafts)
+
+    server.wait_until_idle()
+    before, plain, drafted = server.metric("drafts_accepted_total"), ask(0), ask(7)
+    saved = plain.stats.passes - drafted.stats.passes
+    assert drafted.text == plain.text
+    assert 0 < saved == drafted.stats.drafts_accepted < drafted.stats.drafts_tried
+    server.wait_until_idle()
+    assert server.metric("drafts_accepted_total") - before == saved

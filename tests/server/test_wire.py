@@ -26,7 +26,8 @@ def test_generate_with_every_output(server):
     assert (body["text_output"], body["finish_reason"]) == (WORDS, "stop")
     assert (body["num_input_tokens"], body["num_output_tokens"]) == (8, 6)
     assert len(body["token_ids"]) == 6 and body["token_ids"][-1] == 0
-    assert json.loads(body["stats"]).keys() == {"passes", "cached_tokens", "queue_s", "total_s"}
+    figures = "passes cached_tokens queue_s total_s drafts_tried drafts_accepted"
+    assert list(json.loads(body["stats"])) == figures.split()
     entries = json.loads(body["logprobs"])
     assert "".join(entry["token"] for entry in entries) == WORDS + "<|end|>"
     assert body["cumulative_logprob"] == pytest.approx(sum(e["logprob"] for e in entries), abs=1e-5)

@@ -28,6 +28,9 @@ def test_other_options_pass_through(engine):
 def test_what_it_cannot_do_is_refused_by_name(engine):
     with pytest.raises(RequestError, match="diffusion_canvas_length is 2: it must be 4"):
         engine.one([5], diffusion_canvas_length=2)
+    with pytest.raises(RequestError, match="drafts don't work with the sglang worker"):
+        engine.one([5], draft_states=3)
+    assert not engine.one([5], draft_states="auto", max_tokens=8).stats.drafts_tried
     (error,) = engine.run([{"embedding_request": {"input": "a"}}])
     assert "embedding_request needs the torch worker" in str(error)
 

@@ -20,13 +20,15 @@ COUNTERS = {
     "generation_tokens_total": "Tokens generated.",
     "forward_passes_total": "Forward passes launched.",
     "preemptions_total": "Sequences sent back to the queue for lack of KV pages.",
+    "drafts_tried_total": "Guessed canvas states that were run beside a true one.",
+    "drafts_accepted_total": "Of those, the ones that were right. Each saves a pass.",
 }
 HISTOGRAMS = {
     "time_to_first_token_seconds": ("From arrival to the first finished block.", SECONDS),
     "e2e_request_latency_seconds": ("From arrival to the answer.", SECONDS),
     "queue_time_seconds": ("From arrival to admission.", SECONDS),
     "steps_per_block": (
-        "Denoising passes over one canvas.",
+        "Denoising steps over one canvas.",
         [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64],
     ),
 }

@@ -36,6 +36,8 @@ def check(settings: Settings, prompts: list[str] | None, max_tokens: int) -> boo
     """True if everything agrees."""
     if max_tokens < 1:
         raise StartupError(f"--max-tokens is {max_tokens}: it must be at least 1")
+    if settings.approximate_cache != "none":
+        raise StartupError("approximate_cache changes answers, so leave it out for a check")
     settings = settings.model_copy(update={"max_total_tokens": settings.max_total_tokens or 4096})
     reference = Reference(engine.open_checkpoint(settings), settings)
     disagreements, served = _serve(settings, reference, prompts or PROMPTS, max_tokens)

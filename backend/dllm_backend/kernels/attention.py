@@ -33,9 +33,15 @@ class Rows:
     positions: Indices  # [rows]
     visible_until: Indices  # [rows]
     window_end: Indices  # [rows]: a sliding window counts back from here
+    # [3, segments], in a pass with drafts. A draft shares its sequence's pages, so its own
+    # positions, from the first figure to the second, lie the third further on in its page list.
+    displaced: Indices | None = None
 
     def slots(self, segment: Indices, positions: Indices) -> Indices:
         """Where in the KV pool these positions are."""
+        if self.displaced is not None:
+            start, end, distance = self.displaced[:, segment]
+            positions = positions + distance * ((start <= positions) & (positions < end))
         page = positions // self.page_size
         return (self.pages[self.first_pages[segment] + page] - page) * self.page_size + positions
 

@@ -6,7 +6,8 @@ from dllm_backend.kernels.attention import Rows
 from dllm_backend.kernels.transfer import Indices
 
 TILE_ROWS = 16
-TILE_FIELDS = 5  # first row, rows, first page, which part of the keys, and of how many parts
+# First row, rows, first page, which part of the keys, of how many parts, and `Rows.displaced`.
+TILE_FIELDS = 8
 # A tile with a large share of the pass's keys is split, or the GPU would wait for it alone.
 MOST_SPLIT_TILES, MOST_PARTS, LEAST_PART_KEYS = 64, 16, 256
 
@@ -31,6 +32,8 @@ def cut_into_tiles(rows: Rows, padded_rows: int, pages_at: int) -> Indices:
     tiles = np.zeros((len(first), TILE_FIELDS), np.int64)
     tiles[:, 0], tiles[:, 1], tiles[:, 4] = first, bounds[1:] - first, 1
     tiles[:, 2] = rows.first_pages[segment] + pages_at
+    if rows.displaced is not None:
+        tiles[:, 5:] = rows.displaced[:, segment].T
     if rows.ends.max() < 2 * LEAST_PART_KEYS:
         return tiles
 

@@ -16,11 +16,17 @@ ZERO = array("q", [0])
 
 @dataclass(slots=True)
 class Step:
-    """Three lists with one item a segment."""
+    """The first three have one item a segment."""
 
     sequences: list[Sequence] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
     batch: list[Segment] = field(default_factory=list)
+    drafting: list[int] = field(default_factory=list)  # the segments whose requests want drafts
+    draft_rows: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.draft_rows + sum([segment.end - segment.start for segment in self.batch])
 
 
 class BatchBuilder:
@@ -72,6 +78,8 @@ class BatchBuilder:
                 spare_rows -= taken - sequence.reserved_rows
             if prompt_left:
                 prompt_rows -= min(prompt_left, taken, prompt_rows)
+            if sequence.wants_drafts and segment.canvas:
+                step.drafting.append(len(step.batch))
             run.in_flight.append(segment)
             step.sequences.append(sequence)
             step.runs.append(run)
@@ -127,10 +135,13 @@ def _denoising(sequence: Sequence, run: Run, start: int, following: Canvas | Non
     canvas = sequence.canvas
     assert canvas
     last = following or canvas
-    tokens = ZERO * (last.end_row - start)
+    end = last.end_row
+    if canvas.later_rows and run.steps_launched:
+        start, end = canvas.later_rows
+    tokens = ZERO * (end - start)
     if start < canvas.start:
         tokens[: canvas.start - start] = array("q", sequence.tokens[start : canvas.start])
-    if canvas.suffix:
+    if canvas.suffix and end > canvas.end:
         tokens[-len(canvas.suffix) :] = array("q", canvas.suffix)
     if run.computed < canvas.context_end:
         run.computed = canvas.context_end
@@ -140,7 +151,7 @@ def _denoising(sequence: Sequence, run: Run, start: int, following: Canvas | Non
         sequence.sample,
         sequence.generation,
         start,
-        last.end_row,
+        end,
         tokens,
         run.block_table.pages,
         canvas,

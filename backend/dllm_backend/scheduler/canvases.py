@@ -41,15 +41,17 @@ class CanvasOpener:
             and view_end - length == end - start == pattern.width
         )
         opening, suffix = self._fill(tokens, leftover, start, length, end)
+        end_row = view_end - pattern.unseen_slots + len(closing)
         canvas = Canvas(
             opening,
             start,
             end,
             pattern.first_row(start),
-            view_end - pattern.unseen_slots + len(closing),
+            end_row,
             pattern.floor(start),
             [*suffix, *closing],
             end >= self._answer_end,
+            pattern.later_rows(start, end, end_row),
         )
         self._blank = canvas if is_blank else None
         return canvas

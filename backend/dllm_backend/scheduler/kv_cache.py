@@ -46,6 +46,12 @@ class KVCacheManager:
         table.pages = table.pages + array("q", new)
         return True
 
+    def borrow(self, count: int) -> Ints:
+        """Pages for the pass being built alone. They stay free, since passes run in order."""
+        while len(self._free) < count:
+            self._free.append(self.prefix_cache.evict())
+        return array("q", self._free[len(self._free) - count :])
+
     def publish(self, table: BlockTable, keys: Sequence[bytes]) -> None:
         """Puts the table's next pages into the cache. Where that has a twin, ours is freed."""
         pages = table.pages[:]

@@ -11,6 +11,7 @@ from dllm_backend.batch import Results, Worker
 from dllm_backend.errors import EngineDown, OutOfMemory, RequestError, internal_error
 from dllm_backend.scheduler.admission import Admission
 from dllm_backend.scheduler.batch_builder import BatchBuilder, Step
+from dllm_backend.scheduler.drafter import Drafter
 from dllm_backend.scheduler.outputs import OutputProcessor
 from dllm_backend.scheduler.requests import OpenRequests
 from dllm_backend.scheduler.results import apply_results, undo
@@ -59,6 +60,7 @@ class Pipeline:
         self._settings, self._stats, self._on_done = settings, stats, on_done
         lockstep = settings.batching == "sync"
         self._builder = BatchBuilder(admission, worker.capacity, lockstep=lockstep)
+        self._drafter = Drafter(admission.kv_cache, stats)
         self._row_limit = RowLimit(worker.capacity.max_batch_tokens)
         self._suspects: list[list[Sequence]] = []  # parts of a failed batch, to run one by one
         self._finished: list[Sequence] = []  # whose blocks have not been sent
@@ -79,6 +81,7 @@ class Pipeline:
             step = self._builder.build(self._row_limit.rows)
         if not step.batch:
             return False
+        self._drafter.add_drafts(step, self._row_limit.rows)
         future = self._worker.submit(step.batch, follows=follows)
         future.add_done_callback(self._on_done)
         if not follows:
@@ -101,6 +104,7 @@ class Pipeline:
         else:
             self.in_flight.popleft()
             self._row_limit.note_success()
+            self._drafter.note(step, future.result(), time.monotonic() - self._last_progress)
             news = apply_results(step, future.result(), self._admission, self._settings.pooling)
             for sequence in news.not_finite:
                 self._requests.fail(
@@ -146,7 +150,7 @@ class Pipeline:
             self._retry_in_halves(failed.sequences, error)
 
     def _retry_smaller(self, failed: Step) -> None:
-        first, rows = failed.sequences[0], sum(s.end - s.start for s in failed.batch)
+        first, rows = failed.sequences[0], failed.rows
         if len(failed.batch) > 1 or rows > first.reserved_rows:
             self._row_limit.shrink(rows)
             logger.warning(

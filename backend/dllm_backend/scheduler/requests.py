@@ -115,7 +115,14 @@ class OpenRequests:
     ) -> None:
         arrival, now = state.request.arrival, time.monotonic()
         queue_s = (now if state.admitted_at is None else state.admitted_at) - arrival
-        figures = RequestStats(state.passes, state.cached_tokens, queue_s, now - arrival)
+        figures = RequestStats(
+            state.passes,
+            state.cached_tokens,
+            queue_s,
+            now - arrival,
+            state.drafts_tried,
+            state.drafts_accepted,
+        )
         data = self._output(state, samples, figures, picture)
         self._forget(state)
         self._stats.observations.append(("e2e_request_latency_seconds", now - arrival))

@@ -36,8 +36,10 @@ def apply_results(step: Step, results: Results, admission: Admission, pooling: s
             if run.steps_read == 1:
                 run.confirmed = max(run.confirmed, canvas.context_end)
                 admission.publish(sequence, run)
-            if index in results.canvases and not sequence.finished:
-                _read_canvas(sequence, run, segment, results.canvases[index], news)
+            if index in results.canvases:
+                for outcome in (*results.earlier.get(index, ()), results.canvases[index]):
+                    if not sequence.finished:
+                        _read_canvas(sequence, run, segment, outcome, news)
     return news
 
 

@@ -33,6 +33,8 @@ class RequestState:
     prompt_keys: list[bytes] | None = None  # the cache keys that its samples share
     passes: int = 0
     cached_tokens: int = 0
+    drafts_tried: int = 0
+    drafts_accepted: int = 0
     admitted_at: float | None = None
     has_output: bool = False
     is_scoring: bool = False  # its one sequence scores the prompt, and its samples come after
@@ -60,6 +62,7 @@ class Run:
     in_flight: list[Segment] = field(default_factory=list)  # oldest first
     steps_launched: int = 0  # passes over the current canvas
     steps_read: int = 0
+    guesses: int = 0  # the drafts that its latest pass made
     last_batch: int = 0  # the number of the latest that it was in
     hidden_sum: NDArray[np.float32] | float = 0.0  # for an embedding
 
@@ -93,15 +96,16 @@ class Sequence:
         self.end_row = len(self.tokens)
         self.first_row = self.context_end = pattern.floor(self.end_row)
         self.needs_host = self.reports = self._opens_ahead = False
+        self.wants_drafts = bool(generation and generation.draft_states)
         self.history: History | None = None
         self._counter: TokenCounter | None = None
         if generation and generation.penalties:
             self._counter = TokenCounter(sample.prompt, generation.penalties)
             self.history = self._counter.add([])
         if generation:
-            self.needs_host = bool(
-                generation.rule.needs_host or sample.grammar or pattern.layout.drafts
-            )
+            # In these layouts a canvas's first pass differs from the rest, in the host's plan.
+            first_differs = pattern.layout.drafts or pattern.layout.approximate_cache != "none"
+            self.needs_host = bool(generation.rule.needs_host or sample.grammar or first_differs)
             self.reports = self.is_watched or generation.logprobs is not None
             self._opens_ahead = capacity.overlap and not self.needs_host
             self._opener = CanvasOpener(sample, generation, capacity)

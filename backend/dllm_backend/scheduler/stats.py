@@ -16,6 +16,8 @@ class Stats:
     generation_tokens_total: int = 0
     forward_passes_total: int = 0
     preemptions_total: int = 0
+    drafts_tried_total: int = 0
+    drafts_accepted_total: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)
     # (histogram, value) pairs for a reader to pop; bounded, in case there is none.
     observations: deque[tuple[str, float]] = field(default_factory=lambda: deque(maxlen=1 << 16))

@@ -4,6 +4,7 @@ import hashlib
 import json
 import secrets
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from dllm_backend.algorithms.base import Algorithm
@@ -13,8 +14,10 @@ from dllm_backend.batch import Capacity
 from dllm_backend.errors import InvalidRequest
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.request import Generation, Request, Sample, Scoring
+from dllm_backend.settings import Settings
 from dllm_backend.text import prompts, seeds
 from dllm_backend.text.answer_form import AnswerForm
+from dllm_backend.text.drafting import choose_drafts
 from dllm_backend.text.grammar import GrammarCompiler
 from dllm_backend.text.parameters import Lookup, SamplingParameters, Urgency
 from dllm_backend.text.prompt_reader import PromptReader
@@ -48,7 +51,9 @@ class RequestBuilder:
         capacity: Capacity,
         reader: PromptReader,
         algorithms: AlgorithmRegistry,
+        settings: Settings,
     ) -> None:
+        self._settings = settings
         self.tokenizer = tokenizer = reader.tokenizer
         self.info = info
         self._capacity = capacity
@@ -166,6 +171,7 @@ class RequestBuilder:
     ) -> tuple[list[Sample], Generation]:
         tokenizer, text_prompt = self.tokenizer, around.prompt
         layout = self.info.family.layouts[rule.canvas_kind]
+        layout = replace(layout, approximate_cache=self._settings.approximate_cache)
         width = self._width(options.diffusion_canvas_length)
         if options.suffix:
             around = with_suffix(
@@ -190,6 +196,9 @@ class RequestBuilder:
         generation = self._decoding(options, rule, max_tokens, seed_canvas, around)
         form = AnswerForm(tokenizer, options, use, self._place(prompt, options, use))
         field, count = form.grammar_field, options.n
+        default = self._settings.draft_states
+        if drafts := choose_drafts(options.draft_states, default, rule, field, self._capacity):
+            generation = replace(generation, draft_states=drafts)
         if field and around.pinned:
             raise ValueError(f"{field} can't be combined with a suffix inside the canvas")
         grammars = self._grammars.compile(form.grammar(), field, count) if field else [None] * count

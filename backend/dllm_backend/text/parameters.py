@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from dllm_backend.request import Penalties, Sampling
-from dllm_backend.validation import Fields, Integer, JsonObject, Number, Text, from_json
+from dllm_backend.validation import Drafting, Fields, Integer, JsonObject, Number, Text, from_json
 
 TokenIds = list[Annotated[Integer, Field(ge=0)]]
 StopStrings = Annotated[
@@ -101,6 +101,7 @@ class SamplingParameters(Urgency):
     logprob_token_ids: TokenIds = Field([], max_length=256)
 
     algorithm: str | None = None
+    draft_states: Drafting | None = None
     diffusion_canvas_length: Integer | None = Field(None, ge=1)
     diffusion_max_steps: Integer | None = Field(None, ge=1)
     diffusion_read_only: bool = False

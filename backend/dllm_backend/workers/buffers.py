@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from dllm_backend.algorithms.scores import Vocabulary
-from dllm_backend.batch import Capacity
+from dllm_backend.batch import MOST_DRAFTS_A_PASS, Capacity
 from dllm_backend.kernels import tiles as tiling
 from dllm_backend.kernels.transfer import staged
-from dllm_backend.workers.graphs import Shape
+from dllm_backend.workers.graphs import GroupShape, Shape
 from dllm_backend.workers.plan import Group, StepPlan
 from dllm_backend.workers.runner import ModelInput
 
@@ -35,9 +35,9 @@ class InputBuffer:
     def __init__(self, capacity: Capacity, vocabulary: Vocabulary, device: torch.device) -> None:
         self._capacity, rows = capacity, capacity.max_batch_tokens
         self.sizes = bucket_sizes(rows)
-        most_pages = (
-            -(-capacity.max_model_len // capacity.page_size) * capacity.max_running_requests
-        )
+        self._most_segments = capacity.max_running_requests + MOST_DRAFTS_A_PASS
+        # A draft lists its sequence's pages, and then a page for each of its rows at most.
+        most_pages = -(-capacity.max_model_len // capacity.page_size) * self._most_segments + rows
         length = self._records_at(rows) + RECORD_ROOM + most_pages
         self.whole = torch.zeros(length, dtype=torch.long, device=device)
         self._extras = ModelInput.around(self.whole[:rows], vocabulary)
@@ -50,14 +50,15 @@ class InputBuffer:
         counts, length = [], 0
         for group in groups:
             table, width = group.table, group.table.key.width
-            counts.append((table, count := self.padded(len(group.seats) * width) // width))
+            count = self.padded(len(group.seats) * width) // width * (1 + group.drafts)
+            counts.append(GroupShape(table, count, group.drafts, group.guesses))
             length += count * table.records.shape[1]
         return Shape(self.padded(rows), tuple(counts) if length <= RECORD_ROOM else ())
 
     def upload(self, plan: StepPlan, shape: Shape, groups: list[Group]) -> None:
         rows, count, size = plan.rows, len(plan.tokens), shape.rows
         at = self._records_at(size)
-        pages_at = at + sum([n * table.records.shape[1] for table, n in shape.groups])
+        pages_at = at + sum([n * table.records.shape[1] for table, n, _, _ in shape.groups])
         array = np.zeros(pages_at + len(rows.pages), np.int64)
 
         fields = array[: (tiles_at := ROW_FIELDS * _even(size))].reshape(ROW_FIELDS, -1)
@@ -67,7 +68,7 @@ class InputBuffer:
         tiles = tiling.cut_into_tiles(rows, size, pages_at)
         array[tiles_at] = len(tiles)
         array[tiles_at + 1 : tiles_at + 1 + tiles.size] = tiles.ravel()
-        for group, (table, n) in zip(groups, shape.groups, strict=True):
+        for group, (table, n, _, _) in zip(groups, shape.groups, strict=True):
             group.write_padded(array[at : (at := at + n * table.records.shape[1])].reshape(n, -1))
         array[pages_at:] = rows.pages
 
@@ -92,11 +93,11 @@ class InputBuffer:
         at = self._records_at(shape.rows)
         return [
             self.whole[at : (at := at + n * table.records.shape[1])].view(n, -1)
-            for table, n in shape.groups
+            for table, n, _, _ in shape.groups
         ]
 
     def _records_at(self, size: int) -> int:
-        tiles = tiling.most_tiles(size, self._capacity.max_running_requests)
+        tiles = tiling.most_tiles(size, self._most_segments)
         return ROW_FIELDS * _even(size) + _even(1 + tiling.TILE_FIELDS * tiles)
 
 

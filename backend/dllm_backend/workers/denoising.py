@@ -6,6 +6,7 @@ Only a grammar, a plugin's state and `SomeSlots` are exceptions, and those are n
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,46 +24,56 @@ from dllm_backend.workers.restrictions import allow_only, bar
 from dllm_backend.workers.runner import ModelInput
 
 
+class Decision(NamedTuple):
+    """A step's result before it is stored, and what it was made from."""
+
+    reports: Tensor  # [n, columns]
+    state: dict[str, Tensor]
+    scores: Scores
+    sampling: Tensor
+    numbers: dict[str, Tensor]  # the algorithm's parameters
+
+
 class Denoising:
     """Used once, in this order: `feed`, `choose_rows`, `decide`."""
 
     def __init__(self, group: Group, records: Tensor) -> None:
         """Loads each canvas from its table, or opens a new one in its place."""
-        self._table, self._key, self._rule = (table := group.table), table.key, group.rule
-        self._record = record = Record(*records.split_with_sizes(table.record_columns, 1))
+        self.table, self._key, self.rule = (table := group.table), table.key, group.rule
+        self.record = record = Record(*records.split_with_sizes(table.record_columns, 1))
         read = record.read[:, 0]
         self._previous = previous = table.canvases.index_select(0, read)
-        opens = previous[:, :1] >= record.opens_at
-        current = record.opening.where(opens, previous)
+        self.opens = opens = previous[:, :1] >= record.opens_at
+        self.loaded = current = record.opening.where(opens, previous)
         self._stored = stored = StoredCanvas(*current.split_with_sizes(table.canvas_columns, 1))
         self._next_step = stored.step + 1
-        self._canvases = canvases = Canvases(
+        self.canvases = canvases = Canvases(
             stored.tokens,
             stored.open.bool(),
             stored.pinned.bool(),
             stored.step,
             is_last=self._next_step >= stored.max_steps,
             final=stored.final,
-            state=table.state.load(read, opens, partial(table.initial_state, self._rule)),
+            state=table.state.load(read, opens, partial(table.initial_state, self.rule)),
         )
 
-        self._positions = record.start + table.slot_numbers  # [n, width]
+        self.positions = record.start + table.slot_numbers  # [n, width]
         if table.looks_ahead:
             # A canvas that opens because the one before it has finished stands that much later.
             self._moved_by = opens * record.opens_at
-            self._positions += self._moved_by
-        self._rows = self._positions + record.row_offset
+            self.positions += self._moved_by
+        self._rows = self.positions + record.row_offset
         # A draft is sampled with the noise that its check will use, so that it can be right.
         steps = stored.step * 0 if self._key.layout.drafts else stored.step
-        self._noise_keys = noise_keys(record.sample_key, self._positions, steps)
+        self._noise_keys = noise_keys(record.sample_key, self.positions, steps)
         self._grammar = GrammarCheck(group, canvases) if self._key.has_grammar else None
 
     def feed(self, inputs: ModelInput) -> None:
         """Writes the canvases into the pass's input. A finished one goes in as it is."""
-        canvases, key, table = self._canvases, self._key, self._table
+        canvases, key, table = self.canvases, self._key, self.table
         if table.looks_ahead:
             self._feed_commits(inputs.tokens)
-        fed = self._rule.feed(canvases, self._noise_keys, table.vocabulary)
+        fed = self.rule.feed(canvases, self._noise_keys, table.vocabulary)
         fed = self._stored.seed.where(canvases.pinned, fed)
         self._is_running = canvases.final == 0
         self._fed = fed = fed.where(self._is_running, canvases.tokens)
@@ -76,24 +87,32 @@ class Denoising:
         if inputs.key_ranges is not None and table.looks_ahead and key.layout.two_way_canvas:
             # The host could not know which of two canvases would be the one that looks both ways.
             visible_until, window_end = inputs.key_ranges
-            visible_until[rows] = self._positions[:, -1:] + 1
-            window_end[rows] = self._positions[:, :1] + 1
+            visible_until[rows] = self.positions[:, -1:] + 1
+            window_end[rows] = self.positions[:, :1] + 1
 
     def choose_rows(self, *, fixed_shape: bool) -> Tensor:
         """The pass's rows whose logits `decide` needs."""
-        canvases, key = self._canvases, self._key
-        wanted = canvases.open | ~canvases.pinned if self._rule.edits else canvases.open
-        if key.alternatives is not None:
+        wanted = self.changeable(self.canvases)
+        if self._key.alternatives is not None:
             wanted = torch.ones_like(wanted)
         self._slots: ScoredSlots = AllSlots(wanted) if fixed_shape else SomeSlots.where(wanted)
         return self._slots.gather(self._predicting_rows())
 
+    def changeable(self, canvases: Canvases) -> Tensor:
+        return canvases.open | ~canvases.pinned if self.rule.edits else canvases.open
+
     def decide(self, logits: Tensor) -> Tensor:
         """Steps the algorithm, and stores the canvases. Returns their Reports, end to end."""
-        before, record, stored, table = self._canvases, self._record, self._stored, self._table
+        decision, table, write = self.step(logits), self.table, self.record.write[:, 0]
+        table.canvases.index_copy_(0, write, decision.reports[:, : table.report_columns.canvas])
+        table.state.save(write, decision.state)
+        return decision.reports.view(-1)
+
+    def step(self, logits: Tensor) -> Decision:
+        before, record, stored, table = self.canvases, self.record, self._stored, self.table
         self._restrict(logits)
         floats = record.floats.view(torch.float64).float()
-        sampling, *numbers = floats.split_with_sizes(
+        sampling, *values = floats.split_with_sizes(
             [SAMPLING_FIELDS] + [1] * len(table.traits.numbers), 1
         )
         is_steered = self._key.biased or self._key.history
@@ -102,7 +121,8 @@ class Denoising:
         if is_steered:
             self._steer(logits)
         scores = Scores(logits, self._slots, sampling, self._noise_keys, table.vocabulary)
-        after = self._step(scores, dict(zip(table.traits.numbers, numbers, strict=True)))
+        numbers = dict(zip(table.traits.numbers, values, strict=True))
+        after = self._apply_rule(scores, numbers)
         tokens = after.tokens.where(self._is_running, before.tokens)
         final = after.final.where(self._is_running, before.final)
 
@@ -111,17 +131,15 @@ class Denoising:
         columns = [*canvas, self._fed, is_finite]
         if (alternatives := self._key.alternatives) is not None:
             listed, kept = self._slots.repeat(record.listed), replace(after, tokens=tokens)
+            plain = scores
             if own is not None:
-                scores = Scores(own, self._slots, sampling * 0, self._noise_keys, table.vocabulary)
-            columns.append(report_logprobs(scores, before, kept, alternatives, listed))
-        reports, write = torch.cat(columns, 1), record.write[:, 0]
-        table.canvases.index_copy_(0, write, reports[:, : table.report_columns.canvas])
-        table.state.save(write, after.state)
-        return reports.view(-1)
+                plain = Scores(own, self._slots, sampling * 0, self._noise_keys, table.vocabulary)
+            columns.append(report_logprobs(plain, before, kept, alternatives, listed))
+        return Decision(torch.cat(columns, 1), after.state, scores, sampling, numbers)
 
     def _feed_commits(self, tokens: Tensor) -> None:
         """Where a canvas has just opened, the finished one goes into the rows before it."""
-        finished = StoredCanvas(*self._previous.split_with_sizes(self._table.canvas_columns, 1))
+        finished = StoredCanvas(*self._previous.split_with_sizes(self.table.canvas_columns, 1))
         # Other canvases get back what their rows hold. Their last slot may have no row.
         rows = (self._rows - self._moved_by).minimum(self._last_rows())
         tokens[rows] = finished.tokens.where(self._moved_by > 0, tokens[rows])
@@ -134,28 +152,28 @@ class Denoising:
         layout, rows = self._key.layout, self._rows
         if not layout.lookback:
             return rows
-        is_shifted = (self._table.slot_numbers == 0) & layout.seeds_first_slot
+        is_shifted = (self.table.slot_numbers == 0) & layout.seeds_first_slot
         if layout.shift:
-            is_shifted = is_shifted | (self._canvases.step >= int(layout.drafts))
-        return (rows - is_shifted.long()).clamp(self._record.first_row, self._last_rows())
+            is_shifted = is_shifted | (self.canvases.step >= int(layout.drafts))
+        return (rows - is_shifted.long()).clamp(self.record.first_row, self._last_rows())
 
     def _restrict(self, logits: Tensor) -> None:
-        record, slots = self._record, self._slots
+        record, slots = self.record, self._slots
         if self._key.allowed:
             allow_only(logits, slots.repeat(record.allowed))
         if self._key.barred:
-            is_early = slots.gather(self._positions < record.first_stop)
+            is_early = slots.gather(self.positions < record.first_stop)
             bar(logits, slots.repeat(record.barred), is_early)
         if self._grammar:
             self._grammar.restrict(logits, slots)
 
     def _steer(self, logits: Tensor) -> None:
-        record, canvases, table = self._record, self._canvases, self._table
+        record, canvases, table = self.record, self.canvases, self.table
         if self._key.biased:
             add_bias(logits, self._slots, record.bias)
         if not self._key.history:
             return
-        tokens, positions = canvases.tokens, self._positions
+        tokens, positions = canvases.tokens, self.positions
         # A guess counts, since a slot is kept only if the guesses before it were right.
         are_written = ~canvases.open | (not table.traits.denoises)
         if table.looks_ahead:  # nor has the host seen a canvas that has just finished
@@ -165,12 +183,12 @@ class Denoising:
             are_written = torch.cat([are_written, (self._moved_by > 0).expand_as(are_written)], 1)
         are_written &= (tokens[..., None] != record.barred[:, None]).all(2)
         penalize(
-            logits, self._slots, record.history, self._positions, tokens, positions, are_written
+            logits, self._slots, record.history, self.positions, tokens, positions, are_written
         )
 
-    def _step(self, scores: Scores, numbers: dict[str, Tensor]) -> Canvases:
-        before, grammar = self._canvases, self._grammar
-        after = self._rule.step(grammar.protect(before) if grammar else before, scores, numbers)
+    def _apply_rule(self, scores: Scores, numbers: dict[str, Tensor]) -> Canvases:
+        before, grammar = self.canvases, self._grammar
+        after = self.rule.step(grammar.protect(before) if grammar else before, scores, numbers)
         proposal = scores.proposal.tokens
         if self._key.layout.seeds_first_slot:
             seeded = before.settle(before.slot_numbers() == 0, proposal)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dllm_backend.kernels.transfer import to_device
 from dllm_backend.workers.denoising import Denoising
+from dllm_backend.workers.drafts.denoising import start_denoising
 from dllm_backend.workers.plan import StepPlan
 from dllm_backend.workers.runner import ModelInput, Runner
 from dllm_backend.workers.tables import CanvasTable
@@ -46,7 +47,7 @@ class EagerExecutor:
         if plan.images:
             inputs = replace(inputs, images=plan.images)
         steps = [
-            Denoising(group, own.view(group.records.shape))
+            start_denoising(group, own.view(group.records.shape))
             for group, own in zip(plan.groups, records, strict=True)
         ]
         for step in steps:

@@ -19,11 +19,18 @@ MOST_GRAPHS, MOST_FAILURES, MOST_COUNTED_SHAPES = 512, 4, 4096
 Work = Callable[[], list[Tensor]]
 
 
+class GroupShape(NamedTuple):
+    table: CanvasTable
+    records: int  # of its canvases and their drafts, with padding
+    drafts: int = 0
+    guesses: int = 0
+
+
 class Shape(NamedTuple):
     """All that two steps must share for one graph to serve both."""
 
     rows: int
-    groups: tuple[tuple[CanvasTable, int], ...] = ()  # those in the graph, and their canvases
+    groups: tuple[GroupShape, ...] = ()  # those in the graph
 
 
 class Recorder(Protocol):
@@ -100,5 +107,5 @@ class Graphs:
 
     def forget(self, table: CanvasTable) -> None:
         for held in (self.replays, self._sightings):
-            for shape in [shape for shape in held if table in dict(shape.groups)]:
+            for shape in [shape for shape in held if any(g.table is table for g in shape.groups)]:
                 del held[shape]

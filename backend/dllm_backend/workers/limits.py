@@ -21,6 +21,11 @@ def resolve_limits(info: ModelInfo, settings: Settings, device: torch.device) ->
             "from the length and the RoPE scaling in config.json"
         )
     is_full = info.layout.context == "full"  # then a pass holds whole sequences, and no blocks
+    if settings.approximate_cache != "none" and not is_full:
+        raise StartupError(
+            f"setting approximate_cache is {settings.approximate_cache!r}, which is for full "
+            f"attention: {info.family.name} models have an exact cache"
+        )
     block = 1 if is_full else info.block_size
     least_rows = block + max(layout.lookback for layout in layouts)
     wanted_rows = (settings.max_model_len or min(longest, 4096)) if is_full else 2 * least_rows

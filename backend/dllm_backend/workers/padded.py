@@ -12,8 +12,9 @@ from dllm_backend.kernels.triton.attention import TiledAttention
 from dllm_backend.models.network import ImageRows, Pass
 from dllm_backend.workers.buffers import InputBuffer
 from dllm_backend.workers.denoising import Denoising
+from dllm_backend.workers.drafts.denoising import start_denoising
 from dllm_backend.workers.executor import StepOutput, decide, join
-from dllm_backend.workers.graphs import Graphs, Recorder, Shape
+from dllm_backend.workers.graphs import Graphs, GroupShape, Recorder, Shape
 from dllm_backend.workers.plan import Group, StepPlan
 from dllm_backend.workers.tables import CanvasTable
 from dllm_backend.workers.torch_runner import TorchRunner
@@ -44,7 +45,7 @@ class PaddedExecutor:
 
     def run(self, plan: StepPlan) -> StepOutput:
         # In a fixed order, so that the order of arrival makes no new shapes.
-        inside = sorted((g for g in plan.groups if g.table.can_be_captured), key=_table_id)
+        inside = sorted((g for g in plan.groups if g.table.can_be_captured), key=_order)
         if self._is_first_step:
             self._is_first_step = False
             self._capture_usual_shapes(plan, inside)
@@ -57,14 +58,14 @@ class PaddedExecutor:
         self._buffer.upload(plan, shape, inside)
 
         outside = [group for group in plan.groups if group not in inside]
-        steps = [Denoising(g, to_device(g.records, self._runner.device)) for g in outside]
+        steps = [start_denoising(g, to_device(g.records, self._runner.device)) for g in outside]
         for step in steps:
             step.feed(self._buffer.model_input(shape.rows))
         replay = None if plan.images else self.graphs.replays.get(shape)  # no graph holds images
         reports = replay() if replay else self._step(shape, inside, plan.images)
         reports = reports + self._decide(steps)
-        by_table = dict(zip([g.table for g in inside + outside], reports, strict=True))
-        return StepOutput([by_table[group.table] for group in plan.groups], self._hidden)
+        by_group = dict(zip(inside + outside, reports, strict=True))
+        return StepOutput([by_group[group] for group in plan.groups], self._hidden)
 
     def forget(self, table: CanvasTable) -> None:
         self.graphs.forget(table)
@@ -73,7 +74,7 @@ class PaddedExecutor:
         """What a graph holds. All that differs between two steps of one shape is in the buffer."""
         runner, buffer, size = self._runner, self._buffer, shape.rows
         inputs, (_, positions, slots, *key_ranges) = buffer.model_input(size), buffer.fields(size)
-        steps = list(map(Denoising, groups, buffer.records(shape)))
+        steps = list(map(start_denoising, groups, buffer.records(shape)))
         for step in steps:
             step.feed(inputs)
         visible_until, window_end = key_ranges
@@ -122,14 +123,17 @@ class PaddedExecutor:
                 # A canvas has one block of rows, or two when it commits or looks ahead.
                 most = self._buffer.padded(min(sizes[-1], 2 * count * block_rows))
                 fitting = [size for size in sizes if count * width <= size <= most]
-                shapes |= {Shape(size, ((table, count),)) for size in fitting if block_rows}
+                own = GroupShape(table, count, group.drafts, group.guesses)
+                shapes |= {Shape(size, (own,)) for size in fitting if block_rows}
         if self.graphs.can_capture:
             logger.info("capturing %d CUDA graphs", len(shapes))
         # The largest first, so that the others reuse its memory.
-        for shape in sorted(shapes, key=lambda s: (s.rows, [n for _, n in s.groups]), reverse=True):
+        for shape in sorted(
+            shapes, key=lambda s: (s.rows, [g.records for g in s.groups]), reverse=True
+        ):
             if self.graphs.can_capture:
                 self._capture(plan, shape, groups[:1])
 
 
-def _table_id(group: Group) -> int:
-    return id(group.table)
+def _order(group: Group) -> tuple[int, int, int]:
+    return id(group.table), group.drafts, group.guesses

@@ -11,6 +11,7 @@ from dllm_backend.kernels.attention import Rows
 from dllm_backend.kernels.transfer import Indices, as_indices
 from dllm_backend.models.network import ImageRows
 from dllm_backend.request import Generation
+from dllm_backend.workers.drafts.plan import displacements, draft_segments, with_draft_records
 from dllm_backend.workers.penalties import write_history
 from dllm_backend.workers.records import Record
 from dllm_backend.workers.tables import CanvasTable, CanvasTables
@@ -27,7 +28,9 @@ class Group:
     indices: Indices  # [n]: into the batch
     seats: Indices  # [n]
     reports: Indices  # [n]: 1 for those that want an outcome at every step
-    records: Indices  # [n, columns]
+    records: Indices  # [n * (1 + drafts), columns]: each canvas's, followed by its drafts'
+    drafts: int = 0  # that each canvas tries in this step
+    guesses: int = 0  # that each makes for the next
 
     @property
     def rule(self) -> Algorithm:
@@ -35,15 +38,16 @@ class Group:
 
     def write_padded(self, records: Indices) -> None:
         """Padding repeats the first canvas, and stores the result in the scratch row."""
-        count = len(self.records)
+        count, first = len(self.records), self.records[: 1 + self.drafts]
         records[:count] = self.records
         if count < len(records):
-            records[count:] = self.records[0]
+            records[count:].reshape(-1, *first.shape)[:] = first
             records[count:, WRITE] = self.table.scratch_row
 
     def swap_rows(self) -> None:
         """Makes the next step read what this one writes."""
-        self.table.records[self.seats, READ : WRITE + 1] = self.records[:, WRITE : READ - 1 : -1]
+        own = self.records[:: 1 + self.drafts]
+        self.table.records[self.seats, READ : WRITE + 1] = own[:, WRITE : READ - 1 : -1]
 
 
 @dataclass(slots=True)
@@ -55,10 +59,14 @@ class StepPlan:
 
 
 def plan_step(batch: list[Segment], tables: CanvasTables, page_size: int) -> StepPlan:
-    rows = _lay_out(batch, page_size)
-    tokens = np.frombuffer(b"".join([segment.tokens for segment in batch]), np.int64)
+    drafts = draft_segments(batch)
+    segments = batch + drafts
+    rows = _lay_out(segments, page_size)
+    if drafts:
+        rows = replace(rows, displaced=displacements(batch, page_size))
+    tokens = np.frombuffer(b"".join([segment.tokens for segment in segments]), np.int64)
     groups = _group(batch, tables, rows.first_rows.tolist())
-    return StepPlan(rows, tokens, groups, _place_images(batch, rows))
+    return StepPlan(rows, tokens, groups, _place_images(segments, rows))
 
 
 def drop_unused_lookahead(batch: list[Segment], tables: CanvasTables) -> list[Segment]:
@@ -81,13 +89,14 @@ def _lay_out(batch: list[Segment], page_size: int) -> Rows:
     first_row = first_page = 0
     for segment in batch:
         pattern, start, end = segment.sample.attention, segment.start, segment.end
-        two_way_from = end
+        two_way_from = keys_end = end
         if canvas := segment.next_canvas or segment.canvas:
+            two_way_from = keys_end = canvas.end_row  # past `end`, with an approximate cache
             if pattern.layout.two_way_canvas:
                 two_way_from = canvas.start
             elif pattern.layout.drafts and segment.opens_canvas:
                 two_way_from = canvas.start - 1
-        figures += end - start, first_row, first_page, end, start - first_row
+        figures += end - start, first_row, first_page, keys_end, start - first_row
         figures += pattern.block, pattern.offset, two_way_from
         first_row += end - start
         first_page += len(segment.pages)
@@ -133,8 +142,10 @@ def _place_images(batch: list[Segment], rows: Rows) -> ImageRows:
 
 
 def _group(batch: list[Segment], tables: CanvasTables, first_rows: list[int]) -> list[Group]:
-    members: dict[CanvasTable, list[int]] = {}
-    for index, (segment, first_row) in enumerate(zip(batch, first_rows, strict=True)):
+    members: dict[tuple[CanvasTable, int, int], list[int]] = {}
+    draft_rows: dict[int, list[int]] = {}  # by segment: where each of its drafts starts
+    later_rows = iter(first_rows[len(batch) :])
+    for index, (segment, first_row) in enumerate(zip(batch, first_rows, strict=False)):
         if not (canvas := segment.canvas):
             continue
         width = canvas.end - canvas.start
@@ -151,15 +162,22 @@ def _group(batch: list[Segment], tables: CanvasTables, first_rows: list[int]) ->
             assert segment.history and segment.generation
             seat.history = segment.history
             write_history(seat.table.columns.history[seat.number], segment.generation, seat.history)
-        figures = members.setdefault(seat.table, [])
+        key = seat.table, 0, 0
+        if drafts := segment.drafts:
+            key = seat.table, len(drafts.pages), drafts.count
+            draft_rows[index] = [next(later_rows) for _ in drafts.pages]
+        figures = members.setdefault(key, [])
         figures += index, seat.number, segment.reports
         figures += opens_at, canvas.start, first_row, first_row - segment.start  # a Record's first
 
     groups = []
-    for table, figures in members.items():
+    for (table, tried, guesses), figures in members.items():
         columns = as_indices(figures).reshape(-1, 3 + READ)
         indices, seats, reports = columns.T[:3]
         records = table.records[seats]
         records[:, :READ] = columns[:, 3:]
-        groups.append(Group(table, batch, indices, seats, reports, records))
+        if tried:
+            own = [(batch[index], draft_rows[index]) for index in indices]
+            records = with_draft_records(records, own, table)
+        groups.append(Group(table, batch, indices, seats, reports, records, tried, guesses))
     return groups

@@ -73,6 +73,7 @@ class TableKey(NamedTuple):
     listed: int
     biased: int
     history: int  # the most distinct tokens that penalties may have to count
+    drafts: int  # the most guesses that a canvas may have
     alternatives: int | None  # None for no log-probabilities
 
     @classmethod
@@ -93,6 +94,7 @@ class TableKey(NamedTuple):
             _round_up(len(generation.logprob_token_ids)),
             _round_up(len(generation.logit_bias)),
             min(_round_up(_longest_history(segment.sample, generation)), vocab_size),
+            _round_up(generation.most_drafts),
             None if alternatives is None else min(_round_up(alternatives), vocab_size),
         )
 

@@ -25,6 +25,7 @@ class CanvasTable:
     """A sequence has a seat, and a seat has two rows: a step reads one and writes the other.
 
     They swap only once the whole step has been launched, so a step that fails changes nothing.
+    A row's n-th draft is n times `draft_stride` rows after it.
     """
 
     def __init__(
@@ -45,10 +46,10 @@ class CanvasTable:
             capacity.max_running_requests, capacity.max_batch_tokens // key.width
         )
         self.scratch_row = 2 * seats  # what padding writes
+        self.draft_stride = 2 * seats + 1
 
-        self.canvases = torch.zeros(
-            2 * seats + 1, sum(self.canvas_columns), dtype=torch.long, device=device
-        )
+        rows = self.draft_stride * (1 + key.drafts)
+        self.canvases = torch.zeros(rows, sum(self.canvas_columns), dtype=torch.long, device=device)
         self.slot_numbers = torch.arange(key.width, device=device)
         self.state: StateStore = PluginStore()
         if self.traits.is_built_in:

@@ -39,6 +39,8 @@ class TorchRunner:
         self.tower = info.images and Tower.load(info.images, weights.stored, precision)
         self.network = network = info.family.build(info.config, weights)
         weights.stored.check_all_read()
+        if settings.approximate_cache != "none" and not network.kv_shapes:
+            raise StartupError("setting approximate_cache does not apply to masked language models")
         memory.keep_temporaries_mapped()
         self.vocabulary = Vocabulary(
             info.config.vocab_size, info.mask_token_id, network.soft_embed, info.config.hidden_size

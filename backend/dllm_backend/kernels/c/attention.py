@@ -17,11 +17,18 @@ class PagedAttention(Attention):
 
     def __init__(self, c: ctypes.CDLL, rows: Rows, pool: list[Tensor]) -> None:
         self._c, self._pool, self._row_count = c, pool, len(rows.positions)
+        first_slots, written = (
+            rows.first_pages * rows.page_size,
+            rows.slots(rows.segment, rows.positions),
+        )
+        slots = (rows.pages[:, None] * rows.page_size + np.arange(rows.page_size)).ravel()
+        if rows.displaced is not None:
+            slots[first_slots[rows.segment] + rows.positions] = written
         arrays = (
             np.append(rows.first_rows, self._row_count),
-            rows.first_pages * rows.page_size,
-            rows.pages[:, None] * rows.page_size + np.arange(rows.page_size),
-            rows.slots(rows.segment, rows.positions),
+            first_slots,
+            slots,
+            written,
             rows.visible_until,
             rows.window_end,
         )

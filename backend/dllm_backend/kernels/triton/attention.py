@@ -103,6 +103,8 @@ def attention_kernel(
         tile = tiles + 1 + FIELDS * index
         count, own_pages = tl.load(tile + 1).to(tl.int32), pages + tl.load(tile + 2)
         part, parts = tl.load(tile + 3).to(tl.int32), tl.load(tile + 4).to(tl.int32)
+        own_start, own_end = tl.load(tile + 5).to(tl.int32), tl.load(tile + 6).to(tl.int32)
+        distance = tl.load(tile + 7).to(tl.int32)
         row = tl.load(tile).to(tl.int32) + tl.minimum(lane // SHARED, count - 1)
         query = tl.load(q + (row * q_stride + head * SIZE)[:, None] + dim, dim < SIZE, 0.0)
         until = tl.load(visible_until + row).to(tl.int32)
@@ -117,7 +119,8 @@ def attention_kernel(
         mixed = tl.zeros([ROWS * SHARED, PADDED_SIZE], tl.float32)
         for start in range(first + part * span, end, KEYS):
             key = start + tl.arange(0, KEYS)
-            slot = tl.load(own_pages + key // PAGE, key < end, 0) * PAGE + key % PAGE
+            stored = key + tl.where((key >= own_start) & (key < own_end), distance, 0)
+            slot = tl.load(own_pages + stored // PAGE, key < end, 0) * PAGE + stored % PAGE
             address = pool + ((slot * 2 * KV_HEADS + kv_head) * SIZE)[:, None] + dim
             is_written = (key < end)[:, None] & (dim < SIZE)  # an unwritten slot may hold NaN
             keys = tl.load(address, is_written, 0.0)

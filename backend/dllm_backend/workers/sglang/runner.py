@@ -64,7 +64,7 @@ class SglangRunner:
             except Exception as error:
                 raise StartupError(f"SGLang could not start: {error!r}") from error
             plan = plan.within(self._rank.pool_tokens)
-            self.capacity = replace(plan, has_one_width=True, embeds=False)
+            self.capacity = replace(plan, has_one_width=True, embeds=False, takes_drafts=False)
             self.blocks_share_a_pass = self.prove_sharing()
         if not self.blocks_share_a_pass:
             logger.warning("with this attention backend, a request gets one block a forward pass")

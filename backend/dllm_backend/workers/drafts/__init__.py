@@ -1,0 +1,1 @@
+"""Drafts: guesses at a canvas's next states, which run beside the true one."""

@@ -1,0 +1,64 @@
+"""What drafts save, in passes and in time, and what `auto` costs where they save nothing."""
+
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from dllm_backend import Settings, engine
+from dllm_backend.settings import BUNDLED_MODEL
+from load.bench.local import Direct
+from load.bench.quality import chat
+from load.bench.report import spread
+from load.bench.workload import Workload, figures
+from load.checkpoints import BENCH, write
+from training.tasks import unseen_examples
+
+RULES: dict[str, dict[str, Any]] = {
+    "fixed_steps": {"algorithm": "fixed_steps"},
+    "threshold 0.9999": {"threshold": 0.9999},
+    "threshold 0.95": {},
+}
+BUNDLED_VOCAB = 300  # at least
+
+
+def measure(repeats: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        random = _auto_over_none(write(BENCH, Path(folder)), {1: 64, 8: 16, 128: 4}, 5 * repeats)
+    trained = _auto_over_none(BUNDLED_MODEL, {1: 512, 8: 128, 128: 16}, 10 * repeats)
+    return {"alone": _alone(repeats), "auto": {"bundled": trained, "random": random}}
+
+
+def _alone(repeats: int) -> dict[str, dict[str, Any]]:
+    """The bundled model answers 100 unseen prompts, one at a time."""
+    loaded, prompts, rows = engine.load(Settings()), unseen_examples(100), {}
+    for name, rule in RULES.items():
+        passes, seconds, answers = {}, defaultdict(list), []
+        for drafts in [0, 1, 3, 7, 16] * repeats:
+            started = time.perf_counter()
+            requests = [chat(prompt, draft_states=drafts, **rule) for prompt in prompts]
+            outputs = engine.answer(*loaded, requests, Settings(max_running_requests=1))
+            seconds[drafts].append(time.perf_counter() - started)
+            passes[drafts] = sum(output.stats.passes for output in outputs if output.stats)
+            answers.append([output.samples[0].token_ids for output in outputs])
+        if any(answer != answers[0] for answer in answers):
+            raise RuntimeError(f"drafts changed an answer, with {name}")
+        for drafts, own in seconds.items():
+            speed = spread([plain / s for plain, s in zip(seconds[0], own, strict=True)])
+            rows[f"{name}, {drafts} drafts"] = {"passes": passes[drafts], "times_as_fast": speed}
+    return rows
+
+
+def _auto_over_none(model: Path, lengths: dict[int, int], turns: int) -> dict[int, str]:
+    """`lengths` has the answers' length for each number of requests."""
+    system, ratios = Direct(model, max_total_tokens=16384), defaultdict(list)
+    for count, length in lengths.items():
+        workload = Workload(f"{count} at once", count, 4, length)
+        for turn in range(turns):
+            prompts, speeds = workload.prompts(turn, BUNDLED_VOCAB), {}
+            for drafts in (0, "auto") if turn % 2 else ("auto", 0):
+                answers = system.run(prompts, length, algorithm="fixed_steps", draft_states=drafts)
+                speeds[drafts] = figures(answers)["tokens_per_s"]
+            ratios[count].append(speeds["auto"] / speeds[0])
+    return {count: spread(own) for count, own in ratios.items()}
