@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-MAX_JSON_DEPTH = 64
-MOST_DRAFTS = 16
+from dllm_client import _limits as limits
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80
@@ -39,8 +38,8 @@ def from_json(value: object) -> object:
 
 
 def _draft_states(value: object) -> object:
-    if str(value) not in ("auto", *map(str, range(MOST_DRAFTS + 1))):
-        raise ValueError(f"it must be auto, or a whole number from 0 to {MOST_DRAFTS}")
+    if str(value) not in ("auto", *map(str, range(limits.DRAFTS + 1))):
+        raise ValueError(f"it must be auto, or a whole number from 0 to {limits.DRAFTS}")
     return value
 
 
@@ -84,7 +83,7 @@ def parse_fields(model: type[FieldsT], values: Mapping[str, Any], kind: str) -> 
 
 
 def parse_json(text: str, name: str) -> Any:
-    too_deep = ValueError(f"{name} is nested more than {MAX_JSON_DEPTH} levels deep")
+    too_deep = ValueError(f"{name} is nested more than {limits.JSON_DEPTH} levels deep")
     try:
         value = json.loads(text)
     except RecursionError:
@@ -92,7 +91,7 @@ def parse_json(text: str, name: str) -> Any:
     except ValueError as error:
         raise ValueError(f"{name} is not valid JSON: {error}") from None
     level = [value]
-    for _ in range(MAX_JSON_DEPTH + 1):
+    for _ in range(limits.JSON_DEPTH + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
             return value

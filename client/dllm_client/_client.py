@@ -3,13 +3,15 @@
 import json
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from contextlib import aclosing, closing
+from functools import partial
 from typing import Any, Self
 
 from dllm_client._classify import probabilities, read_parameters
 from dllm_client._errors import ConnectionFailed, InvalidRequest
 from dllm_client._http import AsyncHttpTransport, HttpTransport
 from dllm_client._results import Completion, join
-from dllm_client._wire import Inputs, Prompt, embedding_inputs, own_inputs, read_chunk
+from dllm_client._turns import in_turns
+from dllm_client._wire import Inputs, Prompt, embedding_inputs, json_bytes, own_inputs, read_chunk
 
 DEFAULT_URL = "grpc://127.0.0.1:8001"
 CUT_SHORT = "the connection closed before the answer's end"
@@ -146,7 +148,7 @@ async def send_async(client: AsyncClient, inputs: Inputs) -> AsyncGenerator[Comp
     chunk = None
     async with aclosing(client._transport.send(inputs)) as responses:
         async for outputs in responses:
-            yield (chunk := read_chunk(outputs))
+            yield (chunk := await in_turns(partial(read_chunk, outputs), json_bytes(outputs)))
     if not chunk or not chunk.stats:
         raise ConnectionFailed(CUT_SHORT)
 

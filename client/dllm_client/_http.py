@@ -72,10 +72,13 @@ class _Events:
     """Splits bytes, not text: httpx also ends a line at U+2028, which a model may write."""
 
     def __init__(self) -> None:
-        self._rest = b""
+        self._rest = bytearray()
 
     def feed(self, data: bytes) -> Iterator[Outputs]:
-        *lines, self._rest = (self._rest + data).split(b"\n")
+        self._rest += data
+        if b"\n" not in data:  # or a long event would be searched again at each of its parts
+            return
+        *lines, self._rest = self._rest.split(b"\n")
         for line in lines:
             if line.startswith(b"data:"):
                 event = json.loads(line.removeprefix(b"data:"))

@@ -60,6 +60,11 @@ def lookup_inputs(
     return inputs | {"tokenize_request": _to_json(request)}
 
 
+def json_bytes(outputs: Outputs) -> int:
+    """How much `read_chunk` has to parse, leaving out what is always small."""
+    return sum(map(len, [*outputs.get("logprobs", ()), *outputs.get("prompt_logprobs", ())]))
+
+
 def read_chunk(outputs: Outputs) -> Completion:
     texts, tokens = outputs["text_output"], iter(outputs.get("token_ids", ()))
     samples = [
@@ -67,7 +72,7 @@ def read_chunk(outputs: Outputs) -> Completion:
             text,
             list(islice(tokens, count)),
             None if reason == "None" else reason,
-            [_logprob(entry) for entry in json.loads(logprobs)],
+            _logprobs(logprobs),
             reasoning,
             json.loads(calls),
             stop_string or None,
@@ -88,8 +93,7 @@ def read_chunk(outputs: Outputs) -> Completion:
         figures = json.loads(outputs["stats"][0])
         stats = Stats(**{f.name: figures[f.name] for f in fields(Stats) if f.name in figures})
     canvas = _canvas(json.loads(outputs["canvas"][0])) if outputs.get("canvas") else None
-    scored = json.loads(outputs["prompt_logprobs"][0]) if outputs.get("prompt_logprobs") else []
-    scores = [entry and _logprob(entry) for entry in scored]
+    scores = _logprobs(outputs["prompt_logprobs"][0]) if outputs.get("prompt_logprobs") else []
     return Completion(samples, outputs["num_input_tokens"][0], stats, canvas, scores)
 
 
@@ -134,12 +138,14 @@ def _to_json(value: object) -> str:
         raise InvalidRequest(f"the request can't be written as JSON: {error}") from None
 
 
-def _logprob(entry: dict[str, Any]) -> TokenLogprob:
-    others = [
-        TokenChoice(o["token_id"], o["token"], o["logprob"], bytes=o.get("bytes"))
-        for o in entry["alternatives"]
-    ]
-    own = entry["token_id"], entry["token"], entry["logprob"], entry["step"]
-    return TokenLogprob(
-        *own, others, bytes=entry.get("bytes"), text_offset=entry.get("text_offset")
-    )
+def _logprobs(text: str) -> list[Any]:
+    """The hook also lets other threads run, which `json.loads` alone never does."""
+    return list(json.loads(text, object_hook=_token))
+
+
+def _token(entry: dict[str, Any]) -> TokenChoice:
+    own, spelling = (entry["token_id"], entry["token"], entry["logprob"]), entry.get("bytes")
+    if "alternatives" not in entry:
+        return TokenChoice(*own, bytes=spelling)
+    step, others, offset = entry["step"], entry["alternatives"], entry.get("text_offset")
+    return TokenLogprob(*own, step, others, bytes=spelling, text_offset=offset)

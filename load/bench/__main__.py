@@ -17,6 +17,7 @@ from load.bench import (
     footprint,
     gateway,
     images,
+    isolation,
     overload,
     quality,
     quantized,
@@ -53,6 +54,7 @@ def main() -> None:
         "release": partial(release.measure, args.repeats),
         "batching": partial(scheduling.batching, args.repeats),
         "prefix": scheduling.cached_prefix,
+        "isolation": isolation.measure,
         "overload": partial(overload.goodput, args.repeats),
     }
     for name in set(args.parts) - parts.keys():

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from dllm_backend.bridge.intake import Deliver, Intake, MessageData
 from dllm_backend.bridge.metrics import Metrics
+from dllm_backend.bridge.outputs import is_heavy
 from dllm_backend.bridge.responder import Responder
 from dllm_backend.bridge.stub import is_being_unloaded, prepare_process
 from dllm_backend.control import CONTROL_PARAMETER, Control
@@ -68,9 +69,10 @@ class Bridge:
         self._metrics = Metrics(
             scheduler.stats, self._args["model_name"], self._args["model_version"]
         )
-        self._responder = Responder(scheduler.outbox, scheduler.abort, self._keep_house)
+        self._responder = Responder(scheduler.outbox, scheduler.abort, self._keep_house, is_heavy)
         self._intake = Intake(self._responder, build_request, self._settings)
         self._thread = threading.Thread(target=self._run, name="dllm-scheduler", daemon=True)
+        build_request.prepare()
         calm_collector()
         self._serving = True
         self._thread.start()

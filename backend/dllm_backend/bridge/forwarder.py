@@ -14,6 +14,7 @@ import triton_python_backend_utils as pb_utils
 from dllm_backend.bridge.inputs import ABORT_KEY, CALL_KEY, CALLERS_PARAMETERS, read_parameters
 from dllm_backend.bridge.responder import FAILURE_TENSOR, Responder
 from dllm_backend.bridge.stub import prepare_process
+from dllm_backend.bridge.tensors import Arrays
 from dllm_backend.errors import RequestError, Unavailable, internal_error
 from dllm_backend.messages import OutgoingMessage
 
@@ -35,12 +36,12 @@ class Forwarder:
         try:
             own = read_parameters(request)
         except RequestError as error:
-            self._outbox.put(OutgoingMessage(self._responder.adopt(request, list), "error", error))
+            self._outbox.put(OutgoingMessage(self._responder.adopt(request, dict), "error", error))
             return
         if ABORT_KEY in own:
             self._responder.abort_by_key(own[ABORT_KEY], request)
             return
-        call = self._responder.adopt(request, render=list, key=own.get(CALL_KEY))
+        call = self._responder.adopt(request, render=dict, key=own.get(CALL_KEY))
         parameters = {CALL_KEY: self._secret + call, CALLERS_PARAMETERS: json.dumps(own)}
         # With no thread to be had, the call stays queued for the next that falls free.
         with contextlib.suppress(RuntimeError):
@@ -68,7 +69,7 @@ class Forwarder:
         # In Triton 2.51 a call can't be cancelled, so the abort travels as a second request.
         self._threads.submit(self._call, [], {ABORT_KEY: self._secret + call})
 
-    def _call(self, inputs: list[Any], parameters: dict[str, str], timeout: int = 0) -> list[Any]:
+    def _call(self, inputs: list[Any], parameters: dict[str, str], timeout: int = 0) -> Arrays:
         """The tensors of the target's last response."""
         try:
             request = pb_utils.InferenceRequest(
@@ -92,4 +93,4 @@ class Forwarder:
             failure = RequestError(message)
             failure.code = code
             raise failure
-        return [pb_utils.Tensor(name, array) for name, array in arrays.items()]
+        return arrays

@@ -5,16 +5,18 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from dllm_backend.errors import InvalidRequest
 from dllm_backend.images.parts import take_images
 from dllm_backend.text.parameters import GRAMMAR_FIELDS
 from dllm_backend.validation import brief, parse_json
+from dllm_client import _limits as limits
 
-MAX_INPUT_BYTES = 4 << 20
-MAX_BYTES_WITH_IMAGES = 60 << 20  # just under what Triton takes over HTTP
+Tensors = dict[str, Any]  # each as bytes, an array of ids, a list of files or a boolean
+
 JSON_INPUTS = ("messages", "tools", "embedding_request", "tokenize_request", "sampling_parameters")
 SWITCH_PREFIX = "return_"
-COSTLY_BYTES = 16 << 10
 # A request with ABORT_KEY cancels those whose CALL_KEY has the same value.
 CALL_KEY, ABORT_KEY = "call_key", "abort_call_key"
 # Set by dllm_sync. Both models are children of one tritonserver, so they agree on a name that
@@ -27,12 +29,14 @@ class Wishes:
     """What a request wants in its responses."""
 
     outputs: frozenset[str] = frozenset()  # besides text_output
-    echo: str = ""
+    echo: bytes = b""
 
 
 def read_parameters(request: Any) -> dict[str, Any]:
     try:
-        return dict(json.loads(request.parameters() or "{}"))
+        text = request.parameters() or "{}"
+        _check_size("their JSON", len(text))
+        return dict(json.loads(text))
     except ValueError as error:
         raise InvalidRequest(f"the request's parameters can't be read: {error}") from None
 
@@ -42,13 +46,35 @@ def is_forwarded(parameters: dict[str, Any]) -> bool:
     return str(parameters.get(CALLERS_PARAMETERS)).startswith("{")
 
 
-def read_request(request: Any, parameters: dict[str, Any]) -> tuple[dict[str, Any], Wishes]:
-    """Returns the request builder's fields. Raises ValueError."""
-    fields = {tensor.name(): _value(tensor) for tensor in request.inputs()}
-    switches = {name: fields.pop(name) for name in list(fields) if name.startswith(SWITCH_PREFIX)}
-    outputs = frozenset(name.removeprefix(SWITCH_PREFIX) for name, on in switches.items() if on)
-    exclude_input = fields.pop("exclude_input_in_output", fields.get("stream", False))
+def read_tensors(request: Any) -> Tensors:
+    """Only measures them. Raises ValueError, as do the functions below."""
+    return {
+        tensor.name(): _measured(tensor.name(), tensor.as_numpy()) for tensor in request.inputs()
+    }
 
+
+def size_of(value: object) -> int:
+    """Of one of the tensors."""
+    if isinstance(value, list):
+        return len(value) + sum(map(len, value))
+    return len(value) if isinstance(value, bytes | np.ndarray) else 1
+
+
+def read_wishes(tensors: Tensors) -> Wishes:
+    asked = [name for name, value in tensors.items() if name.startswith(SWITCH_PREFIX) and value]
+    exclude_input = tensors.get("exclude_input_in_output", tensors.get("stream", False))
+    echo = b"" if exclude_input else tensors.get("text_input", b"")
+    return Wishes(frozenset(name.removeprefix(SWITCH_PREFIX) for name in asked), echo)
+
+
+def parse_tensors(tensors: Tensors, parameters: dict[str, Any], wishes: Wishes) -> dict[str, Any]:
+    """The request builder's fields."""
+    outputs = wishes.outputs
+    fields = {
+        name: _parsed(name, value)
+        for name, value in tensors.items()
+        if not name.startswith(SWITCH_PREFIX) and name != "exclude_input_in_output"
+    }
     fields["return_canvas"] = "canvas" in outputs
     if is_forwarded(parameters):
         fields["stream"] = False
@@ -66,37 +92,43 @@ def read_request(request: Any, parameters: dict[str, Any]) -> tuple[dict[str, An
     if "prompt_logprobs" in outputs and parameters.get("prompt_logprobs") is None:
         parameters["prompt_logprobs"] = 0
     fields["sampling_parameters"] = parameters
-    return fields, Wishes(outputs, "" if exclude_input else fields.get("text_input", ""))
+    return fields
 
 
-def is_costly(request: Any, fields: dict[str, Any]) -> bool:
-    """Whether building it may take more than a few milliseconds."""
+def is_costly(fields: dict[str, Any]) -> bool:
+    """Whether building a request may take more than a few milliseconds, small as it is."""
     parameters = fields["sampling_parameters"]
-    if fields.get("tools") or any(parameters.get(name) is not None for name in GRAMMAR_FIELDS):
+    if any(parameters.get(name) is not None for name in (*GRAMMAR_FIELDS, "input_processor")):
         return True
-    if fields.get("image") or take_images(fields.get("messages"))[1]:
-        return True  # even a small file may hold many pixels
-    arrays = [tensor.as_numpy() for tensor in request.inputs()]
-    return (
-        sum(sum(map(len, a.flat)) if a.dtype == object else a.size for a in arrays) > COSTLY_BYTES
+    # Even a small file may hold many pixels.
+    return bool(
+        fields.get("tools") or fields.get("image") or take_images(fields.get("messages"))[1]
     )
 
 
-def _value(tensor: Any) -> Any:
-    name, array = tensor.name(), tensor.as_numpy()
+def _measured(name: str, array: Any) -> Any:
     if name == "input_ids":
         _check_size(name, array.nbytes)
-        return array.ravel().tolist()
+        return array.ravel().copy()
     if name == "image":
-        _check_size(name, sum(map(len, array.flat)), MAX_BYTES_WITH_IMAGES)
-        return [item.decode(errors="replace") for item in array.flat]
+        _check_size(name, size_of(files := array.ravel().tolist()), limits.BYTES_WITH_IMAGES)
+        return files
     if array.size != 1:
         raise ValueError(f"{name} has {array.size} elements: it must have one")
-    value = array.item()
+    if isinstance(value := array.item(), bytes):
+        most = limits.BYTES_WITH_IMAGES if _has_images(name, value) else limits.INPUT_BYTES
+        _check_size(name, len(value), most)
+    return value
+
+
+def _parsed(name: str, value: Any) -> Any:
+    if name == "input_ids":
+        return value.tolist()
+    if name == "image":
+        return [item.decode(errors="replace") for item in value]
     if not isinstance(value, bytes):
         return value
-    has_images = name == "messages" and b";base64," in value[:MAX_INPUT_BYTES]
-    _check_size(name, len(value), MAX_BYTES_WITH_IMAGES if has_images else MAX_INPUT_BYTES)
+    limits.check_json_values(value, name)
     try:
         text = value.decode()
     except UnicodeDecodeError as error:
@@ -104,12 +136,16 @@ def _value(tensor: Any) -> Any:
     if name == "sampling_parameters" and not text:
         return None
     parsed = parse_json(text, name) if name in JSON_INPUTS else text
-    if has_images:
+    if _has_images(name, value):
         in_images = sum(len(url) for _, url in take_images(parsed)[1])
         _check_size("the text of messages", len(value) - in_images)
     return parsed
 
 
-def _check_size(name: str, size: int, most: int = MAX_INPUT_BYTES) -> None:
+def _has_images(name: str, value: bytes) -> bool:
+    return name == "messages" and value.find(b";base64,", 0, limits.INPUT_BYTES) >= 0
+
+
+def _check_size(name: str, size: int, most: int = limits.INPUT_BYTES) -> None:
     if size > most:
         raise ValueError(f"{name} has {size} bytes: at most {most} are allowed")

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,24 +10,32 @@ from typing import TYPE_CHECKING, Any
 from dllm_backend.bridge.inputs import (
     ABORT_KEY,
     CALL_KEY,
+    Tensors,
     Wishes,
     is_costly,
     is_forwarded,
+    parse_tensors,
     read_parameters,
-    read_request,
+    read_tensors,
+    read_wishes,
+    size_of,
 )
-from dllm_backend.bridge.outputs import Renderer
+from dllm_backend.bridge.outputs import Renderer, TokenJson
 from dllm_backend.bridge.responder import Responder
 from dllm_backend.errors import RequestError
+from dllm_backend.lane import Lane
 from dllm_backend.messages import IncomingMessage
 from dllm_backend.request import PendingRequest, Request
 from dllm_backend.scheduler.requests import refusal
 from dllm_backend.settings import Settings
 from dllm_backend.text.parameters import Urgency
 from dllm_backend.validation import parse_fields
+from dllm_client import _limits as limits
 
 if TYPE_CHECKING:
     from dllm_backend.text.builder import RequestBuilder
+
+LARGE_BYTES = 16 << 10
 
 Deliver = Callable[[IncomingMessage], None]
 MessageData = Request | PendingRequest | RequestError
@@ -44,8 +51,8 @@ class Intake:
     def __init__(self, responder: Responder, build: "RequestBuilder", settings: Settings) -> None:
         self._responder, self._build_request = responder, build
         self._most_requests = settings.most_requests
-        self._bytes_of = build.tokenizer.spelling.bytes_of
-        self._slow_lane = ThreadPoolExecutor(4, "dllm-intake")
+        self._tokens = TokenJson(build.tokenizer.spelling.bytes_of)
+        self._lane = Lane(4, "dllm-intake")
 
     def admit(self, request: Any, deliver: Deliver) -> None:
         arrival, timeout = time.monotonic(), request.timeout() / 1e6 or math.inf
@@ -56,30 +63,52 @@ class Intake:
             if ABORT_KEY in parameters:
                 self._responder.abort_by_key(parameters[ABORT_KEY], request)
                 return
-            fields, wishes = read_request(request, parameters)
-            build = partial(self._build, fields, arrival, timeout)
+            wishes = read_wishes(tensors := read_tensors(request))
+            parse = partial(parse_tensors, parameters=parameters, wishes=wishes)
+            build = partial(self._build, wishes=wishes, arrival=arrival, timeout=timeout)
+            is_large = len(request.parameters()) + sum(map(size_of, tensors.values())) > LARGE_BYTES
+            fields = parse(_with_the_deadline(tensors) if is_large else tensors)
             # Work on a request that may well be refused also waits for the scheduler's word.
-            if is_costly(request, fields) or self._responder.open_requests >= self._most_requests:
-                allowed = min(timeout, _own_timeout(fields))
-                data = PendingRequest(lambda: self._slow_lane.submit(build), arrival, allowed)
+            is_full = self._responder.open_requests >= self._most_requests
+            if is_large or is_full or is_costly(fields):
+                start = partial(self._lane.submit, lambda: build(parse(tensors)))
+                data = PendingRequest(start, arrival, min(timeout, _own_timeout(fields)))
             else:
-                data = build()
+                data = build(fields)
         except Exception as error:
             data = refusal(error)
         request_id = self._responder.adopt(
             request,
-            Renderer(wishes, self._bytes_of),
+            Renderer(wishes, self._tokens),
             parameters.get(CALL_KEY),
             is_forwarded=is_forwarded(parameters),
         )
         deliver(IncomingMessage(request_id, "new_request", data))
 
     def close(self) -> None:
-        self._slow_lane.shutdown()
+        self._lane.close()
 
-    def _build(self, fields: dict[str, Any], arrival: float, timeout: float) -> Request:
-        built = self._build_request(fields)
+    def _build(
+        self, fields: dict[str, Any], wishes: Wishes, arrival: float, timeout: float
+    ) -> Request:
+        try:
+            built = self._build_request(fields)
+        except Exception:
+            raise
+        except BaseException as error:  # a library's panic, or a plugin's exit
+            raise RuntimeError("building a request tried to end its thread") from error
+        if (echoed := len(wishes.echo) * len(built.samples)) > limits.ECHO_BYTES:
+            raise ValueError(
+                f"text_input would be echoed in {echoed} bytes: at most {limits.ECHO_BYTES}; "
+                "set exclude_input_in_output"
+            )
         return replace(built, arrival=arrival, timeout_s=min(built.timeout_s or math.inf, timeout))
+
+
+def _with_the_deadline(tensors: Tensors) -> Tensors:
+    """As much of a large request as is worth parsing at once."""
+    given = tensors.get("sampling_parameters", b"")
+    return {"sampling_parameters": given} if len(given) <= LARGE_BYTES else {}
 
 
 def _own_timeout(fields: dict[str, Any]) -> float:

@@ -1,32 +1,71 @@
 """The scheduler's outputs as Triton tensors."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import triton_python_backend_utils as pb_utils
 
 from dllm_backend.bridge.inputs import Wishes
+from dllm_backend.bridge.tensors import Arrays
+from dllm_backend.lane import stop_if_cancelled
 from dllm_backend.request import Output, Picture, SampleOutput, TokenLogprob, ToolCall
+
+HEAVY_NUMBERS = 4096  # writing these takes a few milliseconds
+
+
+def is_heavy(output: Output) -> bool:
+    samples = [*output.samples, *filter(None, [output.scored_prompt])]
+    numbers = 0
+    for sample in samples:
+        alternatives = len(sample.logprobs[0].alternatives) if sample.logprobs else 0
+        numbers += len(sample.logprobs) * (1 + alternatives) + len(sample.embedding or ())
+    return numbers > HEAVY_NUMBERS
+
+
+class TokenJson:
+    """Writes log-probabilities. An answer may hold a million, so each token is spelled once."""
+
+    def __init__(self, bytes_of: Callable[[int], bytes]) -> None:
+        self._bytes_of = bytes_of
+        self._opening = lru_cache(None)(self._make_opening)
+
+    def spell(self, token_id: int) -> str:
+        return self._bytes_of(token_id).decode(errors="replace")
+
+    def entries(self, sample: SampleOutput, first: Sequence[str] = ()) -> str:
+        return f"[{', '.join([*first, *map(self._entry, sample.logprobs, sample.text_offsets)])}]"
+
+    def _entry(self, entry: TokenLogprob, text_offset: int) -> str:
+        stop_if_cancelled()
+        opening = self._opening
+        others = ", ".join([f"{opening(token)}{value!r}}}" for token, value in entry.alternatives])
+        return (
+            f'{opening(entry.token_id)}{entry.logprob!r}, "step": {entry.step}, '
+            f'"text_offset": {text_offset}, "alternatives": [{others}]}}'
+        )
+
+    def _make_opening(self, token_id: int) -> str:
+        """A token's object, up to where its log-probability goes."""
+        spelled = {"token": self.spell(token_id), "bytes": list(self._bytes_of(token_id))}
+        return json.dumps({"token_id": token_id, **spelled, "logprob": 0}).removesuffix("0}")
 
 
 class Renderer:
-    """Renders the responses of one request."""
+    """Renders the responses of one request, in their order."""
 
-    def __init__(self, wishes: Wishes, bytes_of: Callable[[int], bytes]) -> None:
-        self._wishes = wishes
-        self._bytes_of = bytes_of
+    def __init__(self, wishes: Wishes, tokens: TokenJson) -> None:
+        self._wishes, self._tokens = wishes, tokens
 
-    def __call__(self, output: Output) -> list[Any]:
+    def __call__(self, output: Output) -> Arrays:
         samples, wanted = output.samples, self._wishes.outputs
-        arrays = {"text_output": _strings(self._wishes.echo + _text(sample) for sample in samples)}
+        arrays = {"text_output": np.array([self._wishes.echo + _text(s) for s in samples], object)}
         self._wishes = Wishes(wanted - {"prompt_logprobs"})  # what is about the prompt goes once
         if "prompt_logprobs" in wanted:
             scored = output.scored_prompt or SampleOutput()
-            of_prompt = map(self._entry, scored.logprobs, scored.text_offsets)
-            arrays["prompt_logprobs"] = _strings([json.dumps([None, *of_prompt])])
+            arrays["prompt_logprobs"] = _strings([self._tokens.entries(scored, ["null"])])
         if "reasoning" in wanted:
             arrays["reasoning"] = _strings(sample.reasoning for sample in samples)
         if "tool_calls" in wanted:
@@ -44,8 +83,7 @@ class Renderer:
         if "num_output_tokens" in wanted:
             arrays["num_output_tokens"] = np.array([len(s.token_ids) for s in samples], np.uint32)
         if "logprobs" in wanted:
-            entries = (list(map(self._entry, s.logprobs, s.text_offsets)) for s in samples)
-            arrays["logprobs"] = _strings(map(json.dumps, entries))
+            arrays["logprobs"] = _strings(map(self._tokens.entries, samples))
         if "cumulative_logprob" in wanted:
             totals = [sample.cumulative_logprob for sample in samples]
             arrays["cumulative_logprob"] = np.array(totals, np.float32)
@@ -53,13 +91,13 @@ class Renderer:
             arrays["canvas"] = _strings([json.dumps(self._picture(output.canvas))])
         if "stats" in wanted and output.stats:
             arrays["stats"] = _strings([json.dumps(asdict(output.stats))])
-        return [pb_utils.Tensor(name, array) for name, array in arrays.items()]
+        return arrays
 
     def _picture(self, picture: Picture) -> dict[str, Any]:
         slots = [
             {
                 "token_id": id_,
-                "token": None if id_ is None else self._spell(id_),
+                "token": None if id_ is None else self._tokens.spell(id_),
                 "open": is_open,
             }
             for id_, is_open in zip(picture.token_ids, picture.open, strict=True)
@@ -67,27 +105,9 @@ class Renderer:
         head = {"offset": picture.offset, "step": picture.step, "finished": picture.finished}
         return head | {"slots": slots}
 
-    def _entry(self, entry: TokenLogprob, text_offset: int) -> dict[str, Any]:
-        return self._token(entry.token_id, entry.logprob) | {
-            "step": entry.step,
-            "text_offset": text_offset,
-            "alternatives": [self._token(*pair) for pair in entry.alternatives],
-        }
 
-    def _token(self, token_id: int, logprob: float) -> dict[str, Any]:
-        return {
-            "token_id": token_id,
-            "token": self._spell(token_id),
-            "bytes": list(self._bytes_of(token_id)),
-            "logprob": logprob,
-        }
-
-    def _spell(self, token_id: int) -> str:
-        return self._bytes_of(token_id).decode(errors="replace")
-
-
-def _text(sample: SampleOutput) -> str:
-    return sample.text if sample.embedding is None else json.dumps(sample.embedding)
+def _text(sample: SampleOutput) -> bytes:
+    return (sample.text if sample.embedding is None else json.dumps(sample.embedding)).encode()
 
 
 def _call(call: ToolCall) -> dict[str, Any]:

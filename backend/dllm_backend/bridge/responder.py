@@ -6,14 +6,19 @@ import logging
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from dllm_backend.errors import RequestError, internal_error
+from dllm_backend.bridge.tensors import Arrays, as_tensors
+from dllm_backend.errors import Cancelled, RequestError, internal_error
+from dllm_backend.lane import Lane
 from dllm_backend.messages import OutgoingMessage
 from dllm_client._errors import TRITONS_OWN_FAULT
 
@@ -26,16 +31,22 @@ LEAST_SWEEP_GAP_S, SWEEP_GAP_PER_SENDER_S, LONGEST_SWEEP_GAP_S = 0.1, 0.04, 0.45
 # An abort can come before its request has reached the scheduler, so it is repeated.
 ABORT_AGAIN_S = 0.1
 FAILURE_TENSOR = "finish_reason"  # alone, it carries a forwarded call's error code and message
+RENDERED = object()  # as a message's data: the request's next response is ready
 
 
 @dataclass(slots=True)
 class _Reply:
     sender: Any
-    render: Callable[[Any], list[Any]]
+    render: Callable[[Any], Arrays]
     key: object  # lets another request abort this one
     is_forwarded: bool  # by dllm_sync
     is_abandoned: bool = False
     next_abort: float = 0.0
+    unsent: deque[OutgoingMessage] = field(default_factory=deque)
+    rendering: Future[list[Any]] | None = None  # of the first of those, if that is heavy
+
+    def tensors(self, data: object) -> list[Any]:
+        return as_tensors(self.render(data))
 
 
 class Responder:
@@ -46,10 +57,12 @@ class Responder:
         outbox: queue.Queue[OutgoingMessage],
         abort: Callable[[str], None],
         on_sweep: Callable[[], None] = lambda: None,
+        is_heavy: Callable[[Any], bool] = lambda _: False,
     ) -> None:
         self._outbox = outbox
         self._abort = abort
-        self._on_sweep = on_sweep
+        self._on_sweep, self._is_heavy = on_sweep, is_heavy
+        self._lane = Lane(2, "dllm-render")
         self._replies: dict[str, _Reply] = {}
         self._ids = itertools.count()  # clients' own ids may be empty or repeated
         self._closing = False
@@ -68,7 +81,7 @@ class Responder:
     def adopt(
         self,
         request: Any,
-        render: Callable[[Any], list[Any]],
+        render: Callable[[Any], Arrays],
         key: object = None,
         *,
         is_forwarded: bool = False,
@@ -87,44 +100,78 @@ class Responder:
             if reply.key is not None and reply.key == key:
                 reply.is_abandoned = True
                 self._poll(request_id, reply)  # abandoned, so its sender is not touched
-        self._outbox.put(OutgoingMessage(self.adopt(request, lambda _: []), "result", None))
+        self._outbox.put(OutgoingMessage(self.adopt(request, lambda _: {}), "result", None))
 
     def close(self) -> None:
         self._closing = True
         self._thread.join()
+        self._lane.close()
 
     def _run(self) -> None:
         next_sweep = 0.0
-        while not (self._closing and self._outbox.empty()):
+        while not (self._closing and self._is_done()):
             with contextlib.suppress(queue.Empty):
-                self._deliver(self._outbox.get(timeout=max(0, next_sweep - time.monotonic())))
+                self._receive(self._outbox.get(timeout=max(0, next_sweep - time.monotonic())))
             if time.monotonic() >= next_sweep:
                 for request_id, reply in self._replies.copy().items():
                     self._poll(request_id, reply)
-                self._on_sweep()
+                try:
+                    self._on_sweep()
+                except Exception:  # metrics need shared memory too
+                    logger.exception("could not report to Triton")
                 gap = min(SWEEP_GAP_PER_SENDER_S * len(self._replies), LONGEST_SWEEP_GAP_S)
                 next_sweep = time.monotonic() + (max(gap, LEAST_SWEEP_GAP_S) if gap else IDLE_S)
 
-    def _deliver(self, message: OutgoingMessage) -> None:
-        request_id, is_final = message.request_id, message.type != "stream"
+    def _is_done(self) -> bool:
+        return self._outbox.empty() and not any(r.unsent for r in self._replies.copy().values())
+
+    def _receive(self, message: OutgoingMessage) -> None:
+        """A heavy response is rendered on another thread, and its request's later ones wait."""
+        request_id = message.request_id
         if (reply := self._replies.get(request_id)) is None:
-            return  # it has had its FINAL, from the fallback below
+            return  # a failed send has ended it
+        if message.data is not RENDERED:
+            reply.unsent.append(message)
+        while reply.unsent and request_id in self._replies:
+            message = reply.unsent[0]
+            has_output = message.type != "error" and message.data is not None
+            if has_output and not reply.rendering and self._is_heavy(message.data):
+                reply.rendering = self._lane.submit(partial(reply.tensors, message.data))
+                ready = OutgoingMessage(request_id, "stream", RENDERED)
+                reply.rendering.add_done_callback(partial(self._announce, ready))
+            if reply.rendering and reply.is_abandoned:
+                reply.rendering.cancel()
+            if reply.rendering and not reply.rendering.done():
+                return
+            self._deliver(reply.unsent.popleft(), reply)
+
+    def _announce(self, message: OutgoingMessage, _: object) -> None:
+        self._outbox.put(message)
+
+    def _deliver(self, message: OutgoingMessage, reply: _Reply) -> None:
+        request_id, is_final = message.request_id, message.type != "stream"
+        rendering, reply.rendering = reply.rendering, None
         try:
             if message.type == "error":
-                response = _error_response(message.data, reply)
-            else:
-                tensors = [] if message.data is None else reply.render(message.data)
-                response = pb_utils.InferenceResponse(tensors)
-            _send(reply.sender, response, is_final)
-        except Exception:
+                _send(reply.sender, _error_response(message.data, reply), is_final)
+            elif rendering is None:
+                tensors = [] if message.data is None else reply.tensors(message.data)
+                _send(reply.sender, pb_utils.InferenceResponse(tensors), is_final)
+            elif not rendering.cancelled():
+                _send(reply.sender, pb_utils.InferenceResponse(rendering.result()), is_final)
+            elif is_final:
+                _send(reply.sender, _error_response(Cancelled(), reply), is_final)
+        except Exception as error:
             logger.exception("could not send a response")
             is_final = True
-            self._abort(request_id)
+            told = (
+                error if isinstance(error, RequestError) else internal_error("sending a response")
+            )
             try:
-                fallback = _error_response(internal_error("sending a response"), reply)
-                _send(reply.sender, fallback, True)
+                _send(reply.sender, _error_response(told, reply), True)
+                self._abort(request_id)
             except Exception:
-                logger.exception("could not send the error either")
+                logger.exception("could not end the request either")
         if is_final:
             del self._replies[request_id]
         else:
@@ -132,14 +179,15 @@ class Responder:
             self._poll(request_id, reply)
 
     def _poll(self, request_id: str, reply: _Reply) -> None:
-        if reply.is_abandoned or reply.sender.is_cancelled():
-            reply.is_abandoned = True
-            if (now := time.monotonic()) >= reply.next_abort:
+        try:
+            reply.is_abandoned = reply.is_abandoned or reply.sender.is_cancelled()
+            if reply.is_abandoned and (now := time.monotonic()) >= reply.next_abort:
                 reply.next_abort = now + ABORT_AGAIN_S
-                try:
-                    self._abort(request_id)
-                except Exception:  # such as no thread to do it on; it will be tried again
-                    logger.exception("could not abort a request")
+                self._abort(request_id)
+                if rendering := reply.rendering:
+                    rendering.cancel()
+        except Exception:  # no shared memory, or no thread to do it on; it will be tried again
+            logger.exception("could not poll or abort a request")
 
 
 def _send(sender: Any, response: Any, is_final: bool) -> None:

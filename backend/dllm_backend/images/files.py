@@ -7,9 +7,9 @@ import io
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from dllm_client import _limits as limits
+
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-MAX_FILE_BYTES = 32 << 20
-MAX_PIXELS = 1 << 26  # a phone's usual largest is 50 million
 TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -28,8 +28,8 @@ def read_base64(text: str, field: str) -> bytes:
         if not header.lower().endswith(";base64"):
             raise ValueError(f"{field} is a data: URL that is not base64")
     digits = "".join(text.split())
-    if len(digits) * 3 // 4 > MAX_FILE_BYTES:
-        raise ValueError(f"{field} has {len(digits) * 3 // 4} bytes: at most {MAX_FILE_BYTES}")
+    if len(digits) * 3 // 4 > limits.IMAGE_BYTES:
+        raise ValueError(f"{field} has {len(digits) * 3 // 4} bytes: at most {limits.IMAGE_BYTES}")
     try:
         return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
     except ValueError:
@@ -38,10 +38,10 @@ def read_base64(text: str, field: str) -> bytes:
 
 def decode(file: bytes, field: str) -> Image.Image:
     """In RGB, upright and on white. Of an animation, the first frame."""
-    too_large = ValueError(f"{field} has more than {MAX_PIXELS} pixels")
+    too_large = ValueError(f"{field} has more than {limits.IMAGE_PIXELS} pixels")
     try:
         picture: Image.Image = Image.open(io.BytesIO(file), formats=FORMATS)  # reads the header
-        if picture.width * picture.height <= MAX_PIXELS:
+        if picture.width * picture.height <= limits.IMAGE_PIXELS:
             picture.load()
             return _as_rgb(_upright(picture))
     except Image.DecompressionBombError:

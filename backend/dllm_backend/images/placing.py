@@ -3,6 +3,7 @@
 from itertools import groupby
 
 from dllm_backend.images import files
+from dllm_backend.lane import stop_if_cancelled
 from dllm_backend.models.vision import ImageProcessor
 from dllm_backend.request import Image, ImageSpan
 
@@ -21,6 +22,7 @@ def place_images(
     prompt: list[int] = []
     spans, read = [], 0
     for place, (field, text) in zip(places, given, strict=True):
+        stop_if_cancelled()
         picture = files.decode(file := files.read_base64(text, field), field)
         own = processor.tokens(*picture.size)
         image, row = Image(files.content_key(picture), file, own.count(placeholder)), 0

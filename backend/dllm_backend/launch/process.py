@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from dllm_backend.launch import reaper
 from dllm_backend.launch.tritonserver import Tritonserver
 from dllm_backend.settings import VARIABLE_PREFIX
 
@@ -21,14 +22,22 @@ WHEEL_STACK_BYTES = 1 << 30
 
 class TritonProcess:
     def __init__(self, server: Tritonserver, arguments: list[str], scratch: Path) -> None:
-        self._shm_prefix = f"{scratch.name}_"
+        self._scratch = scratch
         log = scratch / "tritonserver.log"
         log.touch()
         self._log = log.open(encoding="utf-8", errors="replace")
         libc = ctypes.CDLL(None)
+        self._reaper = subprocess.Popen(
+            [sys.executable, "-I", "-S", reaper.__file__, scratch],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+        assert self._reaper.stdin
+        to_reaper, prefix = self._reaper.stdin.fileno(), reaper.shared_memory_prefix(scratch)
 
         def prepare_child() -> None:
-            libc.prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+            os.write(to_reaper, b"%d" % os.getpid())
+            libc.prctl(PR_SET_PDEATHSIG, signal.SIGTERM)  # in case the reaper dies with us
             if server.from_wheel:
                 _, most = resource.getrlimit(resource.RLIMIT_STACK)
                 size = WHEEL_STACK_BYTES if most < 0 else min(most, WHEEL_STACK_BYTES)
@@ -37,7 +46,7 @@ class TritonProcess:
         self._process = subprocess.Popen(
             [
                 *server.command,
-                f"--backend-config=python,shm-region-prefix-name={self._shm_prefix}",
+                f"--backend-config=python,shm-region-prefix-name={prefix}",
                 f"--log-file={log}",
                 *arguments,
             ],
@@ -72,9 +81,9 @@ class TritonProcess:
         self._process.terminate()
 
     def close(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        reaper.kill_group(self._process.pid)
         self._process.wait()
+        reaper.remove_shared_memory(self._scratch)
+        self._reaper.kill()
+        self._reaper.communicate()
         self._log.close()
-        for region in Path("/dev/shm").glob(f"{self._shm_prefix}*"):
-            region.unlink(missing_ok=True)

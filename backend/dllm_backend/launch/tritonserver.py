@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dllm_backend.errors import StartupError
+from dllm_backend.launch.reaper import SHARED_MEMORY
+
+LEAST_SHARED_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ def find_tritonserver(scratch: Path) -> Tritonserver:
     environment = dict(os.environ)
     # The stub ignores PYTHONPATH: it takes its packages from the first python3 on the PATH.
     _prepend(environment, "PATH", Path(sys.executable).parent)
+    _check_the_machine(environment["PATH"])
     if binary := shutil.which("tritonserver"):
         return Tritonserver([binary], environment, from_wheel=False)
 
@@ -47,6 +51,19 @@ def find_tritonserver(scratch: Path) -> Tritonserver:
     _prepend(environment, "LD_LIBRARY_PATH", *libraries)
     command = [str(root / "bin/tritonserver"), f"--backend-directory={backend.parent}"]
     return Tritonserver(command, environment, from_wheel=True)
+
+
+def _check_the_machine(path: str) -> None:
+    """Without these, tritonserver waits for its Python stub for ever, or dies of a bus error."""
+    for program in ("bash", "python3"):
+        if not shutil.which(program, path=path):
+            raise StartupError(f"Triton needs {program} to start its models, and the PATH has none")
+    is_usable = os.access(SHARED_MEMORY, os.W_OK)
+    if not is_usable or shutil.disk_usage(SHARED_MEMORY).free < LEAST_SHARED_BYTES:
+        raise StartupError(
+            f"{SHARED_MEMORY} must be writable, with {LEAST_SHARED_BYTES >> 20} MiB free: "
+            "Triton talks to its models through it"
+        )
 
 
 def _prepend(environment: dict[str, str], name: str, *folders: Path) -> None:

@@ -1,10 +1,13 @@
-"""Which sequences run: admission against the budgets, and preemption when pages run out."""
+"""Which sequences run: admission against the budgets, and preemption."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from itertools import islice
 
 from dllm_backend.batch import Capacity
+from dllm_backend.scheduler.claims import Claims
 from dllm_backend.scheduler.kv_cache import KVCacheManager
 from dllm_backend.scheduler.policies import POLICIES, WINDOW, Waiting, aged_priority
 from dllm_backend.scheduler.prefix_cache import Node
@@ -41,6 +44,14 @@ class Reserve:
         self.fraction = min(1.0, max(self.LEAST, self.fraction + change))
 
 
+@dataclass(slots=True)
+class Prefill:
+    """The prompts that are being computed: the rows still to do, and each one's next page."""
+
+    rows: int = 0
+    pages: set[tuple[Node | None, bytes]] = field(default_factory=set)
+
+
 class Admission:
     """Every unfinished sequence is either waiting, or running and holding pages."""
 
@@ -70,7 +81,9 @@ class Admission:
     def update(self, now: float) -> None:
         had_room = self._grow_block_tables(now)
         self._reserve.adapt(preempted=not had_room)
-        if had_room and self.waiting and len(self.running) < self._most_running:
+        if not had_room or not self.waiting or not self._make_way(now):
+            return
+        if self.waiting and len(self.running) < self._most_running:
             self._admit(now)
 
     def remove(self, sequence: Sequence) -> None:
@@ -106,51 +119,101 @@ class Admission:
                 had_room = False
                 if self.draining:
                     break  # pages are on their way back, so it sits this pass out
-                self._preempt(max(reversed(self.running), key=lambda s: aged_priority(s, now)))
+                victim = max(
+                    reversed(self.running), key=lambda s: (s.priority, self._owners[s.owner])
+                )
+                self._preempt(victim, now)
         return had_room
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Sequence, now: float, *, keeps_place: bool = True) -> None:
         """It will start its canvas again, and come to the same tokens by the same steps."""
         self.remove(sequence)
+        sequence.waiting_since = now
+        if not keeps_place:
+            sequence.queued_at = now
         self.waiting.add(sequence)
         self._stats.preemptions_total += 1
 
-    def _admit(self, now: float) -> None:
+    def _make_way(self, now: float) -> bool:
+        """Starts those that have a claim to a running sequence's place, preempting if they must.
+
+        False if one waits for pages that are on their way back, which no other may then take.
+        """
+        claims = Claims(self.running, self._owners)
+        for sequence in self.waiting.most_urgent(now):
+            if not (victims := claims.victims(sequence)):
+                continue
+            prefill = self._prefill(up_to=sequence.priority)
+            if prefill.rows >= self._capacity.chunked_prefill_size:
+                break
+            if not self._can_start_its_prompt(sequence, prefill):
+                continue
+            run = self._new_run(sequence)
+            if self._free_room(sequence, run, victims, now):
+                self._start(sequence, run, now)
+                claims = Claims(self.running, self._owners)
+            else:
+                self.kv_cache.release(run.block_table)
+                return not self.draining
+        return True
+
+    def _free_room(self, claimant: Sequence, run: Run, victims: list[Sequence], now: float) -> bool:
         kv_cache = self.kv_cache
-        reserved_pages, prompt_rows = self._reserve.missing_pages(self.running), 0
-        being_computed: set[tuple[Node | None, bytes]] = set()
+        needed = kv_cache.pages_for(claimant.end_row) - len(run.block_table.pages)
+        held = {page for victim in victims for page in self.running[victim].block_table.pages}
+        if needed > kv_cache.available_pages + len(held):
+            return False
+        while not self._has_rows_for(claimant) or needed > kv_cache.available_pages:
+            if not victims or (self.draining and self._has_rows_for(claimant)):
+                return False
+            self._preempt(victims.pop(0), now, keeps_place=False)
+        return True
 
-        def count_prompt(sequence: Sequence, run: Run) -> None:
-            nonlocal prompt_rows
-            prompt_rows += max(0, run.prefill_end - run.computed)
-            if page := self._next_page(sequence, run.block_table.cached):
-                being_computed.add(page)
-
-        for sequence, run in self.running.items():
-            if run.confirmed < run.prefill_end:
-                count_prompt(sequence, run)
+    def _admit(self, now: float) -> None:
+        kv_cache, prefill = self.kv_cache, self._prefill()
+        reserved_pages = self._reserve.missing_pages(self.running)
         for sequence in islice(self.waiting.ranked(now), WINDOW):
             if (
                 not self._has_rows_for(sequence)
-                or prompt_rows >= self._capacity.chunked_prefill_size
+                or prefill.rows >= self._capacity.chunked_prefill_size
             ):
                 break
-            kv_cache.prefix_cache.match(sequence.match, sequence.page_keys())
-            if self._next_page(sequence, sequence.match) in being_computed:
-                continue  # soon it can take that page from the cache
-            # Locked first, or the prefix's own pages would count as evictable.
-            table = kv_cache.acquire(sequence.match)
-            cached_rows = len(table.pages) * kv_cache.page_size
-            run = Run(table, cached_rows, cached_rows, prefill_end=sequence.first_row)
-            needed = kv_cache.pages_for(sequence.end_row) - len(table.pages)
+            if not self._can_start_its_prompt(sequence, prefill):
+                continue
+            run = self._new_run(sequence)
+            needed = kv_cache.pages_for(sequence.end_row) - len(run.block_table.pages)
             wanted = max(needed, self._reserve.missing_pages({sequence: run}))
             if (wanted if self.running else needed) > kv_cache.available_pages - reserved_pages:
-                kv_cache.release(table)
+                kv_cache.release(run.block_table)
                 break  # smaller ones behind it must not keep it out for ever
             self._start(sequence, run, now)
             reserved_pages += wanted - needed
             if run.confirmed < run.prefill_end:
-                count_prompt(sequence, run)
+                self._add_prompt(prefill, sequence, run)
+
+    def _prefill(self, up_to: float = math.inf) -> Prefill:
+        """Of the running sequences that are at least this urgent."""
+        prefill = Prefill()
+        for sequence, run in self.running.items():
+            if run.confirmed < run.prefill_end and sequence.urgency <= up_to:
+                self._add_prompt(prefill, sequence, run)
+        return prefill
+
+    def _add_prompt(self, prefill: Prefill, sequence: Sequence, run: Run) -> None:
+        prefill.rows += max(0, run.prefill_end - run.computed)
+        if page := self._next_page(sequence, run.block_table.cached):
+            prefill.pages.add(page)
+
+    def _can_start_its_prompt(self, sequence: Sequence, prefill: Prefill) -> bool:
+        """Not while another computes its next page: soon it can take that from the cache."""
+        self.kv_cache.prefix_cache.match(sequence.match, sequence.page_keys())
+        return self._next_page(sequence, sequence.match) not in prefill.pages
+
+    def _new_run(self, sequence: Sequence) -> Run:
+        """It locks its prefix, or those pages would count as evictable."""
+        table = self.kv_cache.acquire(sequence.match)
+        cached_rows = len(table.pages) * self.kv_cache.page_size
+        return Run(table, cached_rows, cached_rows, prefill_end=sequence.first_row)
 
     def _has_rows_for(self, sequence: Sequence) -> bool:
         capacity = self._capacity
@@ -172,6 +235,8 @@ class Admission:
         self.waiting.discard(sequence)
         self.running[sequence] = sequence.run = run
         self._count(sequence, 1)
+        earned = aged_priority(sequence.priority, max(0, now - sequence.waiting_since))
+        sequence.urgency = min(sequence.urgency, earned)
         owner, stats = sequence.owner, self._stats
         if owner.admitted_at is None:
             owner.admitted_at, owner.cached_tokens = now, run.computed

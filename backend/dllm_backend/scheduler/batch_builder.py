@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from dllm_backend.batch import Canvas, Capacity, Segment
 from dllm_backend.scheduler.admission import Admission
-from dllm_backend.scheduler.sequence import Run, Sequence
+from dllm_backend.scheduler.sequence import RequestState, Run, Sequence
+from dllm_backend.scheduler.shares import LEAST_SHARE, within_shares
 
 # Looking ahead gives each canvas a second block of rows, of which a pass uses one or both. Beyond
 # this many, computing the unused ones is expected to cost more than waiting for the host.
@@ -23,6 +24,7 @@ class Step:
     batch: list[Segment] = field(default_factory=list)
     drafting: list[int] = field(default_factory=list)  # the segments whose requests want drafts
     draft_rows: int = 0
+    shares: dict[RequestState, int] = field(default_factory=dict)  # of wide requests, beside others
 
     @property
     def rows(self) -> int:
@@ -31,7 +33,7 @@ class Step:
 
 class BatchBuilder:
     """Each sequence in a pass is guaranteed its reserved rows. Prefill chunks, commits and
-    lookahead share the rest of the token budget, in the order of admission.
+    lookahead share the rest of the token budget, by urgency and then in the order of admission.
     """
 
     def __init__(self, admission: Admission, capacity: Capacity, *, lockstep: bool) -> None:
@@ -47,14 +49,16 @@ class BatchBuilder:
         return self._lockstep and any(r.steps_launched and not s.finished for s, r in running)
 
     def build(self, most_rows: int, only: list[Sequence] | None = None) -> Step:
-        ready = self._ready(only)
+        ready, step, requests = self._ready(only), Step(), self._admission.running_requests
+        if only is None and 1 < requests <= len(self._admission.running) - LEAST_SHARE:
+            ready, step.shares = within_shares(ready)
+        ready.sort(key=lambda pair: pair[0].urgency)
         spare_rows = most_rows - sum([sequence.reserved_rows for sequence, _ in ready])
         if spare_rows < 0:
             ready, spare_rows = _take_turns(ready, most_rows)
         may_open = only is not None or not self.holds_finished_blocks()
         prompt_rows, number = self._capacity.chunked_prefill_size, next(self._batch_numbers)
 
-        step = Step()
         for sequence, run in ready:
             run.last_batch, rows = number, sequence.reserved_rows + spare_rows
             start = run.computed if run.computed < sequence.first_row else sequence.first_row

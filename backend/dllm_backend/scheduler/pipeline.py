@@ -16,6 +16,7 @@ from dllm_backend.scheduler.outputs import OutputProcessor
 from dllm_backend.scheduler.requests import OpenRequests
 from dllm_backend.scheduler.results import apply_results, undo
 from dllm_backend.scheduler.sequence import Sequence
+from dllm_backend.scheduler.shares import adapt_shares
 from dllm_backend.scheduler.stats import Stats
 from dllm_backend.settings import Settings
 
@@ -104,7 +105,9 @@ class Pipeline:
         else:
             self.in_flight.popleft()
             self._row_limit.note_success()
-            self._drafter.note(step, future.result(), time.monotonic() - self._last_progress)
+            seconds = time.monotonic() - self._last_progress
+            self._drafter.note(step, future.result(), seconds)
+            adapt_shares(step.shares, seconds)
             news = apply_results(step, future.result(), self._admission, self._settings.pooling)
             for sequence in news.not_finite:
                 self._requests.fail(

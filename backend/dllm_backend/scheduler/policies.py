@@ -3,53 +3,96 @@
 import contextlib
 import random
 from bisect import bisect_left, bisect_right, insort
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from operator import attrgetter
 
 from dllm_backend.scheduler.prefix_cache import Node, PrefixCache
-from dllm_backend.scheduler.sequence import Sequence
+from dllm_backend.scheduler.sequence import RequestState, Sequence
 
 AGEING_S = 5.0
 WINDOW = 128  # looking up a prefix costs time, so only this many sequences are considered a step
+TURN = 16  # of one request's sequences, this many stand in line at once
 
 Policy = Callable[[list[Sequence], PrefixCache], list[Sequence]]
-_arrival = attrgetter("arrival")
+_queued_at = attrgetter("queued_at")
 
 
-def aged_priority(sequence: Sequence, now: float) -> int:
-    """Lower is more urgent. A request's credit doubles as it ages, so it overtakes any other."""
-    return sequence.priority - (1 << min(40, int((now - sequence.arrival) / AGEING_S))) + 1
+def aged_priority(priority: int, waited_s: float) -> int:
+    """Lower is more urgent. The credit for waiting doubles, so it overtakes any other."""
+    return priority - (1 << min(40, int(waited_s / AGEING_S))) + 1
 
 
 class Waiting:
-    """The sequences that don't run. They are kept in order, so that no step sorts them all."""
+    """The sequences that don't run. They are kept in order, so that no step sorts them all.
+
+    A wide request's sequences join a few at a time, each few at the end of the line.
+    """
 
     def __init__(self, policy: Policy, cache: PrefixCache) -> None:
         self._policy, self._cache = policy, cache
         self._queues: dict[int, list[Sequence]] = {}  # by priority: oldest first, never empty
+        self._in_line: Counter[RequestState] = Counter()
+        self._held_back: dict[RequestState, dict[Sequence, None]] = {}  # never empty
 
     def __bool__(self) -> bool:
-        return bool(self._queues)
+        return bool(self._queues or self._held_back)
+
+    def add_request(self, state: RequestState) -> None:
+        for sequence in state.sequences[:TURN]:
+            self.add(sequence)
+        if others := state.sequences[TURN:]:
+            self._held_back[state] = dict.fromkeys(others)
 
     def add(self, sequence: Sequence) -> None:
-        insort(self._queues.setdefault(sequence.priority, []), sequence, key=_arrival)
+        insort(self._queues.setdefault(sequence.priority, []), sequence, key=_queued_at)
+        self._in_line[sequence.owner] += 1
 
     def discard(self, sequence: Sequence) -> None:
-        queue = self._queues.get(sequence.priority, [])
-        first = bisect_left(queue, sequence.arrival, key=_arrival)
+        owner, queue = sequence.owner, self._queues.get(sequence.priority, [])
+        if sequence in (held := self._held_back.get(owner, {})):
+            del held[sequence]
+            if not held:
+                del self._held_back[owner]
+            return
+        first = bisect_left(queue, sequence.queued_at, key=_queued_at)
+        end = bisect_right(queue, sequence.queued_at, key=_queued_at)
         with contextlib.suppress(ValueError):
-            del queue[
-                queue.index(sequence, first, bisect_right(queue, sequence.arrival, key=_arrival))
-            ]
+            del queue[queue.index(sequence, first, end)]
             if not queue:
                 del self._queues[sequence.priority]
+            self._in_line[owner] -= 1
+            if not self._in_line[owner]:
+                del self._in_line[owner]
+
+    def most_urgent(self, now: float) -> list[Sequence]:
+        """The oldest of those with the best priority of their own, whatever others have waited."""
+        self._refill(now)
+        return self._queues[min(self._queues)][:WINDOW]
 
     def ranked(self, now: float) -> Iterator[Sequence]:
-        """Sequences may be removed while this is read."""
-        urgency = partial(aged_priority, now=now)
+        """Sequences may be removed while this is read. One that is left may come again."""
+        while True:
+            self._refill(now)
+            for sequence in self._by_level(now):
+                yield sequence
+                if sequence.owner in self._held_back and sequence.owner not in self._in_line:
+                    break
+            else:
+                return
+
+    def _refill(self, now: float) -> None:
+        for owner in [owner for owner in self._held_back if owner not in self._in_line]:
+            for sequence in list(islice(self._held_back[owner], TURN)):
+                self.discard(sequence)
+                sequence.queued_at = sequence.waiting_since = now
+                self.add(sequence)
+
+    def _by_level(self, now: float) -> Iterator[Sequence]:
+        def urgency(sequence: Sequence) -> int:
+            return aged_priority(sequence.priority, now - sequence.queued_at)
+
         # Within one priority the oldest is the most urgent, so each level is a slice of its queue.
         queues = [queue.copy() for queue in self._queues.values()]
         while queues := [queue for queue in queues if queue]:
@@ -58,7 +101,7 @@ class Waiting:
                 if end := bisect_right(queue, level, key=urgency):
                     parts.append(queue[:end])
                     del queue[:end]
-            members = sorted(chain(*parts), key=_arrival) if len(parts) > 1 else parts[0]
+            members = sorted(chain(*parts), key=_queued_at) if len(parts) > 1 else parts[0]
             yield from self._policy(members, self._cache)
 
 

@@ -205,8 +205,7 @@ class OpenRequests:
         self, state: RequestState, samples: list[Sample], generation: Generation | None
     ) -> None:
         state.sequences = [Sequence(state, s, generation, self._capacity) for s in samples]
-        for sequence in state.sequences:
-            self._admission.waiting.add(sequence)
+        self._admission.waiting.add_request(state)
 
     def _forget(self, state: RequestState) -> None:
         del self._open[state.request_id]

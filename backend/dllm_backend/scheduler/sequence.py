@@ -31,6 +31,7 @@ class RequestState:
     building: Future[Any] | None = None  # the request itself, or then its images
     sequences: list["Sequence"] = field(default_factory=list)
     prompt_keys: list[bytes] | None = None  # the cache keys that its samples share
+    pass_share: int = 0  # how many of its sequences may share a pass with other requests
     passes: int = 0
     cached_tokens: int = 0
     drafts_tried: int = 0
@@ -78,7 +79,9 @@ class Sequence:
         self.owner = owner
         self.sample = sample
         self.generation = generation
-        self.priority, self.arrival = request.priority, request.arrival
+        self.priority = request.priority
+        self.urgency = request.priority  # with the credit that it had earned when it was admitted
+        self.queued_at = self.waiting_since = request.arrival  # the first is its place in line
         self.is_watched = request.watched and sample is request.samples[0]
         self.tokens: list[int] | BranchedTokens = (
             BranchedTokens(sample.prompt) if len(request.samples) > 1 else list(sample.prompt)

@@ -12,6 +12,7 @@ from dllm_backend.algorithms.registry import AlgorithmRegistry
 from dllm_backend.algorithms.traits import traits_of
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import InvalidRequest
+from dllm_backend.lane import stop_if_cancelled
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.request import Generation, Request, Sample, Scoring
 from dllm_backend.settings import Settings
@@ -27,6 +28,7 @@ from dllm_backend.text.suffix import Surroundings, with_suffix
 from dllm_backend.text.thoughts import Place
 from dllm_backend.text.tools import ToolUse, read_tools
 from dllm_backend.validation import brief, parse_fields, unknown_name
+from dllm_client import _limits as limits
 
 PROMPT_FIELDS = ("text_input", "messages", "input_ids", "embedding_request")
 FIELDS = (
@@ -38,7 +40,6 @@ FIELDS = (
     "stream",
     "return_canvas",
 )
-MAX_ALTERNATIVES = 1 << 20  # in one answer; rendering more would hold up other responses
 DENOISING_CONTROLS = ("diffusion_max_steps", "diffusion_read_only", "diffusion_seed_canvas")
 
 
@@ -60,6 +61,11 @@ class RequestBuilder:
         self._algorithms = algorithms
         self._reader = reader
         self._grammars = GrammarCompiler(tokenizer, info.config.vocab_size, info.stop_token_ids)
+
+    def prepare(self) -> None:
+        """Does what would otherwise stall every stream at the first request that needs it."""
+        self.tokenizer.prepare()
+        self._grammars.prepare()
 
     def __call__(self, fields: Mapping[str, Any]) -> Request:
         try:
@@ -95,6 +101,7 @@ class RequestBuilder:
         around = self._reader.read(given[0], fields, options, use)
         samples, generation = self._generation(fields[given[0]], around, options, rule, use)
         stream = bool(fields.get("stream"))
+        _check_logprob_entries(generation, len(samples), stream)
         return Request(
             samples,
             generation,
@@ -115,7 +122,7 @@ class RequestBuilder:
         asked = parse_fields(Lookup, request, "tokenize_request key")
         if given == ["messages"] and not asked.model_fields_set:
             use = read_tools(fields.get("tools"), options)
-            tokens = self._reader.read("messages", fields, options, use).prompt
+            tokens = self._reader.read("messages", fields, options, use, must_fit=False).prompt
         elif given:
             raise ValueError(f"this tokenize_request can't be combined with {given[-1]}")
         elif asked.prompt is not None:
@@ -134,25 +141,34 @@ class RequestBuilder:
     def _embedding(self, request: object, raw: Mapping[str, Any]) -> Request:
         if not self._capacity.embeds:
             raise ValueError("embedding_request needs the torch worker")
-        urgency, samples = parse_fields(Urgency, raw, "embedding parameter"), []
-        for item in prompts.embedding_inputs(request):
-            if isinstance(item, str):
-                item = prompts.text_tokens(item, self.tokenizer, "embedding_request input")
-            tokens = self._ids(item, "embedding_request input")
-            if not 1 <= len(tokens) <= self._capacity.max_model_len:
-                raise ValueError(
-                    f"an embedding_request input has {len(tokens)} tokens: "
-                    f"1 to {self._capacity.max_model_len} fit"
-                )
-            pattern = self.info.layout.pattern(self.info.block_size, len(tokens), 0)
-            samples.append(Sample(tokens, pattern))
-        return Request(samples, None, priority=urgency.priority, timeout_s=urgency.timeout_s)
+        urgency = parse_fields(Urgency, raw, "embedding parameter")
+        items, samples = prompts.embedding_inputs(request), {}
+        lengths = [len(item) if isinstance(item, str | list) else 0 for item in items]
+        # The longest first, so that one that is too long is refused before the others are read.
+        for index in sorted(range(len(items)), key=lengths.__getitem__, reverse=True):
+            stop_if_cancelled()
+            samples[index] = self._embedded(items[index])
+        in_order = [samples[index] for index in range(len(items))]
+        return Request(in_order, None, priority=urgency.priority, timeout_s=urgency.timeout_s)
+
+    def _embedded(self, item: object) -> Sample:
+        field, most = "embedding_request input", self._capacity.max_model_len
+        if isinstance(item, str):
+            item = prompts.text_tokens(item, self.tokenizer, field, most)
+        if isinstance(item, list) and not 1 <= len(item) <= most:
+            raise ValueError(f"an {field} has {len(item)} tokens: 1 to {most} fit")
+        tokens = self._ids(item, field)
+        return Sample(tokens, self.info.layout.pattern(self.info.block_size, len(tokens), 0))
 
     def _parse(self, raw: Mapping[str, Any]) -> tuple[SamplingParameters, Algorithm]:
         common = {name: raw[name] for name in raw.keys() & SamplingParameters.model_fields.keys()}
         for name in raw.keys() - common.keys() - self._algorithms.parameter_names:
             valid = [*SamplingParameters.model_fields, *self._algorithms.parameter_names]
             raise ValueError(unknown_name("parameter", name, valid))
+        for name in ("diffusion_seed_canvas", "diffusion_pinned"):
+            slots, most = common.get(name), self._capacity.max_model_len
+            if isinstance(slots, list) and len(slots) > most:
+                raise ValueError(f"{name} has {len(slots)} items: at most max_model_len, {most}")
         options = parse_fields(SamplingParameters, common, "parameter")
         own = {name: raw[name] for name in raw.keys() - common.keys() if raw[name] is not None}
         rule = self._algorithms.choose(options.algorithm, own)
@@ -174,6 +190,7 @@ class RequestBuilder:
         layout = replace(layout, approximate_cache=self._settings.approximate_cache)
         width = self._width(options.diffusion_canvas_length)
         if options.suffix:
+            seeds.check_length([options.suffix], tokenizer, "suffix", self._capacity.max_model_len)
             around = with_suffix(
                 around,
                 options.suffix,
@@ -225,9 +242,10 @@ class RequestBuilder:
     ) -> Scoring | None:
         if options.prompt_logprobs is None:
             return None
-        if (entries := len(around.prompt) * options.prompt_logprobs) > MAX_ALTERNATIVES:
+        if (entries := len(around.prompt) * options.prompt_logprobs) > limits.LOGPROB_ENTRIES:
             raise ValueError(
-                f"prompt_logprobs times prompt tokens is {entries}: at most {MAX_ALTERNATIVES}"
+                f"prompt_logprobs times prompt tokens is {entries}: "
+                f"at most {limits.LOGPROB_ENTRIES}"
             )
         # Offsets count in a text as it was sent: with its markers, and without one put before it.
         skips = options.skip_special_tokens and not isinstance(given, str)
@@ -285,11 +303,6 @@ class RequestBuilder:
         barred = {self.info.mask_token_id, *(stops if options.min_tokens else ())}
         if options.diffusion_constrained and barred.issuperset(listed):
             raise ValueError("diffusion_constrained leaves no token that may be written")
-        alternatives = len(listed) or options.logprobs or 0
-        if (entries := options.n * max_tokens * alternatives) > MAX_ALTERNATIVES:
-            raise ValueError(
-                f"logprobs times n times max_tokens is {entries}: at most {MAX_ALTERNATIVES}"
-            )
         rule, sampling = rule.adopt(options.sampling)
         traits = traits_of(type(rule))
         given = [slot for slot, token in enumerate(seed_canvas) if token is not None]
@@ -319,6 +332,18 @@ class RequestBuilder:
 
     def _ids(self, ids: object, field: str) -> list[int]:
         return prompts.checked_ids(ids, self.info.config.vocab_size, field)
+
+
+def _check_logprob_entries(generation: Generation, samples: int, stream: bool) -> None:
+    if generation.logprobs is None:
+        return
+    # In a single response, a token's own entry counts too.
+    entries = (len(generation.logprob_token_ids) or generation.logprobs) + (not stream)
+    if (entries := entries * samples * generation.max_tokens) > limits.LOGPROB_ENTRIES:
+        raise ValueError(
+            f"logprobs times n times max_tokens comes to {entries} entries: "
+            f"at most {limits.LOGPROB_ENTRIES}"
+        )
 
 
 def _noise_key(seed: int, sample: int) -> int:

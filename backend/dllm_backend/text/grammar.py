@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from dllm_backend.errors import InvalidRequest
+from dllm_backend.lane import stop_if_cancelled
 from dllm_backend.text.tokenizer import Tokenizer
 from dllm_backend.validation import brief
 
@@ -64,6 +66,12 @@ class GrammarCompiler:
         self._vocabulary: LLTokenizer | None = None
         self._lock = threading.Lock()
 
+    def prepare(self) -> None:
+        """Reading a large vocabulary holds the GIL for a second."""
+        with contextlib.suppress(ValueError):  # a request with a grammar will be told why
+            if self._stops:
+                self._load_vocabulary("a grammar")
+
     def compile(self, source: str, field: str, samples: int) -> list[Matcher]:
         """A matcher for each sample. It can take a while, but releases the GIL."""
         from llguidance import LLMatcher, LLParserLimits
@@ -73,6 +81,7 @@ class GrammarCompiler:
             raise ValueError(f"{field} needs a stop token to end on, and this model has none")
         vocabulary = self._load_vocabulary(field)
         matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
+        stop_if_cancelled()
         first = Matcher(matcher, self._stops, field)
         first.allowed_after([])  # the first mask is the slow one
         first.check()

@@ -7,14 +7,24 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from dllm_backend.request import Penalties, Sampling
 from dllm_backend.validation import Drafting, Fields, Integer, JsonObject, Number, Text, from_json
+from dllm_client import _limits as limits
 
-TokenIds = list[Annotated[Integer, Field(ge=0)]]
+
+def _few_entries(bias: object) -> object:
+    """pydantic would count a mapping's entries only after reading them all."""
+    if isinstance(bias, dict) and len(bias) > limits.BIASED_TOKENS:
+        raise ValueError(f"it may have at most {limits.BIASED_TOKENS} entries")
+    return bias
+
+
+TokenIds = Annotated[list[Annotated[Integer, Field(ge=0)]], Field(fail_fast=True)]
 StopStrings = Annotated[
-    list[Annotated[Text, Field(min_length=1, max_length=1024)]],
+    list[Annotated[Text, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
 ]
 Bias = Annotated[
     dict[Annotated[Integer, Field(ge=0)], Annotated[Number, Field(ge=-100, le=100)]],
+    BeforeValidator(_few_entries),
     BeforeValidator(from_json),
 ]
 # These are apply_chat_template's own arguments. One would let a request bring its own template.
@@ -24,7 +34,6 @@ RESERVED_TEMPLATE_KEYS = frozenset(
 )
 GREEDY_BELOW = 1e-5  # a temperature that small would only overflow the logits
 GRAMMAR_FIELDS = ("json_schema", "regex", "choice")
-MAX_GRAMMAR_CHARACTERS = 1 << 18
 ENDINGS = {"min_tokens", "stop_token_ids"}
 # Each of these could put something into an answer, or end it, against its grammar.
 AGAINST_GRAMMARS = {*GRAMMAR_FIELDS, *ENDINGS, "stop", "ignore_eos", "template"} | {
@@ -40,8 +49,8 @@ EXCLUDES = {
 
 
 def _small_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    if len(json.dumps(schema)) > MAX_GRAMMAR_CHARACTERS:
-        raise ValueError(f"at most {MAX_GRAMMAR_CHARACTERS} characters are allowed")
+    if len(json.dumps(schema)) > limits.GRAMMAR_CHARACTERS:
+        raise ValueError(f"at most {limits.GRAMMAR_CHARACTERS} characters are allowed")
     return schema
 
 
@@ -74,8 +83,8 @@ class SamplingParameters(Urgency):
     max_tokens: Integer | None = Field(None, ge=0)
     min_tokens: Integer = Field(0, ge=0)
     ignore_eos: bool = False
-    stop: StopStrings = Field([], max_length=64)
-    stop_token_ids: TokenIds = Field([], max_length=256)
+    stop: StopStrings = Field([], max_length=limits.STOP_STRINGS)
+    stop_token_ids: TokenIds = Field([], max_length=limits.LISTED_TOKENS)
     skip_special_tokens: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
@@ -89,16 +98,16 @@ class SamplingParameters(Urgency):
     top_k: Integer = Field(0, ge=-1, lt=2**31)
     min_p: Number = Field(0, ge=0, le=1)
     seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
-    n: Integer = Field(1, ge=1, le=128)
+    n: Integer = Field(1, ge=1, le=limits.SAMPLES)
     best_of: Integer | None = None
     presence_penalty: Number = Field(0, ge=-2, le=2)
     frequency_penalty: Number = Field(0, ge=-2, le=2)
     repetition_penalty: Number = Field(1, ge=0.01, le=100)
-    logit_bias: Bias = Field({}, max_length=1024)
+    logit_bias: Bias = {}
 
-    logprobs: Integer | None = Field(None, ge=0, le=256)
-    prompt_logprobs: Integer | None = Field(None, ge=0, le=256)
-    logprob_token_ids: TokenIds = Field([], max_length=256)
+    logprobs: Integer | None = Field(None, ge=0, le=limits.LISTED_TOKENS)
+    prompt_logprobs: Integer | None = Field(None, ge=0, le=limits.LISTED_TOKENS)
+    logprob_token_ids: TokenIds = Field([], max_length=limits.LISTED_TOKENS)
 
     algorithm: str | None = None
     draft_states: Drafting | None = None
@@ -109,12 +118,14 @@ class SamplingParameters(Urgency):
     diffusion_pinned: TokenIds = []
     diffusion_constrained: bool = False
     template: Text | None = Field(None, min_length=1)
-    labels: list[Annotated[Text, Field(max_length=256)]] = Field([], max_length=128)
+    labels: list[Annotated[Text, Field(max_length=limits.LABEL_CHARACTERS)]] = Field(
+        [], max_length=limits.LABELS
+    )
 
     json_schema: Annotated[JsonObject, AfterValidator(_small_schema)] | None = None
-    regex: Text | None = Field(None, max_length=MAX_GRAMMAR_CHARACTERS)
-    choice: list[Annotated[Text, Field(max_length=1024)]] | None = Field(
-        None, min_length=1, max_length=1024
+    regex: Text | None = Field(None, max_length=limits.GRAMMAR_CHARACTERS)
+    choice: list[Annotated[Text, Field(max_length=limits.CHOICE_CHARACTERS)]] | None = Field(
+        None, min_length=1, max_length=limits.CHOICES
     )
     input_processor: str | None = None
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from dllm_backend.batch import Capacity
 from dllm_backend.images.encoder import ImageEncoder
@@ -17,6 +17,7 @@ from dllm_backend.text.suffix import Surroundings
 from dllm_backend.text.tokenizer import Tokenizer
 from dllm_backend.text.tools import ToolUse
 from dllm_backend.validation import brief
+from dllm_client import _limits as limits
 
 
 class PromptReader:
@@ -36,7 +37,13 @@ class PromptReader:
         self._encoder, self._max_images = encoder, max_images
 
     def read(
-        self, kind: str, fields: Mapping[str, Any], options: SamplingParameters, use: ToolUse | None
+        self,
+        kind: str,
+        fields: Mapping[str, Any],
+        options: SamplingParameters,
+        use: ToolUse | None,
+        *,
+        must_fit: bool = True,
     ) -> Surroundings:
         """`kind` names the field that holds the prompt."""
         usable = {name: p for name, p in self._processors.items() if p.reads == kind}
@@ -47,7 +54,15 @@ class PromptReader:
         images = self._checked_images(images, fields.get("image"), options)
         if (parts := count_placeholders(value) if kind == "messages" else 0) > len(images):
             raise ValueError(f"messages has {parts} image parts, but {len(images)} images came")
-        made = processor.tokenize(value, self._template_options(kind, value, options, use))
+        most = self._capacity.max_model_len if must_fit else limits.TOKENIZED
+        template_options = self._template_options(kind, value, options, use)
+        # A plugin may cut its tokens short, so only our own processors are told what fits.
+        if type(processor) in (prompts.RawText, prompts.Chat):
+            made = cast(prompts.Bounded, processor).tokenize_within(value, template_options, most)
+        else:
+            made = processor.tokenize(value, template_options)
+        if isinstance(made, list) and len(made) > most:
+            raise ValueError(f"the prompt has {len(made)} tokens: at most {most} fit")
         tokens = prompts.checked_ids(made, self._info.config.vocab_size, kind)
         if parts and (own := self._info.images) and tokens.count(own.placeholder) < parts:
             raise ValueError("the chat template leaves out an image; put it in a user's message")

@@ -9,9 +9,7 @@ from dllm_backend.images.parts import PLACEHOLDER_PART
 from dllm_backend.text.tokenizer import Tokenizer
 from dllm_backend.text.tools import NAME
 from dllm_backend.validation import brief, parse_json, valid_unicode
-
-MAX_MESSAGES = 4096
-MAX_EMBEDDING_INPUTS = 2048
+from dllm_client import _limits as limits
 
 
 class InputProcessor:
@@ -28,23 +26,33 @@ class InputProcessor:
         raise NotImplementedError
 
 
-class RawText(InputProcessor):
+class Bounded(InputProcessor):
+    """Gives up on an input once that is sure to be too long."""
+
+    def tokenize(self, value: Any, chat_template_kwargs: Mapping[str, Any]) -> list[int]:
+        return self.tokenize_within(value, chat_template_kwargs, limits.TOKENIZED)
+
+    def tokenize_within(self, value: Any, options: Mapping[str, Any], most: int) -> list[int]:
+        raise NotImplementedError
+
+
+class RawText(Bounded):
     name = "text_input"
 
-    def tokenize(self, value: Any, chat_template_kwargs: Mapping[str, Any]) -> list[int]:
-        return text_tokens(value, self.tokenizer, self.name)
+    def tokenize_within(self, value: Any, options: Mapping[str, Any], most: int) -> list[int]:
+        return text_tokens(value, self.tokenizer, self.name, most)
 
 
-class Chat(InputProcessor):
+class Chat(Bounded):
     name = reads = "messages"
 
-    def tokenize(self, value: Any, chat_template_kwargs: Mapping[str, Any]) -> list[int]:
-        if not isinstance(value, list) or not 1 <= len(value) <= MAX_MESSAGES:
+    def tokenize_within(self, value: Any, options: Mapping[str, Any], most: int) -> list[int]:
+        if not isinstance(value, list) or not 1 <= len(value) <= limits.MESSAGES:
             raise ValueError(
-                f"messages is {brief(value)}: it must be a list of 1 to {MAX_MESSAGES} messages"
+                f"messages is {brief(value)}: it must be a list of 1 to {limits.MESSAGES} messages"
             )
         messages = [_message(message, f"messages[{i}]") for i, message in enumerate(value)]
-        return self.tokenizer.encode_chat(messages, chat_template_kwargs)
+        return self.tokenizer.encode_chat(messages, options, most)
 
 
 class TokenIds(InputProcessor):
@@ -61,13 +69,14 @@ def require_open_answer(messages: object) -> None:
     raise ValueError("continue_final_message needs the last message to be the assistant's")
 
 
-def text_tokens(text: object, tokenizer: Tokenizer, field: str) -> list[int]:
+def text_tokens(text: object, tokenizer: Tokenizer, field: str, most: int) -> list[int]:
     if not isinstance(text, str):
         raise ValueError(f"{field} is {brief(text)}: it must be a text")
     try:
-        return tokenizer.encode(valid_unicode(text))
+        valid_unicode(text)
     except ValueError as error:
         raise ValueError(f"{field}: {error}") from None
+    return tokenizer.encode(text, most=most)
 
 
 def checked_ids(ids: object, vocab_size: int, field: str) -> list[int]:
@@ -90,9 +99,9 @@ def embedding_inputs(request: object) -> list[object]:
     inputs = request["input"]
     if not isinstance(inputs, list) or not inputs or isinstance(inputs[0], int):
         return [inputs]
-    if len(inputs) > MAX_EMBEDDING_INPUTS:
+    if len(inputs) > limits.EMBEDDING_INPUTS:
         raise ValueError(
-            f"embedding_request has {len(inputs)} inputs: at most {MAX_EMBEDDING_INPUTS}"
+            f"embedding_request has {len(inputs)} inputs: at most {limits.EMBEDDING_INPUTS}"
         )
     return inputs
 

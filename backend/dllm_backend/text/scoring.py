@@ -7,9 +7,9 @@ from dllm_backend.batch import Capacity
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.request import Generation, Sample, Scoring, TextReader
 from dllm_backend.text.suffix import Surroundings
+from dllm_client import _limits as limits
 
 CAUSAL_WIDTHS = 32, 128, 512  # few, since each has a table and graphs of its own
-MOST_UNDER_FULL_ATTENTION = 1024  # tokens: each takes a pass over all of them
 
 
 def plan_scoring(
@@ -38,10 +38,10 @@ def plan_scoring(
         )
     if layout.context == "full":
         width = 1  # the other slots' logits would be computed for nothing
-        if length >= MOST_UNDER_FULL_ATTENTION:
+        if length >= limits.SCORED_UNDER_FULL_ATTENTION:
             raise ValueError(
                 f"prompt_logprobs takes a pass a token under full attention, so it allows "
-                f"{MOST_UNDER_FULL_ATTENTION} tokens; the prompt has {length + 1}"
+                f"{limits.SCORED_UNDER_FULL_ATTENTION} tokens; the prompt has {length + 1}"
             )
     pattern = layout.pattern(width, 1, length)
     if 1 + length > (room := pattern.last_boundary(capacity.max_model_len - len(around.closing))):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from itertools import product
 
-from dllm_backend.text.tokenizer import Tokenizer
+from dllm_backend.text.tokenizer import Tokenizer, TooLong
 from dllm_backend.validation import brief
 
 HOLE = re.compile(r"\{\{([0-9]{1,9})\}\}")
@@ -14,12 +14,14 @@ def template_slots(
     template: str, tokenizer: Tokenizer, most: int, prompt: Sequence[int]
 ) -> list[int | None]:
     """The template's own tokens, with None for each slot of a hole."""
-    texts, widths = HOLE.split(template)[::2], list(map(int, HOLE.findall(template)))
+    parts = HOLE.split(template, most + 1)
+    texts, widths = parts[::2], list(map(int, parts[1::2]))
     if not widths or min(widths) < 1 or sum(widths) > most:
         raise ValueError(
             f"template is {brief(template)}: it needs holes written {{{{N}}}}, "
             f"each at least 1 token wide and together at most {most}"
         )
+    check_length(texts, tokenizer, "template", most)
     slots: list[int | None] = []
     for text, width in zip(texts, [*widths, 0], strict=True):
         starts_text = not slots and tokenizer.special_ids.issuperset(prompt)
@@ -28,6 +30,16 @@ def template_slots(
             *[None] * width,
         ]
     return slots
+
+
+def check_length(texts: list[str], tokenizer: Tokenizer, field: str, most: int) -> None:
+    """Refuses early what is far too long, since `verbatim` may encode it several times."""
+    try:
+        tokenizer.encode("".join(texts), most=most)
+    except TooLong:
+        raise ValueError(
+            f"{field} has more than {most} tokens, which is the most that fit"
+        ) from None
 
 
 def label_tokens(labels: Sequence[str], tokenizer: Tokenizer) -> list[int]:

@@ -8,13 +8,23 @@ from typing import Any
 
 import tokenizers
 
+from dllm_backend.lane import stop_if_cancelled
 from dllm_backend.text.chat import ChatTemplate
 from dllm_backend.text.dialect import KNOWN_MARKERS, THOUGHT_MARKERS, Dialect
 from dllm_backend.text.markers import any_of
 from dllm_backend.text.spelling import Spelling
+from dllm_client import _limits as limits
 
 FIM_MARKERS = "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"
 JOINER = "\u2060"  # invisible
+# Encoding takes about 500 bytes a token, so a long text is first counted in pieces of this many
+# characters. A cut can add tokens, but fewer than the second figure.
+PIECE, TOKENS_FROM_A_CUT = 1 << 14, 128
+
+
+class TooLong(ValueError):
+    def __init__(self, most: int) -> None:
+        super().__init__(f"the prompt has more than {most} tokens, which is the most that fit")
 
 
 class Tokenizer:
@@ -44,8 +54,15 @@ class Tokenizer:
         self._unthinking = any_of([*self._special, *ordinary - THOUGHT_MARKERS])
         self._plain_markers = any_of({*self.dialect.syntax.all_markers()} - self.added_ids.keys())
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        return _encode(self._backend, text, add_special_tokens)
+    def prepare(self) -> None:
+        """Does now what would hold the GIL for a second when a message first spells a marker."""
+        self._guarded.encode("")
+
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, most: int = limits.TOKENIZED
+    ) -> list[int]:
+        """Raises TooLong if the text is long, and sure to have more than `most` tokens."""
+        return _encode(self._backend, text, add_special_tokens, most)
 
     def encode_plain(self, text: str) -> list[int]:
         """Text that spells a special token stays text."""
@@ -78,7 +95,12 @@ class Tokenizer:
         """The special tokens that the text spells, with their ids."""
         return ((marker, self._special[marker]) for marker in self._specials.findall(text))
 
-    def encode_chat(self, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> list[int]:
+    def encode_chat(
+        self,
+        messages: list[dict[str, Any]],
+        options: Mapping[str, Any],
+        most: int = limits.TOKENIZED,
+    ) -> list[int]:
         """Only the template can write markers, so a message can't forge a turn or a call.
 
         The assistant's own text keeps those of a thought. Without tools it keeps all ordinary
@@ -89,9 +111,12 @@ class Tokenizer:
 
         def hide(marker: re.Match[str]) -> str:
             hidden.append(marker[0])
+            if len(hidden) > max(most, PIECE):
+                raise TooLong(most)
             return f"\ue000{nonce}{len(hidden) - 1}\ue000"
 
         def guarded(value: Any, markers: re.Pattern[str] = self._markers) -> Any:
+            stop_if_cancelled()
             if isinstance(value, dict):
                 return {guarded(key): guarded(item) for key, item in value.items()}
             if isinstance(value, list):
@@ -111,10 +136,10 @@ class Tokenizer:
             safe = self.dialect.syntax.adapt(safe, safe_options)
         text = self.template.render(safe, safe_options)
         if not hidden:
-            return self.encode(text, add_special_tokens=False)
+            return self.encode(text, add_special_tokens=False, most=most)
         text = self._guarded.with_aliases(text, self._markers)
         text = re.sub(f"\ue000{nonce}(\\d+)\ue000", lambda number: hidden[int(number[1])], text)
-        return self._guarded.encode(text)
+        return self._guarded.encode(text, most)
 
     @cached_property
     def _guarded(self) -> "_Guarded":
@@ -149,12 +174,22 @@ class _Guarded:
     def with_aliases(self, text: str, markers: re.Pattern[str]) -> str:
         return markers.sub(lambda marker: self._aliases[marker[0]], text)
 
-    def encode(self, text: str) -> list[int]:
-        return [self._real_ids.get(t, t) for t in _encode(self.backend, text, False)]
+    def encode(self, text: str, most: int = limits.TOKENIZED) -> list[int]:
+        return [self._real_ids.get(t, t) for t in _encode(self.backend, text, False, most)]
 
 
-def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+def _encode(
+    backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool, most: int = limits.TOKENIZED
+) -> list[int]:
     # The batch call releases the GIL, so a long prompt does not stall the running streams.
+    if len(text) > PIECE and len(text.encode()) > most:
+        at_least = 0
+        for start in range(0, len(text), PIECE):
+            stop_if_cancelled()
+            (piece,) = backend.encode_batch_fast([text[start : start + PIECE]])
+            if (at_least := at_least + len(piece) - TOKENS_FROM_A_CUT) > most:
+                raise TooLong(most)
+    stop_if_cancelled()
     (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
     tokens: list[int] = encoding.ids
     return tokens

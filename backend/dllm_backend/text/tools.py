@@ -9,10 +9,10 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from dllm_backend.text import schemas
-from dllm_backend.text.parameters import MAX_GRAMMAR_CHARACTERS, SamplingParameters
+from dllm_backend.text.parameters import SamplingParameters
 from dllm_backend.validation import Fields, Text, brief, parse_fields
+from dllm_client import _limits as limits
 
-MAX_TOOLS = 512
 NAME = r"[A-Za-z0-9_.:-]{1,128}"  # templates write it unquoted
 ANY_ARGUMENTS = {"type": "object"}
 # With any of these, `properties` may not list all that an object can hold.
@@ -66,8 +66,10 @@ class ToolUse:
 def read_tools(given: object, options: SamplingParameters) -> ToolUse | None:
     """None if the model may call nothing."""
     given = [] if given is None else given
-    if not isinstance(given, list) or len(given) > MAX_TOOLS:
-        raise ValueError(f"tools is {brief(given)}: it must be a list of at most {MAX_TOOLS} tools")
+    if not isinstance(given, list) or len(given) > limits.TOOLS:
+        raise ValueError(
+            f"tools is {brief(given)}: it must be a list of at most {limits.TOOLS} tools"
+        )
     tools: dict[str, Tool] = {}
     for index, item in enumerate(given):
         tool = _tool(item, f"tools[{index}]")
@@ -85,10 +87,10 @@ def read_tools(given: object, options: SamplingParameters) -> ToolUse | None:
     is_parallel = options.parallel_tool_calls and not is_one_call
     use = ToolUse(given, {name: tools[name] for name in names}, mode == "required", is_parallel)
     described = [tool.parameters for tool in use.callable.values()]
-    if use.needs_grammar and len(json.dumps(described)) > MAX_GRAMMAR_CHARACTERS:
+    if use.needs_grammar and len(json.dumps(described)) > limits.GRAMMAR_CHARACTERS:
         raise ValueError(
             f"with a strict or required tool, the parameters of all tools may have "
-            f"{MAX_GRAMMAR_CHARACTERS} characters"
+            f"{limits.GRAMMAR_CHARACTERS} characters"
         )
     return use
 

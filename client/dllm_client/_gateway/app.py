@@ -1,9 +1,11 @@
 """The gateway's routes, and the server that runs them."""
 
+import gc
 import reprlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TypeVar
 
 import uvicorn
@@ -31,6 +33,7 @@ from dllm_client._gateway.bodies import Body
 from dllm_client._gateway.errors import ApiError
 from dllm_client._gateway.guard import Guard
 from dllm_client._gateway.upstream import Upstream
+from dllm_client._turns import in_turns
 
 TRITON_MODEL = "dllm"
 BodyT = TypeVar("BodyT", bound=Body)
@@ -94,6 +97,9 @@ class Gateway:
 
     @asynccontextmanager
     async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
+        # A full collection stops every stream while it walks a large answer's objects.
+        gc.freeze()
+        gc.set_threshold(10_000, 10, 1000)
         async with self._client:
             yield
 
@@ -116,7 +122,8 @@ class Gateway:
         self, path: str, kind: type[BodyT], answer: Callable[[Upstream, BodyT], Awaitable[Response]]
     ) -> Route:
         async def endpoint(request: Request) -> Response:
-            body = kind.read(await request.body())
+            raw = await request.body()
+            body = await in_turns(partial(kind.read, raw), len(raw))
             self._check_name(body.model or self._name)
             return await answer(self._upstream, body)
 

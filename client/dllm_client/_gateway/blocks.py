@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from dllm_client._gateway.bodies import Echoed, Json
+from dllm_client._gateway.bodies import Echoed, Json, Many
 
 
 def _listed(content: Any) -> Any:
@@ -18,7 +18,7 @@ class Text(Echoed):
     text: str
 
 
-Texts = Annotated[list[Text], BeforeValidator(_listed)]
+Texts = Annotated[Many[Text], BeforeValidator(_listed)]
 
 
 class Source(Echoed):
@@ -49,7 +49,7 @@ class ToolUse(Echoed):
 class ToolResult(Echoed):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[Shown], BeforeValidator(_listed)] = []
+    content: Annotated[Many[Shown], BeforeValidator(_listed)] = []
     is_error: bool = False
 
 
@@ -59,7 +59,7 @@ AssistantsBlock = Annotated[Text | Thinking | ToolUse, Field(discriminator="type
 
 class UsersTurn(Echoed):
     role: Literal["user", "system"]
-    content: Annotated[list[UsersBlock], BeforeValidator(_listed)]
+    content: Annotated[Many[UsersBlock], BeforeValidator(_listed)]
 
     def as_messages(self) -> list[Json]:
         """Results come first, as the API demands."""
@@ -81,7 +81,7 @@ class UsersTurn(Echoed):
 
 class AssistantsTurn(Echoed):
     role: Literal["assistant"]
-    content: Annotated[list[AssistantsBlock], BeforeValidator(_listed)]
+    content: Annotated[Many[AssistantsBlock], BeforeValidator(_listed)]
 
     def as_messages(self) -> list[Json]:
         text = text_of([block for block in self.content if isinstance(block, Text)])

@@ -3,13 +3,16 @@
 import json
 import re
 import reprlib
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from dllm_client import _limits as limits
 from dllm_client._errors import InvalidRequest
 
+T = TypeVar("T")
 Json = dict[str, Any]
+Many = Annotated[list[T], Field(fail_fast=True)]  # or each bad item would make an error
 Effort = Literal["none", "instant", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 GRAMMARS = ("json_schema", "regex", "choice")
@@ -72,6 +75,7 @@ class Body(Part):
     @classmethod
     def read(cls, raw: bytes) -> Self:
         try:
+            limits.check_json_values(raw, "it")
             fields = json.loads(raw)
         except (ValueError, RecursionError) as error:
             raise InvalidRequest(f"the body is not valid JSON: {error}") from None

@@ -9,6 +9,7 @@ from dllm_client._errors import InvalidRequest
 from dllm_client._gateway.bodies import (
     Effort,
     Json,
+    Many,
     with_reasoning,
     with_system_role,
     with_template_options,
@@ -19,8 +20,8 @@ from dllm_client._results import Completion, Sample, TokenChoice
 
 
 class ChatBody(ChoicesBody):
-    messages: list[Json] = Field(min_length=1)
-    tools: list[Json] = []
+    messages: Many[Json] = Field(min_length=1)
+    tools: Many[Json] = []
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None

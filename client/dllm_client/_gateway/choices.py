@@ -4,6 +4,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict
@@ -12,9 +13,10 @@ from starlette.responses import Response
 from dllm_client._errors import InvalidRequest
 from dllm_client._gateway.bodies import Body, Echoed, Json, Part, TextFormat
 from dllm_client._gateway.errors import ApiError, json_response
-from dllm_client._gateway.events import EventStream, event
+from dllm_client._gateway.events import EventStream, event, logprob_bytes
 from dllm_client._gateway.upstream import Upstream
 from dllm_client._results import Completion, Sample
+from dllm_client._turns import in_turns
 from dllm_client._wire import Prompt, generation_inputs
 
 DONE = "data: [DONE]\n\n"
@@ -68,10 +70,9 @@ class Choices(ABC):
         requests = [generation_inputs(prompt, parameters) for prompt in prompts]
         if self._body.stream:
             return await EventStream.of(self, self._upstream.stream(requests))
-        completions = enumerate(await self._upstream.whole(requests))
-        choices = [choice for pair in completions for choice in self._choices(*pair)]
-        whole = {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
-        return json_response(self._head | whole)
+        completions = await self._upstream.whole(requests)
+        size = sum(map(logprob_bytes, completions))
+        return await in_turns(partial(self._whole, completions), size)
 
     def of_chunk(self, number: int, chunk: Completion) -> Iterator[str]:
         for choice in self._choices(number, chunk):
@@ -87,6 +88,11 @@ class Choices(ABC):
     def _content(self, index: int, prompt: int, chunk: Completion, sample: Sample) -> Json:
         """A choice's fields that differ between the two APIs."""
 
+    def _whole(self, completions: list[Completion]) -> Response:
+        choices = [choice for pair in enumerate(completions) for choice in self._choices(*pair)]
+        whole = {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
+        return json_response(self._head | whole, depth=_depth(choices))
+
     def _choices(self, prompt: int, chunk: Completion) -> Iterator[Json]:
         self._prompt_tokens[prompt] = chunk.num_input_tokens
         self._cached_tokens += chunk.stats.cached_tokens if chunk.stats else 0
@@ -101,7 +107,8 @@ class Choices(ABC):
 
     def _event(self, choices: list[Json], with_usage: bool) -> str:
         usage = {"usage": self._usage()} if with_usage else {}
-        return event(self._head | {"object": self.chunk_kind, "choices": choices} | usage)
+        own = {"object": self.chunk_kind, "choices": choices}
+        return event(self._head | own | usage, _depth(choices))
 
     def _usage(self) -> Json:
         read = sum(self._prompt_tokens.values())
@@ -111,3 +118,8 @@ class Choices(ABC):
             "total_tokens": read + self._written_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
+
+
+def _depth(choices: list[Json]) -> int:
+    """Down to a token's entry: the body, its choices, one of them, its logprobs, and a list."""
+    return 5 if choices and choices[0]["logprobs"] else 0

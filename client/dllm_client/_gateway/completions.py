@@ -7,27 +7,27 @@ from typing import Any
 from pydantic import field_validator
 from starlette.responses import Response
 
+from dllm_client import _limits as limits
 from dllm_client._errors import InvalidRequest
-from dllm_client._gateway.bodies import Json
+from dllm_client._gateway.bodies import Json, Many
 from dllm_client._gateway.choices import Choices, ChoicesBody
 from dllm_client._gateway.upstream import Upstream
 from dllm_client._results import Completion, Sample, TokenChoice, TokenLogprob
 from dllm_client._wire import lookup_inputs
 
-MAX_PROMPTS = 128
-TextOrTokens = str | list[int]
+TextOrTokens = str | Many[int]
 
 
 class CompletionBody(ChoicesBody):
-    prompt: list[TextOrTokens]
+    prompt: Many[TextOrTokens]
     echo: bool = False
 
     @field_validator("prompt", mode="before")
     @classmethod
     def _as_many(cls, prompt: Any) -> Any:
         is_many = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-        if is_many and len(prompt) > MAX_PROMPTS:
-            raise ValueError(f"at most {MAX_PROMPTS} prompts are allowed")
+        if is_many and len(prompt) > limits.GATEWAY_PROMPTS:
+            raise ValueError(f"at most {limits.GATEWAY_PROMPTS} prompts are allowed")
         return prompt if is_many else [prompt]
 
     def parameters(self) -> Json:

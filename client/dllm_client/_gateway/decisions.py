@@ -10,13 +10,13 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
+from dllm_client import _limits as limits
 from dllm_client._gateway import items
-from dllm_client._gateway.bodies import Body, Json, Part, with_template_options
+from dllm_client._gateway.bodies import Body, Json, Many, Part, with_template_options
 from dllm_client._gateway.errors import json_response
 from dllm_client._gateway.upstream import Upstream
 from dllm_client._wire import generation_inputs
 
-MAX_QUESTIONS = 64
 AT_ONCE = 32  # requests, so that one call does not fill the queue
 LEAD = "Answer:"
 YES_OR_NO = [["yes", "Yes"], ["no", "No"]]
@@ -44,7 +44,7 @@ class Predicate(Asked):
 
 class Choice(Asked):
     type: Literal["choice"]
-    choices: list[Option] = Field(min_length=2, max_length=255)
+    choices: Many[Option] = Field(min_length=2, max_length=255)
 
     @field_validator("choices")
     @classmethod
@@ -56,7 +56,7 @@ class Choice(Asked):
 
 class Score(Asked):
     type: Literal["score"]
-    levels: list[Level] = Field(min_length=2, max_length=10)
+    levels: Many[Level] = Field(min_length=2, max_length=10)
 
 
 Question = Annotated[Predicate | Choice | Score, Field(discriminator="type")]
@@ -64,7 +64,7 @@ Question = Annotated[Predicate | Choice | Score, Field(discriminator="type")]
 
 class DecisionBody(Body):
     input: items.Input
-    questions: list[Question] = Field(min_length=1, max_length=MAX_QUESTIONS)
+    questions: Many[Question] = Field(min_length=1, max_length=limits.GATEWAY_QUESTIONS)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +11,8 @@ from starlette.responses import Response
 from dllm_client._gateway.bodies import Body
 from dllm_client._gateway.errors import json_response
 from dllm_client._gateway.upstream import Upstream
+from dllm_client._results import Completion
+from dllm_client._turns import in_turns
 from dllm_client._wire import embedding_inputs
 
 
@@ -19,11 +22,17 @@ class EmbeddingBody(Body):
 
 
 async def answer(upstream: Upstream, body: EmbeddingBody) -> Response:
-    (result,), data = await upstream.whole([embedding_inputs(body.input, body.extras())]), []
+    (result,) = await upstream.whole([embedding_inputs(body.input, body.extras())])
+    size = sum(len(sample.text) for sample in result.samples)
+    return await in_turns(partial(_response, result, body, upstream.name), size)
+
+
+def _response(result: Completion, body: EmbeddingBody, model: str) -> Response:
+    data = []
     for index, sample in enumerate(result.samples):
         vector = json.loads(sample.text)
         if body.encoding_format == "base64":
             vector = base64.b64encode(np.array(vector, "<f4").tobytes()).decode()
         data.append({"object": "embedding", "index": index, "embedding": vector})
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), result.num_input_tokens)
-    return json_response({"object": "list", "data": data, "model": upstream.name, "usage": usage})
+    return json_response({"object": "list", "data": data, "model": model, "usage": usage}, depth=2)

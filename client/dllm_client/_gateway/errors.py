@@ -1,14 +1,14 @@
 """Failures in the shape of the API that was called."""
 
-import json
 import re
 from typing import Any
 
 from starlette.responses import Response
 
 from dllm_client._errors import DllmError, InvalidRequest, Unavailable
+from dllm_client._turns import dumps_in_parts
 
-TOO_LONG = re.compile(r"(the prompt|an embedding_request input) has [1-9]\d* tokens")
+TOO_LONG = re.compile(r"(the prompt|an embedding_request input) has (more than )?[1-9]\d* tokens")
 ANTHROPIC_PATH = "/v1/messages"
 ANTHROPIC_KINDS = {
     401: "authentication_error",
@@ -57,7 +57,7 @@ class ApiError(DllmError):
 
 
 def json_response(
-    body: object, status: int = 200, headers: dict[str, str] | None = None
+    body: object, status: int = 200, headers: dict[str, str] | None = None, *, depth: int = 0
 ) -> Response:
     """In ASCII, so that half a surrogate pair that a request sent can be sent back."""
-    return Response(json.dumps(body), status, headers, "application/json")
+    return Response(dumps_in_parts(body, depth), status, headers, "application/json")

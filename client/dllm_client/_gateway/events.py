@@ -1,8 +1,9 @@
 """Answers as server-sent events."""
 
-import json
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import aclosing
+from functools import partial
+from itertools import chain
 from typing import Any, Protocol
 
 from starlette.responses import StreamingResponse
@@ -13,6 +14,9 @@ from dllm_client._gateway.bodies import Json
 from dllm_client._gateway.errors import ApiError
 from dllm_client._gateway.upstream import Chunks
 from dllm_client._results import Completion, Sample
+from dllm_client._turns import dumps_in_parts, in_turns
+
+ENTRY_BYTES = 64  # of a log-probability, roughly
 
 
 class Events(Protocol):
@@ -25,8 +29,13 @@ class Events(Protocol):
     def of_error(self, error: ApiError) -> Iterable[str]: ...
 
 
-def event(data: Json) -> str:
-    return f"data: {json.dumps(data)}\n\n"
+def logprob_bytes(chunk: Completion) -> int:
+    entries = chain(chunk.prompt_logprobs, *(sample.logprobs for sample in chunk.samples))
+    return ENTRY_BYTES * sum(1 + len(entry.alternatives) for entry in entries if entry)
+
+
+def event(data: Json, depth: int = 0) -> str:
+    return f"data: {dumps_in_parts(data, depth)}\n\n"
 
 
 def named_event(data: Json) -> str:
@@ -59,10 +68,14 @@ class EventStream(StreamingResponse):
         async with aclosing(self._rest):
             await self.stream_response(send)
 
+    def _text_of(self, number: int, chunk: Completion) -> str:
+        return "".join(self._events.of_chunk(number, chunk))
+
     async def _write(self, item: tuple[int, Completion] | None) -> AsyncIterator[str]:
         try:
             while item:
-                if text := "".join(self._events.of_chunk(*item)):
+                write = partial(self._text_of, *item)
+                if text := await in_turns(write, logprob_bytes(item[1])):
                     yield text
                 item = await anext(self._rest, None)
             yield "".join(await self._events.at_end())

@@ -7,10 +7,8 @@ import uuid
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from dllm_client import _limits as limits
 from dllm_client._gateway.errors import ApiError
-
-MAX_BODY_BYTES = 4 << 20
-MAX_BYTES_WITH_IMAGES = 60 << 20  # the model limits the text beside them
 
 
 class Guard:
@@ -63,11 +61,11 @@ def _with_request_id(send: Send, request_id: str) -> Send:
 
 async def _read_body(receive: Receive) -> bytes | None:
     """None if the client left first."""
-    body, most = bytearray(), MAX_BODY_BYTES
+    body, most = bytearray(), limits.INPUT_BYTES
     while (message := await receive())["type"] == "http.request":
         body += message.get("body", b"")
-        if len(body) > most == MAX_BODY_BYTES and b"base64" in body:
-            most = MAX_BYTES_WITH_IMAGES
+        if len(body) > most == limits.INPUT_BYTES and b"base64" in body:
+            most = limits.BYTES_WITH_IMAGES
         if len(body) > most:
             raise ApiError(413, "body_too_large", f"the body is over {most} bytes")
         if not message.get("more_body"):

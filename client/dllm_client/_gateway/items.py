@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from dllm_client._errors import InvalidRequest
-from dllm_client._gateway.bodies import Echoed, Json
+from dllm_client._gateway.bodies import Echoed, Json, Many
 
 
 class TextPart(Echoed):
@@ -18,8 +18,8 @@ class ImagePart(Echoed):
     image_url: str
 
 
-Text = str | list[TextPart]
-Content = str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
+Text = str | Many[TextPart]
+Content = str | Many[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
 
 
 class Message(Echoed):
@@ -30,7 +30,7 @@ class Message(Echoed):
 
 class Reasoning(Echoed):
     type: Literal["reasoning"]
-    content: list[TextPart] = []
+    content: Many[TextPart] = []
 
 
 class FunctionCall(Echoed):
@@ -59,7 +59,7 @@ Item = Annotated[
     Field(discriminator="type"),
     BeforeValidator(_typed),
 ]
-Input = Annotated[list[Item], Field(min_length=1), BeforeValidator(_listed)]
+Input = Annotated[Many[Item], Field(min_length=1), BeforeValidator(_listed)]
 
 
 def as_content(content: Content) -> str | list[Json]:

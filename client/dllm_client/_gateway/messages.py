@@ -16,6 +16,7 @@ from dllm_client._gateway.bodies import (
     Body,
     Effort,
     Json,
+    Many,
     Part,
     TextFormat,
     with_reasoning,
@@ -69,11 +70,11 @@ class OutputConfig(Part):
 class MessagesBody(Body):
     passed_over = LABELS | {"context_management"}  # it permits shortening a prompt; we never do
 
-    messages: list[blocks.Turn] = Field(min_length=1)
+    messages: Many[blocks.Turn] = Field(min_length=1)
     system: blocks.Texts = []
     stream: bool = False
-    stop_sequences: list[str] = []
-    tools: list[Tool] = []
+    stop_sequences: Many[str] = []
+    tools: Many[Tool] = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()

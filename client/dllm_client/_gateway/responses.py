@@ -13,6 +13,7 @@ from dllm_client._gateway.bodies import (
     Body,
     Effort,
     Json,
+    Many,
     Part,
     TextFormat,
     with_reasoning,
@@ -48,7 +49,7 @@ class Function(Part):
 class AllowedTools(Part):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: list[Function]
+    tools: Many[Function]
 
     def nested(self) -> Json:
         allowed = {"mode": self.mode, "tools": [tool.nested() for tool in self.tools]}
@@ -70,14 +71,14 @@ class ResponsesBody(Body):
     input: items.Input
     instructions: str | None = None
     stream: bool = False
-    tools: list[Function] = []
+    tools: Many[Function] = []
     tool_choice: Literal["none", "auto", "required"] | Function | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: int | None = None
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions | None = None
     # Stateless clients ask for this to hand reasoning back. Here its plain text does that.
-    include: list[Literal["reasoning.encrypted_content"]] = []
+    include: Many[Literal["reasoning.encrypted_content"]] = []
 
     def conversation(self) -> list[Json]:
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []

@@ -3,7 +3,7 @@
 from starlette.responses import Response
 
 from dllm_client._errors import InvalidRequest
-from dllm_client._gateway.bodies import Body, Json, with_system_role, with_template_options
+from dllm_client._gateway.bodies import Body, Json, Many, with_system_role, with_template_options
 from dllm_client._gateway.errors import json_response
 from dllm_client._gateway.upstream import Upstream
 
@@ -11,13 +11,13 @@ from dllm_client._gateway.upstream import Upstream
 class TokenizeBody(Body):
     prompt: str | None = None
     add_special_tokens: bool = True
-    messages: list[Json] | None = None
-    tools: list[Json] = []
+    messages: Many[Json] | None = None
+    tools: Many[Json] = []
     add_generation_prompt: bool | None = None
 
 
 class DetokenizeBody(Body):
-    tokens: list[int]
+    tokens: Many[int]
 
 
 async def tokenize(upstream: Upstream, body: TokenizeBody) -> Response:

@@ -5,6 +5,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+from dllm_backend.lane import stop_if_cancelled
 from dllm_backend.text.schemas import formats, keys, loosening
 from dllm_backend.text.schemas.reading import (
     Schema,
@@ -104,6 +105,7 @@ def _compiles(schema: Schema) -> bool:
 def _fault(schema: Schema) -> str | None:
     from llguidance import LLMatcher
 
+    stop_if_cancelled()
     is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar_of(schema))
     return ascii(" ".join(messages[0].split())[:300]) if is_error else None
 

@@ -1,0 +1,69 @@
+"""Threads for heavy work, so that it holds up no other request."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from dllm_backend.errors import Cancelled
+
+T = TypeVar("T")
+
+# The worker lets go of the GIL at each tensor operation, and a busy thread keeps it for this long.
+# With Python's 5 ms, one such thread would add a second to every pass.
+BUSY_SWITCH_INTERVAL_S = 2e-5
+
+_job: ContextVar[Future[Any] | None] = ContextVar("job", default=None)
+
+
+def stop_if_cancelled() -> None:
+    """For long work to call between its parts. Outside a lane it does nothing."""
+    if (job := _job.get()) and job.cancelled():
+        raise Cancelled
+
+
+class Lane:
+    _lock, _busy_threads, _usual_interval_s = threading.Lock(), 0, 0.0  # of the whole process
+
+    def __init__(self, threads: int, name: str) -> None:
+        self._pool = ThreadPoolExecutor(threads, name)
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        """Unlike an executor's, this future can be cancelled while its work runs."""
+        job: Future[T] = Future()
+        self._pool.submit(self._run, work, job)
+        return job
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+    def _run(self, work: Callable[[], T], job: Future[T]) -> None:
+        token = _job.set(job)
+        with contextlib.suppress(InvalidStateError), self._switching_often():
+            try:
+                stop_if_cancelled()
+                job.set_result(work())
+            except BaseException as error:
+                job.set_exception(error)
+            finally:
+                _job.reset(token)
+                del job  # or the error's traceback would close a cycle
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _switching_often() -> Iterator[None]:
+        with Lane._lock:
+            if not Lane._busy_threads:
+                Lane._usual_interval_s = sys.getswitchinterval()
+                sys.setswitchinterval(BUSY_SWITCH_INTERVAL_S)
+            Lane._busy_threads += 1
+        try:
+            yield
+        finally:
+            with Lane._lock:
+                Lane._busy_threads -= 1
+                if not Lane._busy_threads:
+                    sys.setswitchinterval(Lane._usual_interval_s)

@@ -1,0 +1,36 @@
+"""How large each input may be. docs/operations.md has the same figures as a table.
+
+They are in this package because the gateway checks some of them, and can't import the server.
+"""
+
+INPUT_BYTES = 4 << 20  # a tensor, or a gateway's body
+BYTES_WITH_IMAGES = 60 << 20  # just under what Triton takes over HTTP
+IMAGE_BYTES = 32 << 20
+IMAGE_PIXELS = 1 << 26  # a phone's usual largest is 50 million
+JSON_DEPTH = 64
+JSON_VALUES = 1 << 21  # what INPUT_BYTES could hold; only JSON with images has room for more
+
+TOKENIZED = 1 << 19  # tokens from a text that is not a prompt, and so has no max_model_len
+MESSAGES = 4096
+EMBEDDING_INPUTS = 2048
+SAMPLES = 128
+ECHO_BYTES = 32 << 20  # text_input times n
+STOP_STRINGS, STOP_CHARACTERS = 64, 1024
+LISTED_TOKENS = 256  # in a list of ids, and the alternatives of a log-probability
+LOGPROB_ENTRIES = 1 << 20  # in one answer
+SCORED_UNDER_FULL_ATTENTION = 1024  # tokens: each takes a pass over all of them
+BIASED_TOKENS = 1024
+LABELS, LABEL_CHARACTERS = 128, 256
+TOOLS = 512
+GRAMMAR_CHARACTERS = 1 << 18
+CHOICES, CHOICE_CHARACTERS = 1024, 1024
+DRAFTS = 16
+
+GATEWAY_PROMPTS = 128
+GATEWAY_QUESTIONS = 64
+
+
+def check_json_values(text: bytes, name: str) -> None:
+    """Parsing takes time and memory for each value, so their punctuation is counted first."""
+    if len(text) > INPUT_BYTES and sum(map(text.count, (b",", b"[", b"{"))) > JSON_VALUES:
+        raise ValueError(f"{name} has too much beside its images: at most {INPUT_BYTES} bytes")
