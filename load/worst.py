@@ -32,6 +32,11 @@ class Worst:
     refusal: str | None = None  # part of its message
     route: str = TRITON
 
+    def url(self, triton: str, gateway: str, body: Body) -> str:
+        if self.route != TRITON:
+            return f"{gateway}/{self.route}"
+        return f"{triton}/v2/models/dllm/generate{'_stream' * body.get('stream', False)}"
+
 
 def write_model(folder: Path) -> Path:
     write(SHAPE, folder)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 
 from load import worst
 from load.bench.images import SMOLVLM
@@ -70,10 +71,9 @@ def _row(server: Server, gateway: str, case: worst.Worst) -> dict[str, Any]:
 
 def _cost(server: Server, gateway: str, case: worst.Worst, size: int) -> Cost:
     content = json.dumps(body := case.make(size)).encode()
-    url = f"{server.http}/v2/models/dllm/generate{'_stream' * body.get('stream', False)}"
-    url = url if case.route == worst.TRITON else f"{gateway}/{case.route}"
+    url = case.url(server.http, gateway, body)
     with httpx.Client(trust_env=False, timeout=300) as web, _stream(gateway) as times:
-        with _memory(server) as sizes:
+        with watching_memory(server.process) as sizes:
             started = time.perf_counter()
             with web.stream("POST", url, content=content) as response:
                 first, *_ = (part[:400] for part in response.iter_raw())
@@ -122,9 +122,9 @@ def _is_listening(gateway: str) -> bool:
 
 
 @contextlib.contextmanager
-def _memory(server: Server) -> Iterator[list[int]]:
+def watching_memory(server: psutil.Process) -> Iterator[list[int]]:
     """Resident bytes, every 10 ms."""
-    members, is_over = family(server.process), threading.Event()
+    members, is_over = family(server), threading.Event()
 
     def resident() -> int:
         return sum(member.memory_info().rss for member in members)
@@ -133,7 +133,7 @@ def _memory(server: Server) -> Iterator[list[int]]:
         while not is_over.wait(0.01):
             sizes.append(resident())
             if sizes[-1] > MEMORY_CAP:
-                server.process.kill()
+                server.kill()
                 raise RuntimeError("the server went over its cap on memory")
 
     sizes = [resident()]

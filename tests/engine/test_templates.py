@@ -1,3 +1,6 @@
+import random
+import re
+
 import pytest
 
 from dllm_backend import RequestError
@@ -58,3 +61,22 @@ def test_under_full_attention_a_hole_sees_the_whole_template(tmp_path):
 def test_bad_templates(bundled, template):
     with pytest.raises(RequestError, match=r"template is|the answer needs 5001"):
         bundled.one("x", template=template)
+
+
+def test_random_templates_come_back_with_their_text(bundled):
+    """The expected form is built from the pieces, and not by parsing the template."""
+    rng, answered = random.Random(0), 0
+    texts = ["a", " one", "é世", "{", "}", "{{x}}", "{ {1}}", "<|end|>", "\n", " ", "{{-1}}", "\\"]
+    for _ in range(150):
+        pieces = rng.choices([*texts, 0, 1, 2, 3, 9], k=rng.randrange(1, 7))
+        template = "".join(p if isinstance(p, str) else f"{{{{{p}}}}}" for p in pieces)
+        widths = [piece for piece in pieces if isinstance(piece, int)]
+        if not widths or 0 in widths:
+            with pytest.raises(RequestError, match="template is"):
+                bundled.one(user("spell 21"), template=template)
+            continue
+        (sample,) = bundled.one(user("spell 21"), template=template).samples
+        form = "".join(re.escape(p) if isinstance(p, str) else ".*" for p in pieces)
+        assert re.fullmatch(form, sample.text, re.S), template
+        answered += 1
+    assert answered > 50

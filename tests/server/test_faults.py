@@ -6,7 +6,6 @@ import queue
 import socket
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -185,19 +184,9 @@ def test_a_client_that_stops_reading_holds_up_nobody(server):
         assert server.post(text_input="x", max_tokens=1).is_success
 
 
-def test_a_slow_grammar_or_prompt_holds_up_nobody(server):
-    fields = {
-        f"field{i}": {"type": "string", "pattern": f"^[a-z]{{{i % 40}}}x$"} for i in range(4000)
-    }
-    slow = [{"text_input": "x y " * 1_000_000}]
-    parameters = {"json_schema": {"properties": fields}, "max_tokens": 1}
-    slow += [{"text_input": "x", "sampling_parameters": json.dumps(parameters)}]
-    for body in slow:
-        with ThreadPoolExecutor() as pool, Client(server.grpc) as client:
-            call, answered = pool.submit(server.post, **body), 0
-            while not call.done():
-                answered += client.generate(user("sort b a")).text == "a b"
-        assert answered > 3
+def test_a_plugin_that_exits_fails_only_its_request(server):
+    with Client(server.grpc) as client, pytest.raises(ServerError, match="building the request"):
+        client.generate("x", input_processor="broken")
 
 
 def test_a_request_that_is_still_being_built_counts_and_can_end(server):
@@ -211,6 +200,7 @@ def test_a_request_that_is_still_being_built_counts_and_can_end(server):
             assert sum(call.done() for call in calls) <= 4  # it did not wait for its turn
             for call in calls:
                 call.cancel()
+            await asyncio.gather(*calls, return_exceptions=True)
 
     asyncio.run(run())
 

@@ -141,6 +141,31 @@ def test_the_wheels_server_warns_beyond_loopback(host, warns):
     assert ("Use a current tritonserver image, or a proxy" in server.log) == warns
 
 
+@pytest.mark.parametrize("moment", ["starting", "serving"])
+def test_nothing_outlives_serve_when_it_is_killed(tmp_path, moment):
+    def stubs():
+        found = [psutil.Process(p.pid) for p in server.descendants() if "triton_python" in p.name()]
+        return [m.path for p in found for m in p.memory_maps() if m.path.startswith("/dev/shm")]
+
+    server = Server(env={"TMPDIR": str(tmp_path)})
+    regions = eventually(stubs, 60)
+    if moment == "serving":
+        eventually(server.is_ready, 120)
+    assert server.is_ready() == (moment == "serving")
+    processes = server.descendants()
+    server.process.kill()
+    server.process.wait()
+    eventually(lambda: not any(map(is_alive, processes)))
+    assert not any(Path(region).exists() for region in regions)
+    assert not list(tmp_path.glob("dllm_triton_*"))
+
+
+def test_a_machine_without_bash_is_told_so(tmp_path):
+    server = Server(env={"PATH": str(tmp_path)})
+    assert server.process.wait(60) == 1
+    assert "needs bash" in server.log
+
+
 def test_a_taken_port_is_named():
     http, metrics = free_ports(2)
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -5,7 +5,9 @@ import sys
 import pytest
 
 from dllm_client import Completion, Sample, TokenChoice, TokenLogprob
-from load.soak import Case, soak
+from load.soak.cases import Case
+from load.soak.run import soak
+from support import pictures
 from support.faults import ENDLESS
 from support.server import ROOT, eventually
 
@@ -98,3 +100,17 @@ def test_the_soak_excuses_only_a_tie_where_the_answers_part(tokens, is_whole, ve
 
 def test_a_minute_of_the_soak():
     assert soak(60, least_requests=500) == []
+
+
+def test_a_soak_with_images(tmp_path):
+    def make(client, count):
+        cases = []
+        for seed in range(count):
+            messages = pictures.shown(pictures.noise(48, 48, seed % 12), f"what is {seed}?")
+            options = {"max_tokens": 32, "seed": seed, "diffusion_max_steps": 3}
+            alone = client.generate(messages, logprobs=2, **options)
+            cases.append(Case(messages, options | {"priority": seed % 3}, alone))
+        return cases
+
+    flags = [f"--model={pictures.gemma(tmp_path).folder}", "--max-total-tokens=1024"]
+    assert soak(15, 100, flags, make) == ["drafts were accepted"]  # none was asked for

@@ -51,3 +51,10 @@ class Slow(RawText):
     def tokenize(self, value, chat_template_kwargs):
         time.sleep(4)
         return super().tokenize(value, chat_template_kwargs)
+
+
+class Broken(RawText):
+    name = "broken"
+
+    def tokenize(self, value, chat_template_kwargs):
+        raise SystemExit("secret")

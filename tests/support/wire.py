@@ -21,13 +21,13 @@ def tensors(module, **values):
     return inputs
 
 
-def grpc_stream(server, inputs, **options):
+def grpc_stream(server, inputs, patience_s=30, **options):
     events, results = queue.Queue(), []
     with grpc.InferenceServerClient(server.grpc.removeprefix("grpc://")) as client:
         client.start_stream(lambda result, error: events.put(error or result))
         client.async_stream_infer("dllm", inputs, **options)
         while True:
-            results.append(result := events.get(timeout=30))
+            results.append(result := events.get(timeout=patience_s))
             if isinstance(result, Exception):
                 raise result
             if result.get_response().parameters["triton_final_response"].bool_param:

@@ -1,0 +1,109 @@
+"""Runs the callers against a server, and checks its accounts and its memory."""
+
+import asyncio
+import os
+import random
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from unittest import mock
+
+import httpx
+import psutil
+
+from dllm_client import AsyncClient, Client, DllmError
+from load.environment import ROOT
+from load.server import Server, family, free_ports, resident_bytes, serve
+from load.soak.callers import Caller
+from load.soak.cases import POOL_TOKENS, Case, make_cases
+
+CALLERS = 32
+MEMORY_GROWTH = 0.03  # of the last quarter over the second
+FLAGS = ["--overlap", "--schedule-policy=lpm", "--plugins=support.faults"]
+BUNDLED = [f"--max-total-tokens={POOL_TOKENS}", "--chunked-prefill-size=64"]
+
+
+async def run(
+    server: Server, gateway: str, cases: list[Case], seconds: float, least_requests: int
+) -> tuple[Counter[str], list[tuple[int, int]]]:
+    """For that long, and for that many."""
+    outcomes: Counter[str] = Counter()
+    memory, end = [], time.monotonic() + seconds
+
+    def goes_on() -> bool:
+        return time.monotonic() < end or outcomes.total() < least_requests
+
+    async def keep_calling(number: int) -> None:
+        rng = random.Random(number)
+        async with (
+            AsyncClient(server.grpc if number % 2 else server.http) as client,
+            httpx.AsyncClient(base_url=server.http, timeout=None, trust_env=False) as web,
+        ):
+            caller = Caller(client, web, gateway, rng)
+            while goes_on():
+                try:
+                    outcome = await asyncio.wait_for(caller.call(rng.choice(cases)), 120)
+                except (DllmError, httpx.HTTPError, TimeoutError) as error:
+                    outcome = f"LOST {error!r}"
+                outcomes[outcome] += 1
+
+    callers = asyncio.gather(*map(keep_calling, range(CALLERS)))
+    while goes_on():
+        if server.process.status() == psutil.STATUS_ZOMBIE:
+            raise RuntimeError("the server has exited")
+        memory.append((resident_bytes(server.process), _shared_bytes(server)))
+        await asyncio.sleep(min(10, seconds / 40))
+    await callers
+    return outcomes, memory
+
+
+def _shared_bytes(server: Server) -> int:
+    mapped = {m.path for process in family(server.process) for m in process.memory_maps()}
+    return sum(Path(path).stat().st_size for path in mapped if path.startswith("/dev/shm/"))
+
+
+def soak(
+    seconds: float,
+    least_requests: int,
+    flags: list[str] = BUNDLED,
+    make: Callable[[Client, int], list[Case]] = make_cases,
+) -> list[str]:
+    """Returns what went wrong."""
+    (port,) = free_ports(1)
+    with (
+        mock.patch.dict(os.environ, PYTHONPATH=str(ROOT / "tests")),
+        serve(*FLAGS, *flags, "--openai-port", port) as server,
+        Client(server.grpc) as client,
+    ):
+        cases = make(client, min(1000, int(3 * seconds)))
+        time.sleep(1.5)  # for the metrics
+        before, started = server.metric("requests_total"), time.monotonic()
+        gateway = f"http://127.0.0.1:{port}/v1"
+        outcomes, memory = asyncio.run(run(server, gateway, cases, seconds, least_requests))
+        seconds = time.monotonic() - started
+        time.sleep(2)
+        gauges = [
+            server.metric(n) for n in ("requests_running", "requests_waiting", "kv_tokens_in_use")
+        ]
+        ended = server.metric("requests_total") - before
+        preempted, accepted = map(server.metric, ("preemptions_total", "drafts_accepted_total"))
+    print(
+        f"{outcomes.total()} requests in {seconds:.0f} s: {dict(outcomes)}; {preempted:g} preemptions"
+    )
+    checks = {
+        "every answer is right": not any(name[0].isupper() for name in outcomes),
+        "the server ended each request once": ended == outcomes.total(),
+        "the gauges are back at 0": not any(gauges),
+        "the pool was too small": preempted > 0,
+        "drafts were accepted": accepted > 0,
+    }
+    for name, series in zip(("resident", "shared"), zip(*memory, strict=True), strict=True):
+        quarter = len(series) // 4
+        early, late = (
+            statistics.median(part) for part in (series[quarter : 2 * quarter], series[-quarter:])
+        )
+        print(f"{name} memory in quarters 2 and 4: {early / 1e6:.0f} MB, {late / 1e6:.0f} MB")
+        checks[f"{name} memory is level"] = late <= early * (1 + MEMORY_GROWTH)
+    return [name for name, holds in checks.items() if not holds]

@@ -1,0 +1,106 @@
+"""The worst requests, through a real server with a real vocabulary's size.
+
+These check what happens, and in which order. The benchmark `isolation` times the same requests.
+"""
+
+import json
+import resource
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import psutil
+import pytest
+import tritonclient.grpc as grpc
+from tritonclient.utils import InferenceServerException
+
+from dllm_client import Client
+from load import worst
+from load.bench.isolation import REFUSAL_BYTES, watching_memory
+from support.server import Server, eventually
+from support.wire import grpc_stream, tensors
+
+CASES = {case.name: case for case in worst.TEXT + worst.GATEWAY}
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    folder = worst.write_model(tmp_path_factory.mktemp("wide"))
+    with Server("--model", folder, openai=True) as server:
+        assert server.post(**worst.asking()).is_success
+        yield server
+
+
+def send(server, case, size):
+    """The response, and how much memory it added."""
+    content = json.dumps(body := case.make(size)).encode()
+    with watching_memory(psutil.Process(server.process.pid)) as sizes:
+        url = case.url(server.http, server.openai, body)
+        response = server._web.post(url, content=content, timeout=200)
+    return response, max(sizes) - sizes[0]
+
+
+def test_the_first_grammar_finds_the_vocabulary_read(wide):
+    response, added = send(wide, CASES["a first grammar"], 10)
+    assert response.is_success and added < 30e6
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.refusal])
+def test_what_is_too_large_is_refused_by_name_in_little_memory(wide, name):
+    response, added = send(wide, case := CASES[name], case.size)
+    assert response.status_code == 400 and case.refusal in response.text
+    assert added <= REFUSAL_BYTES
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.refusal])
+def test_the_others_are_answered(wide, name):
+    response, _ = send(wide, CASES[name], round(CASES[name].size / 10))
+    assert response.is_success and '{"error":' not in response.text
+
+
+def test_others_are_answered_while_a_large_schema_is_compiled(wide):
+    case, answered = CASES["a schema of 250,000 characters"], 0
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(wide.post, **case.make(case.size))
+        eventually(lambda: wide.metric("requests_waiting") or call.done())
+        while wide.metric("requests_waiting"):
+            answered += wide.post(**worst.asking()).is_success
+    assert call.result().is_success and answered > 3
+
+
+def test_others_are_answered_while_the_most_logprobs_are_written(wide):
+    body = worst.asking("x" * 4096, prompt_logprobs=256, max_tokens=0)
+    inputs = tensors(grpc, **body, return_prompt_logprobs=True)
+    wide.wait_until_idle()
+    before, answered = wide.metric("requests_total", '"ok"'), 0
+    with ThreadPoolExecutor() as pool, Client(wide.grpc) as client:
+        call = pool.submit(grpc_stream, wide, inputs, patience_s=200)
+        # The scheduler has ended it, and its response is still to be written.
+        eventually(lambda: wide.metric("requests_total", '"ok"') > before, 200)
+        while not call.done():
+            answered += bool(client.generate("x", max_tokens=1).token_ids)
+    (result,) = call.result()
+    assert result.as_numpy("prompt_logprobs")[0].count(b'"logprob"') == 4095 * 257
+    assert answered > 10
+
+
+@contextmanager
+def shared_memory_that_cannot_grow(server):
+    """As in a container, whose /dev/shm is small. The pool is a file, and grows in the stub."""
+    stubs = [p for p in server.descendants() if "triton_python_backend_stub" in p.cmdline()[0]]
+    assert len(stubs) == 2
+    for stub in stubs:
+        stub.rlimit(resource.RLIMIT_FSIZE, (4 << 20, resource.RLIM_INFINITY))
+    yield
+
+
+def test_a_response_that_cannot_be_sent_ends_its_call_with_an_error():
+    large = worst.asking("x" * 4000, n=128, logprobs=40, max_tokens=32, ignore_eos=True)
+    large |= {"return_logprobs": True}
+    with Server() as server, shared_memory_that_cannot_grow(server):
+        for model in ("dllm", "dllm_sync"):
+            assert "does not fit the server's /dev/shm" in server.post(model=model, **large).text
+            fitting = server.post(model=model, **worst.asking("x" * 4000, n=32))
+            assert [text[:4000] for text in fitting.json()["text_output"]] == ["x" * 4000] * 32
+        with pytest.raises(InferenceServerException, match="does not fit"):
+            grpc_stream(server, tensors(grpc, **large, stream=True))
+        server.wait_until_idle()

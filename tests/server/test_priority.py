@@ -1,0 +1,75 @@
+"""A wide request keeps out neither urgent requests nor its equals, and stays right."""
+
+import asyncio
+
+import pytest
+
+from dllm_client import AsyncClient
+from support.engine import user
+from support.server import Server, eventually, run_cli
+
+SAMPLES = {"n": 128, "temperature": 2, "seed": 1, "max_tokens": 64, "ignore_eos": True}
+SAMPLES |= {"algorithm": "faulty", "threshold": 0}
+TEXTS = [f"{number} " * 40 for number in range(2048)]
+
+
+@pytest.fixture(scope="module")
+def small():
+    limits = ["--max-running-requests=64", "--max-waiting-requests=100"]
+    with Server("--plugins=support.faults", *limits) as server:
+        yield server
+
+
+def beside(server, start, priority):
+    """Asks for something short during a wide request. Returns the wide answer."""
+
+    async def run():
+        async with AsyncClient(server.grpc) as client:
+            wide = asyncio.create_task(start(client))
+            await asyncio.to_thread(eventually, lambda: server.metric("requests_running"))
+            short = await client.generate(user("sort b a"), priority=priority)
+            assert short.text == "a b" and not wide.done()
+            return await wide
+
+    server.wait_until_idle()
+    return asyncio.run(run())
+
+
+def alone(server, start):
+    async def run():
+        async with AsyncClient(server.grpc) as client:
+            return await start(client)
+
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize("priority", [0, 5], ids=["urgent", "equal"])
+def test_samples_make_way(small, priority):
+    def start(client, delay=0.3):
+        return client.generate("x", priority=5, delay=delay, **SAMPLES)
+
+    before = small.metric("preemptions_total")
+    answer = beside(small, start, priority)
+    assert small.metric("preemptions_total") > before
+    assert answer.samples == alone(small, lambda client: start(client, 0)).samples
+
+
+@pytest.mark.parametrize("priority", [0, 5], ids=["urgent", "equal"])
+def test_embeddings_make_way(small, priority):
+    def start(client):
+        return client.embed([f"{priority}{text}" for text in TEXTS], priority=5)
+
+    vectors = beside(small, start, priority)
+    for number in (0, 1000, 2047):
+        (expected,) = alone(small, lambda c, n=number: c.embed(f"{priority}{TEXTS[n]}"))
+        assert vectors[number] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_batch_of_2000_prompts_outlasts_a_full_queue(small, tmp_path):
+    source, target = tmp_path / "in.txt", tmp_path / "out.jsonl"
+    source.write_text("".join(f"parity {number % 10}\n" for number in range(2000)))
+    files = ["--input", source, "--output", target]
+    assert run_cli("generate", "--url", small.grpc, *files, "--concurrency=400").returncode == 0
+    lines = target.read_text().splitlines()
+    assert ['"text": "odd"' in line for line in lines] == [False, True] * 1000
+    assert small.metric("requests_total", "queue_full") > 0
