@@ -67,7 +67,8 @@ def _with_logprobs(tokens: int, samples: int, *, stream: bool) -> Body:
 
 
 def _object_of(count: int, member: Callable[[int], Body]) -> Body:
-    return {"type": "object", "properties": {f"f{i}": member(i) for i in range(count)}}
+    members = {f"f{index}": member(index) for index in range(count)}
+    return {"type": "object", "properties": members, "required": list(members)}
 
 
 def _pattern(index: int) -> Body:
@@ -141,7 +142,7 @@ TEXT = [
         "4 MB of empty lists",
         lambda n: asking(chat_template_kwargs={"x": [[]] * (n // 4)}),
         4 * MEGABYTE,
-        "chat_template_kwargs needs messages",
+        "lists and objects",
     ),
     Worst(
         "20 MB of lists that pose as images",
@@ -153,9 +154,9 @@ TEXT = [
     Worst(
         "a schema of 250,000 characters",
         lambda n: asking(json_schema=_object_of(n, _pattern)),
-        4400,
+        3800,
     ),
-    Worst("1,024 long choices", _choices, 1024, "choice can't be used"),
+    Worst("1,024 long choices", _choices, 1024),
     Worst("512 tools, one required", _tools, 512),
     Worst("the most logprobs, streamed", lambda n: _with_logprobs(32, n, stream=True), 128),
     Worst("the most logprobs, at once", lambda n: _with_logprobs(n, 1, stream=False), 4000),

@@ -4,6 +4,7 @@ import difflib
 import json
 import reprlib
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
@@ -16,6 +17,8 @@ _brief.maxstring = _brief.maxother = 80
 
 def brief(value: object) -> str:
     """A user's value as it may stand in a message: quoted, escaped and short."""
+    if isinstance(value, dict):  # or all of its keys would be sorted
+        value = dict(islice(value.items(), _brief.maxdict + 1))
     return _brief.repr(value)
 
 
@@ -60,7 +63,7 @@ FieldsT = TypeVar("FieldsT", bound=Fields)
 
 
 def unknown_name(kind: str, name: object, valid: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(str(name)[:80], list(valid), n=1, cutoff=0)
+    nearest = difflib.get_close_matches(str(name)[:80], list(valid), n=1)
     hint = f"; the nearest valid one is {nearest[0]!r}" if nearest else ""
     return f"unknown {kind} {brief(name)}{hint}"
 

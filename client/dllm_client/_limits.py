@@ -3,11 +3,14 @@
 They are in this package because the gateway checks some of them, and can't import the server.
 """
 
+import re
+
 INPUT_BYTES = 4 << 20  # a tensor, or a gateway's body
 BYTES_WITH_IMAGES = 60 << 20  # just under what Triton takes over HTTP
 IMAGE_BYTES = 32 << 20
 IMAGE_PIXELS = 1 << 26  # a phone's usual largest is 50 million
 JSON_DEPTH = 64
+JSON_CONTAINERS = 1 << 18  # lists and objects, which cost the most to parse
 JSON_VALUES = 1 << 21  # what INPUT_BYTES could hold; only JSON with images has room for more
 
 TOKENIZED = 1 << 19  # tokens from a text that is not a prompt, and so has no max_model_len
@@ -29,8 +32,16 @@ DRAFTS = 16
 GATEWAY_PROMPTS = 128
 GATEWAY_QUESTIONS = 64
 
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+
 
 def check_json_values(text: bytes, name: str) -> None:
     """Parsing takes time and memory for each value, so their punctuation is counted first."""
     if len(text) > INPUT_BYTES and sum(map(text.count, (b",", b"[", b"{"))) > JSON_VALUES:
         raise ValueError(f"{name} has too much beside its images: at most {INPUT_BYTES} bytes")
+    if _brackets(text) > JSON_CONTAINERS and _brackets(_STRING.sub(b"", text)) > JSON_CONTAINERS:
+        raise ValueError(f"{name} has more than {JSON_CONTAINERS} lists and objects")
+
+
+def _brackets(text: bytes) -> int:
+    return text.count(b"[") + text.count(b"{")

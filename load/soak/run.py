@@ -89,9 +89,8 @@ def soak(
         ]
         ended = server.metric("requests_total") - before
         preempted, accepted = map(server.metric, ("preemptions_total", "drafts_accepted_total"))
-    print(
-        f"{outcomes.total()} requests in {seconds:.0f} s: {dict(outcomes)}; {preempted:g} preemptions"
-    )
+    print(f"{outcomes.total()} requests in {seconds:.0f} s: {dict(outcomes)}")
+    print(f"{preempted:g} preemptions, {accepted:g} drafts accepted")
     checks = {
         "every answer is right": not any(name[0].isupper() for name in outcomes),
         "the server ended each request once": ended == outcomes.total(),

@@ -14,6 +14,7 @@ import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException
 
 from dllm_client import Client
+from dllm_client._limits import check_json_values
 from load import worst
 from load.bench.isolation import REFUSAL_BYTES, watching_memory
 from support.server import Server, eventually
@@ -67,19 +68,19 @@ def test_others_are_answered_while_a_large_schema_is_compiled(wide):
     assert call.result().is_success and answered > 3
 
 
-def test_others_are_answered_while_the_most_logprobs_are_written(wide):
-    body = worst.asking("x" * 4096, prompt_logprobs=256, max_tokens=0)
+def test_others_are_answered_while_the_most_logprobs_are_written(server):
+    body = worst.asking("x" * 4000, prompt_logprobs=256, max_tokens=0)
     inputs = tensors(grpc, **body, return_prompt_logprobs=True)
-    wide.wait_until_idle()
-    before, answered = wide.metric("requests_total", '"ok"'), 0
-    with ThreadPoolExecutor() as pool, Client(wide.grpc) as client:
-        call = pool.submit(grpc_stream, wide, inputs, patience_s=200)
+    server.wait_until_idle()
+    before, answered = server.metric("requests_total", '"ok"'), 0
+    with ThreadPoolExecutor() as pool, Client(server.grpc) as client:
+        call = pool.submit(grpc_stream, server, inputs, patience_s=200)
         # The scheduler has ended it, and its response is still to be written.
-        eventually(lambda: wide.metric("requests_total", '"ok"') > before, 200)
+        eventually(lambda: server.metric("requests_total", '"ok"') > before, 200)
         while not call.done():
             answered += bool(client.generate("x", max_tokens=1).token_ids)
     (result,) = call.result()
-    assert result.as_numpy("prompt_logprobs")[0].count(b'"logprob"') == 4095 * 257
+    assert result.as_numpy("prompt_logprobs")[0].count(b'"logprob"') == 3999 * 257
     assert answered > 10
 
 
@@ -102,5 +103,11 @@ def test_a_response_that_cannot_be_sent_ends_its_call_with_an_error():
             fitting = server.post(model=model, **worst.asking("x" * 4000, n=32))
             assert [text[:4000] for text in fitting.json()["text_output"]] == ["x" * 4000] * 32
         with pytest.raises(InferenceServerException, match="does not fit"):
-            grpc_stream(server, tensors(grpc, **large, stream=True))
+            grpc_stream(server, tensors(grpc, **large))
         server.wait_until_idle()
+
+
+def test_brackets_inside_a_text_are_not_lists():
+    check_json_values(json.dumps(['\\"[{' * 300_000]).encode(), "it")
+    with pytest.raises(ValueError, match="lists and objects"):
+        check_json_values(json.dumps(["\\", *[{}] * 300_000]).encode(), "it")

@@ -20,6 +20,8 @@ from dllm_backend.messages import OutgoingMessage
 
 logger = logging.getLogger(__name__)
 
+HEAVY_BYTES = 1 << 20
+
 
 class Forwarder:
     def __init__(self, args: dict[str, str]) -> None:
@@ -29,7 +31,7 @@ class Forwarder:
         # The target's queue limit bounds these threads: past it, calls return at once.
         self._threads = ThreadPoolExecutor(sys.maxsize, "dllm-sync")
         self._secret = secrets.token_hex(16)
-        self._responder = Responder(self._outbox, self._abort)
+        self._responder = Responder(self._outbox, self._abort, is_heavy=_is_heavy)
         self._responder.start()
 
     def forward(self, request: Any) -> None:
@@ -94,3 +96,8 @@ class Forwarder:
             failure.code = code
             raise failure
         return arrays
+
+
+def _is_heavy(arrays: Arrays) -> bool:
+    texts = (text for array in arrays.values() if array.dtype == object for text in array.flat)
+    return sum(map(len, texts)) > HEAVY_BYTES

@@ -128,7 +128,8 @@ def _parsed(name: str, value: Any) -> Any:
         return [item.decode(errors="replace") for item in value]
     if not isinstance(value, bytes):
         return value
-    limits.check_json_values(value, name)
+    if name in JSON_INPUTS:
+        limits.check_json_values(value, name)
     try:
         text = value.decode()
     except UnicodeDecodeError as error:

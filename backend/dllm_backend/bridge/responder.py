@@ -1,4 +1,4 @@
-"""The one thread that touches response senders: it sends, and it polls for cancellation."""
+"""The thread that owns the response senders: it sends, and it polls for cancellation."""
 
 import contextlib
 import itertools
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
@@ -31,7 +31,9 @@ LEAST_SWEEP_GAP_S, SWEEP_GAP_PER_SENDER_S, LONGEST_SWEEP_GAP_S = 0.1, 0.04, 0.45
 # An abort can come before its request has reached the scheduler, so it is repeated.
 ABORT_AGAIN_S = 0.1
 FAILURE_TENSOR = "finish_reason"  # alone, it carries a forwarded call's error code and message
-RENDERED = object()  # as a message's data: the request's next response is ready
+RESUME = object()  # as a message's data: a job on the request's next response has ended
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -43,7 +45,9 @@ class _Reply:
     is_abandoned: bool = False
     next_abort: float = 0.0
     unsent: deque[OutgoingMessage] = field(default_factory=deque)
-    rendering: Future[list[Any]] | None = None  # of the first of those, if that is heavy
+    # If the first of those is heavy, two jobs follow each other. The second has the sender.
+    rendering: Future[list[Any]] | None = None
+    sending: Future[bool] | None = None
 
     def tensors(self, data: object) -> list[Any]:
         return as_tensors(self.render(data))
@@ -126,31 +130,41 @@ class Responder:
         return self._outbox.empty() and not any(r.unsent for r in self._replies.copy().values())
 
     def _receive(self, message: OutgoingMessage) -> None:
-        """A heavy response is rendered on another thread, and its request's later ones wait."""
         request_id = message.request_id
         if (reply := self._replies.get(request_id)) is None:
             return  # a failed send has ended it
-        if message.data is not RENDERED:
+        if message.data is not RESUME:
             reply.unsent.append(message)
-        while reply.unsent and request_id in self._replies:
-            message = reply.unsent[0]
-            has_output = message.type != "error" and message.data is not None
-            if has_output and not reply.rendering and self._is_heavy(message.data):
-                reply.rendering = self._lane.submit(partial(reply.tensors, message.data))
-                ready = OutgoingMessage(request_id, "stream", RENDERED)
-                reply.rendering.add_done_callback(partial(self._announce, ready))
-            if reply.rendering and reply.is_abandoned:
-                reply.rendering.cancel()
-            if reply.rendering and not reply.rendering.done():
+        while reply.unsent and not self._is_under_way(reply.unsent[0], reply):
+            message, sending = reply.unsent.popleft(), reply.sending
+            if sending.result() if sending else self._deliver(message, reply):
+                del self._replies[request_id]
                 return
-            self._deliver(reply.unsent.popleft(), reply)
+            reply.rendering = reply.sending = None
+            # Triton notices a dropped HTTP connection only when it writes.
+            self._poll(request_id, reply)
 
-    def _announce(self, message: OutgoingMessage, _: object) -> None:
-        self._outbox.put(message)
+    def _is_under_way(self, message: OutgoingMessage, reply: _Reply) -> bool:
+        """Renders and sends a heavy response on another thread: a send waits for Triton's JSON."""
+        if not reply.rendering:
+            if message.type == "error" or message.data is None or not self._is_heavy(message.data):
+                return False
+            reply.rendering = self._start_job(message, partial(reply.tensors, message.data))
+        if reply.is_abandoned:
+            reply.rendering.cancel()
+        if reply.rendering.done() and not reply.sending:
+            reply.sending = self._start_job(message, partial(self._deliver, message, reply))
+        return not (reply.sending and reply.sending.done())
 
-    def _deliver(self, message: OutgoingMessage, reply: _Reply) -> None:
+    def _start_job(self, message: OutgoingMessage, work: Callable[[], T]) -> Future[T]:
+        job, resume = self._lane.submit(work), OutgoingMessage(message.request_id, "stream", RESUME)
+        job.add_done_callback(lambda _: self._outbox.put(resume))
+        return job
+
+    def _deliver(self, message: OutgoingMessage, reply: _Reply) -> bool:
+        """True if that has ended the request."""
         request_id, is_final = message.request_id, message.type != "stream"
-        rendering, reply.rendering = reply.rendering, None
+        rendering = reply.rendering
         try:
             if message.type == "error":
                 _send(reply.sender, _error_response(message.data, reply), is_final)
@@ -172,15 +186,12 @@ class Responder:
                 self._abort(request_id)
             except Exception:
                 logger.exception("could not end the request either")
-        if is_final:
-            del self._replies[request_id]
-        else:
-            # Triton notices a dropped HTTP connection only when it writes.
-            self._poll(request_id, reply)
+        return is_final
 
     def _poll(self, request_id: str, reply: _Reply) -> None:
         try:
-            reply.is_abandoned = reply.is_abandoned or reply.sender.is_cancelled()
+            if not reply.is_abandoned and not reply.sending:
+                reply.is_abandoned = reply.sender.is_cancelled()
             if reply.is_abandoned and (now := time.monotonic()) >= reply.next_abort:
                 reply.next_abort = now + ABORT_AGAIN_S
                 self._abort(request_id)
