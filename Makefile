@@ -3,7 +3,7 @@ GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 SGLANG_BIN := .venv-sglang/bin
 
-.PHONY: install install-sglang serve lint test test-sglang bench load soak wheels gpu-check lock
+.PHONY: install install-sglang serve lint test test-quick test-sglang bench load soak wheels gpu-check lock
 
 install: .venv/.installed
 install-sglang: .venv-sglang/.installed
@@ -37,9 +37,13 @@ lint: install
 	mv $@.partial $@
 
 test: lint .venv/lm-eval
-	deploy/install-haproxy.sh
+	tests/install-programs.sh
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/cuda
+
+# The tests that need no server.
+test-quick: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile tests/unit tests/engine tests/conformance
 
 test-sglang: install-sglang
 	$(SGLANG_BIN)/pytest --worker sglang tests/conformance tests/with_sglang

@@ -1,11 +1,13 @@
 # Two replicas, a GPU each, behind HAProxy:  docker compose -f deploy/compose.yaml up --build
 x-replica: &replica
   build: ..
+  command: ["--openai-port", "8080"]
   environment:
     # A bare key would remove the image's default when the variable is not set.
     - DLLM_MODEL=${DLLM_MODEL:-JetLM/SDAR-8B-Chat}
     - DLLM_WORKER
     - DLLM_SHUTDOWN_DELAY=3 # longer than the balancer takes to notice
+    - DLLM_API_KEY
     - HF_TOKEN
   volumes:
     - cache:/cache
@@ -32,11 +34,13 @@ services:
     environment:
       HTTP_BIND: 0.0.0.0:8000
       GRPC_BIND: 0.0.0.0:8001
+      OPENAI_BIND: 0.0.0.0:8080
     volumes:
       - ./haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro
     ports:
       - 127.0.0.1:8000:8000
       - 127.0.0.1:8001:8001
+      - 127.0.0.1:8080:8080
     restart: unless-stopped
 
 volumes:

@@ -62,10 +62,13 @@ class Caller(User):
         self.parameters = {"max_tokens": 64} | json.loads(self.options.parameters)
 
     def record(self, kind: str, name: str, value: float, error: Exception | None = None) -> None:
-        """Locust calls every value a response time. Ours are ms, but for tokens/s."""
         events.request.fire(
             request_type=kind, name=name, response_time=value, response_length=0, exception=error
         )
+
+    def note_figure(self, name: str, value: float) -> None:
+        """In a row of its own, and not in the totals, since it is no request."""
+        self.environment.stats.get(name, "figure").log(value, 0)
 
 
 class Streamer(Caller):
@@ -110,7 +113,7 @@ class Streamer(Caller):
         try:
             for block, chunk in enumerate(stream, 1):
                 figure = FIRST_TOKEN if block == 1 else "time between blocks"
-                self.record("figure", figure, 1000 * (time.perf_counter() - last))
+                self.note_figure(figure, 1000 * (time.perf_counter() - last))
                 text, tokens, last = (
                     text + chunk.text,
                     tokens + len(chunk.token_ids),
@@ -118,7 +121,7 @@ class Streamer(Caller):
                 )
                 if block == blocks:
                     break
-            self.record("figure", "tokens/s", tokens / (last - started))
+            self.note_figure("tokens/s", tokens / (last - started))
         except DllmError as error:
             failure = error
         finally:

@@ -6,6 +6,7 @@ The names below are the public interface. Submodules are not, and may change.
 from typing import TYPE_CHECKING
 
 from dllm_backend.errors import RequestError, StartupError
+from dllm_backend.llm import LLM
 from dllm_backend.messages import IncomingMessage, OutgoingMessage
 from dllm_backend.scheduler.loop import DllmScheduler
 from dllm_backend.settings import Settings
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from dllm_backend.text.builder import RequestBuilder
 
 __all__ = [
+    "LLM",
     "DllmScheduler",
     "IncomingMessage",
     "OutgoingMessage",

@@ -1,14 +1,16 @@
-"""How `dllm-triton serve` and the model inside tritonserver talk: through files in one folder.
+"""How `dllm-triton serve` and the models inside tritonserver talk: through files in one folder.
 
 Triton tells a model of a shutdown only once its requests have ended, and buries the cause of a
 failed start in its log.
 """
 
 import contextlib
+import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-CONTROL_PARAMETER = "control_folder"  # in config.pbtxt; only `serve` sets it
+FOLDER_VARIABLE = "_DLLM_CONTROL_FOLDER"  # only `serve` sets it
 
 
 @dataclass(frozen=True)
@@ -37,14 +39,44 @@ class Signal:
         return self.path is not None and self.path.exists()
 
     def text(self) -> str | None:
-        return self.path.read_text("utf-8") if self.path and self.is_sent() else None
+        with contextlib.suppress(FileNotFoundError):
+            return self.path.read_text("utf-8") if self.path else None
+        return None
+
+
+class Controls:
+    """The side of `serve`."""
+
+    def __init__(self, root: Path | None) -> None:
+        self._root = root
+        self.drain = Signal(root and root / "drain")
+        self.origins = Signal(root and root / "origins")  # of the settings, as JSON
+
+    def models(self) -> list["Control"]:
+        folders = self._root.glob("stubs/*") if self._root else []
+        return [Control(self._root, int(folder.name)) for folder in folders]
 
 
 class Control:
-    """With no folder, as under a stock tritonserver, signals go nowhere."""
+    """One model's side, by its process. Under a stock tritonserver, signals go nowhere."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self.drain = Signal(folder and folder / "drain")  # to the model
-        self.heartbeat = Signal(folder and folder / "heartbeat")  # of the thread that responds
+    def __init__(self, root: Path | None, pid: int) -> None:
+        self.pid, self.shared = pid, Controls(root)
+        self._folder = folder = root and root / "stubs" / str(pid)
+        # Of the thread that responds. It is there from the model's start until it is unloaded.
+        self.heartbeat = Signal(folder and folder / "heartbeat")
         self.drained = Signal(folder and folder / "drained")
         self.failed = Signal(folder and folder / "failed")  # with the cause
+
+    @classmethod
+    def of_this_process(cls) -> "Control":
+        root = os.environ.get(FOLDER_VARIABLE)
+        control = cls(Path(root) if root else None, os.getpid())
+        control.close()  # a process that failed to start may have had this id
+        if control._folder:
+            control._folder.mkdir(parents=True)
+        return control
+
+    def close(self) -> None:
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)

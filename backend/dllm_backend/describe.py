@@ -18,6 +18,7 @@ from dllm_backend.settings import Settings
 from dllm_backend.text.pretrained import load_pretrained
 from dllm_backend.text.special_tokens import find_mask, find_stops
 from dllm_backend.text.tokenizer import Tokenizer
+from dllm_backend.validation import brief
 
 logger = logging.getLogger(__name__)
 
@@ -111,6 +112,10 @@ def summary(
     cache = settings.approximate_cache
     lossy = "" if cache == "none" else f", with the lossy {cache} cache"
     dtype = str(precision.dtype).removeprefix("torch.")
+    given = [
+        f"{key} {brief(getattr(settings, key))} ({settings._origins.get(key, 'argument')})"
+        for key in sorted(settings.model_fields_set)
+    ]
     rows = {
         "family": setting_name(info.family.name),
         "attention": f"{CONTEXTS[info.layout.context]}, block size {info.block_size}{lossy}",
@@ -123,6 +128,7 @@ def summary(
         "stop tokens": tokens(info.stop_token_ids),
         "worker": f"{settings.worker} on {precision.device} in {dtype}{quantized}",
         "context": f"{capacity.max_model_len} tokens, KV pool of {capacity.total_tokens} tokens",
+        "settings": ", ".join(given) or "none given",
     }
     lines = "".join(f"\n  {name:15}{value}" for name, value in rows.items())
     return f"serving {settings.model or 'the bundled model'}{lines}"

@@ -1,7 +1,6 @@
 """Loads a checkpoint into a warm worker and the request builder that goes with it."""
 
 import logging
-import threading
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -15,14 +14,13 @@ from dllm_backend.algorithms.traits import traits_of
 from dllm_backend.batch import Worker
 from dllm_backend.describe import describe, find_images, naming_missing_keys, summary
 from dllm_backend.discovery import Catalog
+from dllm_backend.driver import Session
 from dllm_backend.errors import InvalidRequest, RequestError, StartupError
 from dllm_backend.images.encoder import ImageEncoder
-from dllm_backend.messages import IncomingMessage
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family, ModelInfo
 from dllm_backend.models.vision import ImageProcessor
 from dllm_backend.request import Output
-from dllm_backend.scheduler.loop import DllmScheduler
 from dllm_backend.settings import BUNDLED_MODELS, Settings
 from dllm_backend.text.builder import RequestBuilder
 from dllm_backend.text.prompt_reader import PromptReader
@@ -99,20 +97,8 @@ def answer(
     settings: Settings | None = None,
 ) -> list[Output]:
     """Runs requests that don't stream, on a scheduler of their own. Raises the first error."""
-    scheduler = DllmScheduler(
-        worker, request_builder=build, result_adapter=lambda output: output, settings=settings
-    )
-    for index, request in enumerate(requests):
-        scheduler.inbox.put(IncomingMessage(str(index), "new_request", request))
-    thread = threading.Thread(target=scheduler.start, daemon=True)
-    thread.start()
-    messages = sorted((scheduler.outbox.get() for _ in requests), key=lambda m: int(m.request_id))
-    scheduler.stop()
-    thread.join()
-    for message in messages:
-        if message.type == "error":
-            raise message.data
-    return [message.data for message in messages]
+    with Session(worker, build, settings) as session:
+        return session.answer(requests)
 
 
 def _warm_up(

@@ -4,11 +4,11 @@ import difflib
 import json
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from dllm_backend.errors import StartupError
 from dllm_backend.validation import (
@@ -27,13 +27,21 @@ logger = logging.getLogger(__name__)
 VARIABLE_PREFIX = "DLLM_"
 BUNDLED_MODEL = Path(__file__).parent / "bundled"
 # By the setting `model`. No hub id has a colon.
-BUNDLED_MODELS = {None: BUNDLED_MODEL, "bundled:agent": BUNDLED_MODEL.with_name("bundled_agent")}
+BUNDLED_MODELS = {
+    None: BUNDLED_MODEL,
+    "bundled:toy": BUNDLED_MODEL,
+    "bundled:agent": BUNDLED_MODEL.with_name("bundled_agent"),
+}
 # The settings that may name something on disk, each with the test for that.
 PATH_SETTINGS = {
     "model": os.path.isdir,
     "tokenizer": os.path.isdir,
     "chat_template": os.path.isfile,
 }
+
+
+def _lower(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
 
 
 def _split_names(value: object) -> object:
@@ -43,6 +51,7 @@ def _split_names(value: object) -> object:
 
 
 Count = Annotated[Integer, Field(ge=1)]
+LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)]
 Names = Annotated[list[str], BeforeValidator(_split_names)]
 
 
@@ -106,6 +115,11 @@ class Settings(Fields):
     cuda_graphs: bool = Field(True, description="Replay passes as CUDA graphs.")
     stall_timeout: Number = Field(300, gt=0, description="Seconds before a pass counts as stuck.")
     sglang_args: JsonObject = Field({}, description="Further SGLang server arguments, as JSON.")
+    log_level: LogLevel = Field("info", description="The least that is logged.")
+    log_requests: bool = Field(False, description="Log a line, without text, for each request.")
+
+    # Where each given setting came from, for the start-up summary.
+    _origins: dict[str, str] = PrivateAttr({})
 
     @property
     def most_requests(self) -> int:
@@ -119,16 +133,34 @@ class Settings(Fields):
         return self
 
 
-def load_settings(file: Path, flags: Mapping[str, Any] | None = None) -> Settings:
-    """Flags beat variables, which beat the file."""
+def load_settings(
+    file: Path, flags: Mapping[str, Any] | None = None, *, fixed: Collection[str] = ()
+) -> Settings:
+    """Flags beat variables, which beat the file. No variable sets a key of `fixed`."""
     try:
-        values = _read_file(file) | _read_variables(os.environ) | dict(flags or {})
-        return parse_fields(Settings, values, "setting")
+        stored, variables, flags = read_file(file), _read_variables(os.environ), flags or {}
+        for key in sorted(variables.keys() & set(fixed)):
+            del variables[key]
+            logger.warning(
+                "%s is not applied to %s: the repository holds several models, each with its own",
+                *(_variable(key), file.parents[1].name),
+            )
+        settings = parse_fields(Settings, {**stored, **variables, **flags}, "setting")
     except ValueError as error:
         raise StartupError(str(error)) from None
+    settings._origins = (
+        dict.fromkeys(stored, file.name)
+        | {key: _variable(key) for key in variables}
+        | dict.fromkeys(flags, "flag")
+    )
+    return settings
 
 
-def _read_file(file: Path) -> dict[str, Any]:
+def _variable(key: str) -> str:
+    return VARIABLE_PREFIX + key.upper()
+
+
+def read_file(file: Path) -> dict[str, Any]:
     try:
         # From bytes, json finds the encoding itself: UTF-8 with or without a mark, or UTF-16.
         values = json.loads(file.read_bytes())
@@ -146,7 +178,7 @@ def _read_file(file: Path) -> dict[str, Any]:
 
 
 def _read_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    keys = {VARIABLE_PREFIX + key.upper(): key for key in Settings.model_fields}
+    keys = {_variable(key): key for key in Settings.model_fields}
     values = {}
     for name, value in environment.items():
         if name in keys:

@@ -1,6 +1,5 @@
 """Field types and error wording that settings and requests share."""
 
-import difflib
 import json
 import reprlib
 from collections.abc import Iterable, Mapping
@@ -10,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from dllm_client import _limits as limits
+from dllm_client._names import hint
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80
@@ -63,9 +63,7 @@ FieldsT = TypeVar("FieldsT", bound=Fields)
 
 
 def unknown_name(kind: str, name: object, valid: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(str(name)[:80], list(valid), n=1)
-    hint = f"; the nearest valid one is {nearest[0]!r}" if nearest else ""
-    return f"unknown {kind} {brief(name)}{hint}"
+    return f"unknown {kind} {brief(name)}{hint(str(name), valid)}"
 
 
 def parse_fields(model: type[FieldsT], values: Mapping[str, Any], kind: str) -> FieldsT:

@@ -14,6 +14,7 @@ from dllm_client._turns import in_turns
 from dllm_client._wire import Inputs, Prompt, embedding_inputs, json_bytes, own_inputs, read_chunk
 
 DEFAULT_URL = "grpc://127.0.0.1:8001"
+DEFAULT_MODEL = "dllm"
 CUT_SHORT = "the connection closed before the answer's end"
 
 EmbeddingInput = str | Sequence[int] | Sequence[str | Sequence[int]]
@@ -26,7 +27,7 @@ class Client:
         self,
         url: str = DEFAULT_URL,
         *,
-        model: str = "dllm",
+        model: str = DEFAULT_MODEL,
         headers: Mapping[str, str] | None = None,
     ) -> None:
         from dllm_client._grpc import GrpcTransport  # 30 MB, which `serve` would hold for nothing
@@ -38,7 +39,8 @@ class Client:
     def generate(self, prompt: Prompt, /, **parameters: Any) -> Completion:
         """`prompt` is raw text, a list of chat messages, or a list of token ids.
 
-        Besides sampling parameters, it takes `tools`, and `images` as paths or bytes.
+        Besides sampling parameters, it takes `tools`, `images` as paths or bytes, and a
+        `request_id` for the server's log.
         """
         return join(list(send(self, own_inputs(prompt, parameters))))
 
@@ -53,7 +55,7 @@ class Client:
 
     def embed(self, inputs: EmbeddingInput, /, **parameters: Any) -> list[list[float]]:
         """One unit vector for each text or list of token ids."""
-        return _vectors(list(send(self, embedding_inputs(inputs, parameters))))
+        return as_vectors(list(send(self, embedding_inputs(inputs, parameters))))
 
     def classify(
         self, prompt: Prompt, /, labels: Sequence[str], **parameters: Any
@@ -88,7 +90,7 @@ class AsyncClient:
         self,
         url: str = DEFAULT_URL,
         *,
-        model: str = "dllm",
+        model: str = DEFAULT_MODEL,
         headers: Mapping[str, str] | None = None,
     ) -> None:
         from dllm_client._grpc import AsyncGrpcTransport
@@ -106,7 +108,7 @@ class AsyncClient:
         return send_async(self, own_inputs(prompt, parameters, canvas))
 
     async def embed(self, inputs: EmbeddingInput, /, **parameters: Any) -> list[list[float]]:
-        return _vectors(
+        return as_vectors(
             [chunk async for chunk in send_async(self, embedding_inputs(inputs, parameters))]
         )
 
@@ -153,6 +155,18 @@ async def send_async(client: AsyncClient, inputs: Inputs) -> AsyncGenerator[Comp
         raise ConnectionFailed(CUT_SHORT)
 
 
+async def list_models(client: AsyncClient) -> list[str]:
+    """The names of the server's ready models that are ours, without their `_sync` twins."""
+    transport = client._transport
+    ready = {own["name"] for own in await transport.index() if own.get("state") == "READY"}
+    return [name for name in sorted(ready) if _is_ours(await transport.config(name))]
+
+
+def _is_ours(config: dict[str, Any]) -> bool:
+    is_decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
+    return is_decoupled and any(own["name"] == "canvas" for own in config.get("output", ()))
+
+
 def _parse_url(url: str) -> tuple[bool, bool, str]:
     """(is gRPC, uses TLS, address). A bare host:port means gRPC."""
     scheme, _, address = url.rpartition("://")
@@ -163,5 +177,5 @@ def _parse_url(url: str) -> tuple[bool, bool, str]:
     return not scheme.startswith("http"), scheme.endswith("s"), address.rstrip("/")
 
 
-def _vectors(chunks: list[Completion]) -> list[list[float]]:
+def as_vectors(chunks: list[Completion]) -> list[list[float]]:
     return [json.loads(sample.text) for sample in join(chunks).samples]

@@ -1,4 +1,4 @@
-"""The commands that talk to a running server: `generate`, `chat` and `gateway`."""
+"""The commands `generate`, `chat` and `gateway`."""
 
 import argparse
 import contextlib
@@ -6,13 +6,14 @@ import json
 import os
 import signal
 import sys
-from pathlib import Path
 from typing import Any
 
-from dllm_client._batch import Batch
-from dllm_client._client import DEFAULT_URL, Client, send
+from dllm_client._batch.lines import read_lines
+from dllm_client._batch.run import Batch
+from dllm_client._client import DEFAULT_MODEL, DEFAULT_URL
 from dllm_client._errors import InvalidRequest
 from dllm_client._gateway.access import Access, add_access_flags
+from dllm_client._target import Target, remote_target
 from dllm_client._terminal import show
 from dllm_client._watch import watch
 from dllm_client._wire import Prompt, own_inputs
@@ -20,13 +21,21 @@ from dllm_client._wire import Prompt, own_inputs
 FLAG_PARAMETERS = {"max_tokens": int, "temperature": float, "top_p": float, "seed": int}
 
 
-def add_client_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    generate = commands.add_parser("generate", help="answer one prompt", allow_abbrev=False)
+def add_client_commands(
+    commands: "argparse._SubParsersAction[argparse.ArgumentParser]",
+) -> list[argparse.ArgumentParser]:
+    generate = commands.add_parser(
+        "generate", help="answer a prompt, or a file of them", allow_abbrev=False
+    )
     source = generate.add_mutually_exclusive_group(required=True)
     source.add_argument("prompt", nargs="?", help="A chat message, or - for standard input.")
-    source.add_argument("--input", type=Path, metavar="FILE", help="Prompts, one a line.")
-    generate.add_argument("--output", type=Path, metavar="FILE", help="Results, as JSON Lines.")
-    generate.add_argument("--concurrency", type=int, default=32, help="Lines at once (32).")
+    source.add_argument(
+        "--input", metavar="FILE", help="Text, JSON, CSV or TSV, or - for standard input."
+    )
+    generate.add_argument(
+        "--output", metavar="FILE", help="Results, as JSON Lines (standard output)."
+    )
+    generate.add_argument("--concurrency", type=int, help="Lines at once (32 for a server).")
     generate.add_argument("--watch", action="store_true", help="Show each block as it settles.")
     generate.add_argument("--raw", action="store_true", help="Apply no chat template.")
     generate.add_argument(
@@ -36,9 +45,9 @@ def add_client_commands(commands: "argparse._SubParsersAction[argparse.ArgumentP
     chat = commands.add_parser("chat", help="hold a conversation", allow_abbrev=False)
     chat.set_defaults(run=_chat)
     for parser in (generate, chat):
-        parser.add_argument(
-            "--url", default=DEFAULT_URL, help=f"grpc:// or http:// ({DEFAULT_URL})."
-        )
+        parser.set_defaults(open_target=remote_target)
+        parser.add_argument("--url", help=f"grpc:// or http:// ({DEFAULT_URL}).")
+        parser.add_argument("--name", help=f"The model's name on that server ({DEFAULT_MODEL}).")
         parser.add_argument("--system", help="A system message.")
         for name, kind in FLAG_PARAMETERS.items():
             parser.add_argument("--" + name.replace("_", "-"), type=kind)
@@ -52,6 +61,7 @@ def add_client_commands(commands: "argparse._SubParsersAction[argparse.ArgumentP
             metavar="KEY=VALUE",
             help="Any other sampling parameter; the value is JSON, or else text.",
         )
+    return [generate, chat]
 
 
 def add_gateway_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -62,7 +72,7 @@ def add_gateway_command(commands: "argparse._SubParsersAction[argparse.ArgumentP
     gateway.add_argument("--host", default="127.0.0.1", help="(127.0.0.1)")
     gateway.add_argument("--port", "--openai-port", type=port_number, default=8080, help="(8080)")
     name = os.environ.get("DLLM_SERVED_MODEL_NAME") or os.environ.get("DLLM_MODEL") or "dllm"
-    gateway.add_argument("--served-model-name", default=name, help="The name to report.")
+    gateway.add_argument("--served-model-name", default=name, help="What to call the model dllm.")
     add_access_flags(gateway)
     gateway.set_defaults(run=_gateway)
 
@@ -76,7 +86,8 @@ def port_number(text: str) -> int:
 def _gateway(args: argparse.Namespace) -> None:
     from dllm_client._gateway.app import make_server
 
-    server = make_server(args.url, args.served_model_name, Access.of(args), args.host, args.port)
+    names = {DEFAULT_MODEL: args.served_model_name}
+    server = make_server(args.url, names, Access.of(args), args.host, args.port)
     # uvicorn drains on SIGTERM, and then raises the signal again for this handler.
     signal.signal(signal.SIGTERM, lambda *_: None)
     print(f"dllm-triton gateway: {args.host} port {args.port}, for {args.url}", flush=True)
@@ -86,9 +97,11 @@ def _gateway(args: argparse.Namespace) -> None:
 def _generate(args: argparse.Namespace) -> int:
     if args.raw and args.system:
         raise InvalidRequest("--system needs the chat template, which --raw turns off")
-    if bool(args.input) != bool(args.output) or (args.input and args.watch):
-        raise InvalidRequest("--input and --output go together, and not with --watch")
-    if args.concurrency < 1:
+    if args.output and not args.input:
+        raise InvalidRequest("--output needs --input")
+    if args.input and args.watch:
+        raise InvalidRequest("--watch shows one answer, so it can't go with --input")
+    if args.concurrency is not None and args.concurrency < 1:
         raise InvalidRequest(f"--concurrency is {args.concurrency}: it must be at least 1")
 
     def to_prompt(text: str) -> Prompt:
@@ -96,11 +109,12 @@ def _generate(args: argparse.Namespace) -> int:
 
     parameters = _parameters(args) | ({"images": args.image} if args.image else {})
     if args.input:
-        batch = Batch(args.url, to_prompt, parameters, args.concurrency)
-        return int(batch.run(args.input, args.output) > 0)
+        batch = Batch(read_lines(args.input), args.output or "-", to_prompt, parameters)
+        with args.open_target(args) as target:
+            return int(batch.run(target, args.concurrency or target.concurrency) > 0)
     text = sys.stdin.read().removesuffix("\n") if args.prompt == "-" else args.prompt
-    with Client(args.url) as client:
-        _answer(client, to_prompt(text), parameters, watched=args.watch)
+    with args.open_target(args) as target:
+        _answer(target, to_prompt(text), parameters, watched=args.watch)
     return 0
 
 
@@ -110,7 +124,7 @@ def _chat(args: argparse.Namespace) -> int:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives input() editing and history)
         print("Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D leaves.")
-    with Client(args.url) as client:
+    with args.open_target(args) as target:
         while True:
             try:
                 line = input("> " if interactive else "").strip()
@@ -121,7 +135,7 @@ def _chat(args: argparse.Namespace) -> int:
             elif line:
                 question = {"role": "user", "content": line}
                 try:
-                    answer = _answer(client, [*messages, question], _parameters(args))
+                    answer = _answer(target, [*messages, question], _parameters(args))
                     messages += [question, {"role": "assistant", "content": answer}]
                 except KeyboardInterrupt:
                     print()
@@ -131,12 +145,12 @@ def _chat(args: argparse.Namespace) -> int:
 
 
 def _answer(
-    client: Client, prompt: Prompt, parameters: dict[str, Any], watched: bool = False
+    target: Target, prompt: Prompt, parameters: dict[str, Any], watched: bool = False
 ) -> str:
     if parameters.get("n", 1) != 1:
         raise InvalidRequest(f"n is {parameters['n']}: this command shows one answer")
     answer = ""
-    with contextlib.closing(send(client, own_inputs(prompt, parameters, watched))) as chunks:
+    with contextlib.closing(target.send(own_inputs(prompt, parameters, watched))) as chunks:
         if watched:
             return watch(chunks)
         for chunk in chunks:

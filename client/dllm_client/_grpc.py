@@ -12,10 +12,9 @@ from collections.abc import AsyncGenerator, AsyncIterator, Generator, Mapping
 from typing import Any
 
 import grpc
-import numpy as np
 import tritonclient.grpc as triton
 import tritonclient.grpc.aio as async_triton
-from tritonclient.utils import InferenceServerException
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from dllm_client._address import is_local
 from dllm_client._errors import (
@@ -26,7 +25,7 @@ from dllm_client._errors import (
     ServerError,
     error_for,
 )
-from dllm_client._wire import READY_TIMEOUT_S, Inputs, Outputs
+from dllm_client._wire import READY_TIMEOUT_S, REQUEST_ID, Inputs, Outputs, as_arrays, as_values
 
 ABORT_PATIENCE_S = 2.0
 # The header `triton_grpc_error` would give errors a status, but it ends a stream as a cancel does.
@@ -118,6 +117,20 @@ class AsyncGrpcTransport:
         except InferenceServerException:
             return False
 
+    async def index(self) -> list[dict[str, Any]]:
+        return list((await self._ask("get_model_repository_index")).get("models", ()))
+
+    async def config(self, model: str) -> dict[str, Any]:
+        return dict((await self._ask("get_model_config", model))["config"])
+
+    async def _ask(self, method: str, *arguments: str) -> Any:
+        try:
+            return await getattr(self._connected(), method)(
+                *arguments, headers=self._headers, as_json=True, client_timeout=READY_TIMEOUT_S
+            )
+        except InferenceServerException as error:
+            raise _translate(error, self._address) from None
+
     def _connected(self) -> Any:
         if self._client is None:
             options = _options(self._address, self._tls)
@@ -188,7 +201,12 @@ def _options(address: str, tls: bool) -> dict[str, Any]:
 def _request_and_abort(model: str, inputs: Inputs) -> tuple[dict[str, Any], dict[str, Any]]:
     key = secrets.token_hex(16)
     return (
-        {"model_name": model, "inputs": _tensors(inputs), "parameters": {"call_key": key}},
+        {
+            "model_name": model,
+            "inputs": _tensors(inputs),
+            "parameters": {"call_key": key},
+            "request_id": inputs.get(REQUEST_ID, ""),
+        },
         {"model_name": model, "inputs": [], "parameters": {"abort_call_key": key}},
     )
 
@@ -206,18 +224,10 @@ def _abort(client: Any, abort: dict[str, Any], events: queue.SimpleQueue[Event])
 
 
 def _tensors(inputs: Inputs) -> list[Any]:
-    tensors = []
-    for name, value in inputs.items():
-        if isinstance(value, str):
-            array, kind = np.array([value.encode()], object), "BYTES"
-        elif isinstance(value, bool):
-            array, kind = np.array([value]), "BOOL"
-        elif name == "image":
-            array, kind = np.array([str(item).encode() for item in value], object), "BYTES"
-        else:
-            array, kind = np.array(value, np.int32), "INT32"
-        tensors.append(triton.InferInput(name, array.shape, kind).set_data_from_numpy(array))
-    return tensors
+    return [
+        triton.InferInput(name, x.shape, np_to_triton_dtype(x.dtype)).set_data_from_numpy(x)
+        for name, x in as_arrays(inputs).items()
+    ]
 
 
 def _is_final(result: Any, error: Any) -> bool:
@@ -227,14 +237,7 @@ def _is_final(result: Any, error: Any) -> bool:
 def _read(result: Any, error: Any, address: str) -> Outputs:
     if error:
         raise _translate(error, address)
-    response = result.get_response()
-    outputs = {}
-    for output in response.outputs:
-        values = result.as_numpy(output.name).tolist()
-        outputs[output.name] = (
-            [v.decode() for v in values] if output.datatype == "BYTES" else values
-        )
-    return outputs
+    return {own.name: as_values(result.as_numpy(own.name)) for own in result.get_response().outputs}
 
 
 def _translate(error: Any, address: str) -> DllmError:

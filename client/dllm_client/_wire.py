@@ -6,6 +6,8 @@ from dataclasses import fields
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from dllm_client._errors import InvalidRequest
 from dllm_client._images import as_base64, with_images
 from dllm_client._results import Canvas, Completion, Sample, Slot, Stats, TokenChoice, TokenLogprob
@@ -15,6 +17,7 @@ Inputs = dict[str, str | bool | list[int] | list[str]]
 Outputs = dict[str, list[Any]]
 
 READY_TIMEOUT_S = 5
+REQUEST_ID = "id"  # among the inputs, as in a body for /generate; it is no tensor
 ALWAYS_RETURNED = ("token_ids", "finish_reason", "num_input_tokens", "num_output_tokens", "stats")
 
 
@@ -60,6 +63,14 @@ def lookup_inputs(
     return inputs | {"tokenize_request": _to_json(request)}
 
 
+def as_arrays(inputs: Inputs) -> dict[str, Any]:
+    return {name: _array(name, value) for name, value in inputs.items() if name != REQUEST_ID}
+
+
+def as_values(array: Any) -> list[Any]:
+    return [value.decode() for value in array] if array.dtype == object else array.tolist()
+
+
 def json_bytes(outputs: Outputs) -> int:
     """How much `read_chunk` has to parse, leaving out what is always small."""
     return sum(map(len, [*outputs.get("logprobs", ()), *outputs.get("prompt_logprobs", ())]))
@@ -97,14 +108,26 @@ def read_chunk(outputs: Outputs) -> Completion:
     return Completion(samples, outputs["num_input_tokens"][0], stats, canvas, scores)
 
 
+def _array(name: str, value: str | bool | list[int] | list[str]) -> Any:
+    if isinstance(value, str):
+        return np.array([value.encode()], object)
+    if isinstance(value, bool):
+        return np.array([value])
+    if name == "image":
+        return np.array([str(item).encode() for item in value], object)
+    return np.array(value, np.int32)
+
+
 def _canvas(picture: dict[str, Any]) -> Canvas:
     slots = [Slot(slot["token_id"], slot["token"], slot["open"]) for slot in picture["slots"]]
     return Canvas(picture["offset"], picture["step"], picture["finished"], slots)
 
 
 def _common_inputs(parameters: Mapping[str, Any]) -> Inputs:
-    switches: Inputs = {f"return_{name}": True for name in ALWAYS_RETURNED}
-    return switches | {"sampling_parameters": _to_json(parameters)}
+    inputs: Inputs = {f"return_{name}": True for name in ALWAYS_RETURNED}
+    if (request_id := (others := dict(parameters)).pop("request_id", None)) is not None:
+        inputs[REQUEST_ID] = str(request_id).encode(errors="backslashreplace").decode()
+    return inputs | {"sampling_parameters": _to_json(others)}
 
 
 def _prompted_inputs(prompt: Prompt, parameters: Mapping[str, Any]) -> Inputs:

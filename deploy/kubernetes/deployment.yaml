@@ -22,13 +22,18 @@ spec:
       containers:
         - name: server
           image: dllm-triton:0.1.0 # push the Dockerfile's image, and name it here
+          args: ["--openai-port", "8080"]
           env:
             - { name: DLLM_MODEL, value: JetLM/SDAR-8B-Chat }
             - { name: DLLM_SHUTDOWN_GRACE, value: "30" }
+            - name: DLLM_API_KEY # without this secret, the gateway asks for no key
+              valueFrom:
+                secretKeyRef: { name: dllm-triton, key: api-key, optional: true }
           ports:
             - { name: http, containerPort: 8000 }
             - { name: grpc, containerPort: 8001 }
             - { name: metrics, containerPort: 8002 }
+            - { name: openai, containerPort: 8080 }
           resources:
             requests: { cpu: "4", memory: 24Gi }
             limits: { nvidia.com/gpu: 1 }

@@ -18,6 +18,7 @@ from load.bench import (
     gateway,
     images,
     isolation,
+    offline,
     overload,
     quality,
     quantized,
@@ -55,6 +56,7 @@ def main() -> None:
         "batching": partial(scheduling.batching, args.repeats),
         "prefix": scheduling.cached_prefix,
         "isolation": isolation.measure,
+        "offline": partial(offline.measure, args.repeats),
         "overload": partial(overload.goodput, args.repeats),
     }
     for name in set(args.parts) - parts.keys():

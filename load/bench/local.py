@@ -1,7 +1,7 @@
 """The systems that need no server."""
 
 import json
-import threading
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import DynamicCache, Qwen3Config, Qwen3ForCausalLM
 
-from dllm_backend import DllmScheduler, IncomingMessage, Settings, load
+from dllm_backend import Settings, load
+from dllm_backend.driver import Session
 from dllm_backend.kernels.linear import Linear, Precision, cpu, make_linear
 from load.bench.workload import Answer
 from load.checkpoints import BENCH, BLOCK
@@ -24,18 +25,18 @@ class Direct:
     def __init__(self, model: Path, **settings: Any) -> None:
         worker, build = load(Settings(model=str(model), **settings))
         self.worker = worker
-        self._scheduler = DllmScheduler(worker, request_builder=build, result_adapter=lambda x: x)
-        threading.Thread(target=self._scheduler.start, daemon=True).start()
+        self._session = Session(worker, build)
+        self._session.window = sys.maxsize  # a workload's requests all arrive at once
 
     def run(self, prompts: list[list[int]], length: int, **sampling: object) -> list[Answer]:
         started, answers = time.perf_counter(), [Answer() for _ in prompts]
         parameters = {"max_tokens": length, "ignore_eos": True, **sampling}
-        for index, prompt in enumerate(prompts):
-            request = {"input_ids": prompt, "stream": True, "sampling_parameters": parameters}
-            self._scheduler.inbox.put(IncomingMessage(str(index), "new_request", request))
-        while not all(answer.passes for answer in answers):
-            message = self._scheduler.outbox.get()
-            answer, output = answers[int(message.request_id)], message.data
+        requests = [
+            {"input_ids": prompt, "stream": True, "sampling_parameters": parameters}
+            for prompt in prompts
+        ]
+        for index, message in self._session.messages(requests):
+            answer, output = answers[index], message.data
             answer.note(output.samples[0].token_ids, started)
             answer.passes = output.stats.passes if output.stats else 0
         return answers

@@ -3,16 +3,16 @@
 import itertools
 import random
 import statistics
-import threading
 import time
 from collections import defaultdict
 from concurrent.futures import Future
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from dllm_backend import DllmScheduler, IncomingMessage, Settings, engine
+from dllm_backend import IncomingMessage, Settings, engine
 from dllm_backend.algorithms.low_confidence import LowConfidence
 from dllm_backend.batch import CanvasOutcome, Capacity, Results, Segment, Worker
+from dllm_backend.driver import Session
 from dllm_backend.layout import Layout
 from dllm_backend.request import Generation, Request, Sample
 from dllm_backend.scheduler.collector import calm_collector
@@ -101,20 +101,15 @@ def _batched(mode: str, worker: Worker, build: RequestBuilder) -> dict[str, floa
     """32 callers on the bundled model, at a threshold that makes blocks differ in their passes."""
     settings = Settings.model_validate({"batching": mode, "max_running_requests": 32})
     requests = [build(chat(p, max_tokens=32, threshold=0.9999)) for p in unseen_examples(1000)]
-    scheduler = DllmScheduler(
-        worker, request_builder=lambda x: x, result_adapter=lambda x: x, settings=settings
-    )
-    for index, request in enumerate(requests):
-        scheduler.inbox.put(IncomingMessage(str(index), "new_request", request))
-    started = time.perf_counter()
-    threading.Thread(target=scheduler.start, daemon=True).start()
-    outputs = [scheduler.outbox.get().data for _ in requests]
-    seconds = time.perf_counter() - started
-    scheduler.stop()
+    with Session(worker, build, settings) as session:
+        started = time.perf_counter()
+        outputs = session.answer(requests)
+        seconds = time.perf_counter() - started
     return {
         "tokens_per_s": sum(len(output.samples[0].token_ids) for output in outputs) / seconds,
-        "passes": scheduler.stats.forward_passes_total,
-        "running_ms": 1000 * statistics.median(o.stats.total_s - o.stats.queue_s for o in outputs),
+        "passes": session.stats.forward_passes_total,
+        "running_ms": 1000
+        * statistics.median(o.stats.total_s - o.stats.queue_s for o in outputs if o.stats),
     }
 
 
@@ -122,8 +117,7 @@ def cached_prefix() -> dict[str, float]:
     """Seconds to the first block after a prefix of 1,024 tokens, on the bench shape."""
     with TemporaryDirectory() as folder:
         worker, build = engine.load(Settings(model=str(write(BENCH, Path(folder)))))
-    scheduler = DllmScheduler(worker, request_builder=build, result_adapter=lambda x: x)
-    threading.Thread(target=scheduler.start, daemon=True).start()
+    session = Session(worker, build)
     seconds: dict[str, list[float]] = {"cold_s": [], "cached_s": []}
     for _ in range(5):
         prefix = random.choices(range(5, BENCH.vocab), k=1024)
@@ -133,9 +127,8 @@ def cached_prefix() -> dict[str, float]:
                 "input_ids": prompt,
                 "sampling_parameters": {"max_tokens": 4, "ignore_eos": True},
             }
-            scheduler.inbox.put(IncomingMessage("", "new_request", request))
-            timings.append(scheduler.outbox.get().data.stats.total_s)
-    scheduler.stop()
+            timings += [o.stats.total_s for o in session.answer([request]) if o.stats]
+    session.close()
     return {name: statistics.median(timings) for name, timings in seconds.items()}
 
 

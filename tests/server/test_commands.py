@@ -1,5 +1,6 @@
 """`generate`, `chat` and batch files."""
 
+import gzip
 import json
 import os
 import pty
@@ -9,6 +10,7 @@ import subprocess
 
 import pytest
 
+from support.engine import user
 from support.server import COMMAND, ROOT, eventually, free_ports, run_cli
 
 
@@ -146,3 +148,62 @@ def test_results_that_release_0_1_stored_still_resume(batch):
     )
     assert [record["text"] for record in results(batch.output)] == ["one", "two", "three"]
     assert "does not hold results" in batch("spell 1\nspell 2", "--seed=1", name="a.txt").stderr
+
+
+def test_a_lines_own_keys_come_back_and_a_slip_is_named(batch):
+    own = {"label": 1, "topic": "a", "answer": {"x": [1]}, "text": "mine"}
+    lines = [
+        {"prompt": "spell 1207", "max_tokens": 1, "algorithm": "faulty", "delay": 0} | own,
+        {"prompt": "spell 2", "max_token": 1},
+        {"prompt": "spell 2", "Top-P": 1},
+    ]
+    result = batch("\n".join(map(json.dumps, lines)))
+    first, second, third = results(batch.output)
+    assert (first["text"], first["extra"]) == ("one", own)
+    assert "'max_tokens'" in second["error"] and "'top_p'" in third["error"]
+    assert result.stderr.count("'topic' is no parameter") == 1
+
+
+def test_openais_batch_format(batch):
+    chat = {"model": "any", "messages": user("spell 1207"), "max_completion_tokens": 2}
+    calls = [
+        ("/v1/chat/completions", chat),
+        ("/v1/completions", {"prompt": "<|user|>spell 4<|assistant|>"}),
+        ("/v1/embeddings", {"input": "x"}),
+    ]
+    lines = [
+        {"custom_id": f"c{n}", "method": "POST", "url": url, "body": body}
+        for n, (url, body) in enumerate(calls)
+    ]
+    batch("\n".join(map(json.dumps, lines)))
+    found = [(r["custom_id"], r.get("text", "").strip()) for r in results(batch.output)]
+    assert found == [("c0", "one thousand"), ("c1", "four"), ("c2", "")]
+    assert "a batch takes" in results(batch.output)[2]["error"]
+
+
+def test_a_sheet_from_standard_input_to_standard_output(server):
+    sheet = "ID;Prompt;max_tokens;temperature;priority\n7;spell 1207;2;0,0;high\n8;;1;;\n"
+    result = run_cli("generate", "--url", server.grpc, "--input", "-", "--output", "-", input=sheet)
+    first, second = map(json.loads, result.stdout.splitlines())
+    assert (first["id"], first["text"], first["extra"]["priority"]) == ("7", "one thousand", "high")
+    assert (second["id"], second["error"]) == ("8", "the row's prompt is empty")
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+def test_resuming_tries_again_what_met_its_deadline(batch, tmp_path, suffix):
+    pack, unpack = (gzip.compress, gzip.decompress) if suffix else (bytes, bytes)
+    content, batch.output = (
+        pack(b'["spell 1", "spell 2", "spell 3", "spell 4"]'),
+        tmp_path / f"out{suffix}",
+    )
+    assert batch(content, name=f"in.json{suffix}").returncode == 0
+    first, second, third, _ = map(json.loads, unpack(batch.output.read_bytes()).splitlines())
+    late = {key: second[key] for key in ("format", "line", "request")}
+    rows = [first, late | {"error": "deadline: not finished within 1 s"}, third | {"text": "kept"}]
+    stored = pack("".join(json.dumps(row) + "\n" for row in rows).encode())
+    batch.output.write_bytes(stored[:-8] if suffix else stored)  # as a killed run leaves it
+    assert (
+        "2 of them from an earlier run; 0 failed" in batch(content, name=f"in.json{suffix}").stderr
+    )
+    texts = [json.loads(row)["text"] for row in unpack(batch.output.read_bytes()).splitlines()]
+    assert texts == ["one", "two", "kept", "four"]

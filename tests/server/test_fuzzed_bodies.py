@@ -8,7 +8,8 @@ from collections import Counter
 import pytest
 
 from dllm_client import InvalidRequest
-from dllm_client._batch_input import read_lines
+from dllm_client._batch.lines import read_lines
+from dllm_client._batch.tasks import line_fields
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 200))
 ASKED, ANSWER = "spell 21", "twenty one"
@@ -111,7 +112,7 @@ def test_batch_files(tmp_path):
         assert [line.number for line in lines] == [1, 2, 3, 4]
         for index, line in enumerate(lines):
             try:
-                assert line.fields() == json.loads(rows[index])
+                assert line_fields(line) == json.loads(rows[index])
                 read += 1
             except InvalidRequest:
                 assert index == broken

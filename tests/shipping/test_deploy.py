@@ -14,9 +14,10 @@ import pytest
 from packaging.requirements import Requirement
 
 from dllm_client import Client
+from load.server import running
 from support.engine import user
 from support.faults import ENDLESS
-from support.server import ROOT, Server, eventually, free_ports
+from support.server import COMMAND, ROOT, Server, eventually, free_ports
 
 DEPLOY, TOOLS = ROOT / "deploy", Path(sys.executable).parent
 
@@ -63,19 +64,22 @@ def test_the_health_check(server):
 
 
 def test_two_replicas_behind_haproxy(server):
-    haproxy, (http, grpc) = shutil.which("haproxy") or "/usr/sbin/haproxy", free_ports(2)
+    haproxy, (http, grpc, openai) = shutil.which("haproxy") or "/usr/sbin/haproxy", free_ports(3)
     urls = [f"http://127.0.0.1:{http}", f"grpc://127.0.0.1:{grpc}"]
-    with Server("--plugins=support.faults", "--shutdown-delay=3") as second:
+    with Server("--plugins=support.faults", "--shutdown-delay=3", openai=True) as second:
         environment = {"HTTP_BIND": f"127.0.0.1:{http}", "GRPC_BIND": f"127.0.0.1:{grpc}"}
+        environment["OPENAI_BIND"] = f"127.0.0.1:{openai}"
         for number, replica in enumerate((server, second), 1):
             environment[f"HOST_{number}"] = "127.0.0.1"
             environment |= {
-                f"{e.upper()}_PORT_{number}": str(replica.ports[e]) for e in ("http", "grpc")
+                f"{e.upper()}_PORT_{number}": str(replica.ports[e])
+                for e in ("http", "grpc", "openai")
             }
         proxy = subprocess.Popen([haproxy, "-db", "-f", DEPLOY / "haproxy.cfg"], env=environment)
         try:
             for url in urls:
                 check_balance_and_streaming(url, [server, second])
+            check_gateways(openai, urls)
             route = f"{urls[0]}/v2/models/dllm/generate"
             assert httpx.post(route, content=b" " * 5_000_000).status_code == 413
             assert httpx.post(route, content=iter([b"{}"])).status_code == 411
@@ -84,6 +88,22 @@ def test_two_replicas_behind_haproxy(server):
         finally:
             proxy.terminate()
             proxy.wait()
+
+
+def check_gateways(port, urls):
+    """Those of the replicas, and one in front of the proxy, which hides the list of models."""
+
+    def check(port):
+        body = {"model": "dllm", "messages": user("spell 12")}
+        for _ in range(2):
+            reply = httpx.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=body).json()
+            assert reply["choices"][0]["message"]["content"] == "twelve"
+
+    check(port)
+    for url, own in zip(urls, free_ports(2), strict=True):
+        command = [COMMAND, "gateway", "--url", url, "--port", own]
+        with running(command, f"http://127.0.0.1:{own}/health"):
+            check(own)
 
 
 def check_balance_and_streaming(url, replicas):

@@ -1,15 +1,19 @@
 """Installs outside the checkout. Dependencies are borrowed from this environment, for speed."""
 
+import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
 
+import httpx
 import pytest
 
 from dllm_client import Client
+from load.server import free_ports, running
 from support.engine import user
 from support.server import ROOT, Server
 from support.wire import SPELL, WORDS
@@ -63,23 +67,54 @@ def wheel(source):
     return next(source.glob("dist/*.whl"))
 
 
-def test_the_wheel_serves_with_the_plugin_of_the_docs(wheel, tmp_path):
+def check_two_models_llm_and_a_sheet(command, folder, ask_more=lambda client: None):
+    for name, model in (("toy", "bundled:toy"), ("agent", "bundled:agent")):
+        printed = run(command[0], "export", "models", "--name", name, "--model", model, cwd=folder)
+    serving = shlex.split(printed.rpartition("Serve it with: ")[2])
+    (folder / "sheet.csv").write_bytes("Prompt;Née\r\nspell 12;é\r\n".encode("utf-8-sig"))
+    with Server(command=serving, cwd=folder) as server, Client(server.grpc, model="toy") as client:
+        script = f"from dllm_backend import LLM; print(LLM().generate([{user('spell 7')}])[0].text)"
+        assert run(command[0].with_name("python"), "-c", script, cwd=folder).strip() == "seven"
+        assert server.post(model="agent_sync", messages=SPELL).json()["text_output"] == WORDS
+        flags = ["--url", server.grpc, "--name", "toy", "--input", "sheet.csv"]
+        result = json.loads(run(command[0], "generate", *flags, cwd=folder))
+        assert (result["text"], result["extra"]) == ("twelve", {"Née": "é"})
+        ask_more(client)
+
+
+def test_the_wheel_works_with_the_plugin_of_the_docs(wheel, tmp_path):
     plugin, page = tmp_path / "plugin", (ROOT / "docs/plugins.md").read_text()
     plugin.mkdir()
     for name, text in re.findall(r"```\w+\n# (\S+\.(?:py|toml))\n(.*?)```", page, re.S):
         (plugin / name).write_text(text)
-    command = install(tmp_path / "venv", wheel, plugin)
-    with Server(command=command, cwd=tmp_path) as server, Client(server.grpc) as client:
-        assert server.post(messages=SPELL).json()["text_output"] == WORDS
+
+    def use_the_plugin(client):
         for stride, passes in ((1, 6), (3, 2)):
             result = client.generate(user("spell 1207"), algorithm="left_to_right", stride=stride)
             assert (result.text, result.stats.passes) == (WORDS, passes)
         assert client.generate("1207", input_processor="spell").text == WORDS
 
+    command = install(tmp_path / "venv", wheel, plugin)
+    check_two_models_llm_and_a_sheet(command, tmp_path, use_the_plugin)
 
-def test_a_git_url_serves(source, tmp_path):
-    with Server(command=install(tmp_path / "venv", f"git+file://{source}"), cwd=tmp_path) as server:
-        assert server.post(messages=SPELL).json()["text_output"] == WORDS
+
+def test_a_git_url_works(source, tmp_path):
+    check_two_models_llm_and_a_sheet(install(tmp_path / "venv", f"git+file://{source}"), tmp_path)
+
+
+def test_the_client_installs_without_torch(source, server, tmp_path):
+    """With its own dependencies, and none borrowed."""
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
+    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "bin/python"]
+    run(*pip, "install", "--no-compile", f"git+file://{source}#subdirectory=client")
+    assert not re.search("torch|transformers|nvidia", run(*pip, "list"))
+    command, (port,) = tmp_path / "bin/dllm-client", free_ports(1)
+    for url in (server.grpc, server.http):
+        assert run(command, "generate", "--url", url, "spell 12", cwd=tmp_path) == "twelve\n"
+    gateway = f"http://127.0.0.1:{port}"
+    with running([command, "gateway", "--url", server.grpc, "--port", port], f"{gateway}/health"):
+        reply = httpx.post(f"{gateway}/v1/chat/completions", json={"messages": user("spell 12")})
+        assert reply.json()["choices"][0]["message"]["content"] == "twelve"
 
 
 def test_the_images_install_script(wheel, tmp_path):

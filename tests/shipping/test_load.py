@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -62,6 +63,9 @@ def test_a_run_of_all_users_passes_and_reports_the_figures(server):
     assert code == 0, report
     for name in ("time to first token", "time between blocks", "tokens/s", "grpc", "http", "sync"):
         assert name in report
+    counts = re.findall(r"^(grpc|http|sync| +Aggregated) [a-z -]*?(\d+) +0\(", report, re.M)
+    *calls, total = (int(count) for _, count in counts)
+    assert sum(calls) == total > 0  # the figures are no requests
 
 
 @pytest.mark.parametrize(

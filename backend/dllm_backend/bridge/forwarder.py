@@ -7,16 +7,26 @@ import queue
 import secrets
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from dllm_backend.bridge.inputs import ABORT_KEY, CALL_KEY, CALLERS_PARAMETERS, read_parameters
 from dllm_backend.bridge.responder import FAILURE_TENSOR, Responder
 from dllm_backend.bridge.stub import prepare_process
-from dllm_backend.bridge.tensors import Arrays
+from dllm_backend.control import Control
 from dllm_backend.errors import RequestError, Unavailable, internal_error
 from dllm_backend.messages import OutgoingMessage
+from dllm_backend.repository import forwarding_target
+from dllm_backend.wire.inputs import (
+    ABORT_KEY,
+    CALL_KEY,
+    CALLERS_PARAMETERS,
+    ID_HEADER,
+    read_parameters,
+    take_request_id,
+)
+from dllm_backend.wire.outputs import Arrays
 
 logger = logging.getLogger(__name__)
 
@@ -26,17 +36,23 @@ HEAVY_BYTES = 1 << 20
 class Forwarder:
     def __init__(self, args: dict[str, str]) -> None:
         prepare_process()
-        self._target = json.loads(args["model_config"])["parameters"]["target"]["string_value"]
+        target = json.loads(args["model_config"])["parameters"]["target"]["string_value"]
+        self._target = forwarding_target(Path(args["model_repository"]), target)
+        self._control = Control.of_this_process()
+        self._control.drained.send()  # its calls are the target's to drain
         self._outbox: queue.Queue[OutgoingMessage] = queue.Queue()
         # The target's queue limit bounds these threads: past it, calls return at once.
         self._threads = ThreadPoolExecutor(sys.maxsize, "dllm-sync")
         self._secret = secrets.token_hex(16)
-        self._responder = Responder(self._outbox, self._abort, is_heavy=_is_heavy)
+        self._responder = Responder(
+            self._outbox, self._abort, self._control.heartbeat.renew, _is_heavy
+        )
         self._responder.start()
 
     def forward(self, request: Any) -> None:
         try:
             own = read_parameters(request)
+            request_id = take_request_id(request, own)
         except RequestError as error:
             self._outbox.put(OutgoingMessage(self._responder.adopt(request, dict), "error", error))
             return
@@ -45,6 +61,7 @@ class Forwarder:
             return
         call = self._responder.adopt(request, render=dict, key=own.get(CALL_KEY))
         parameters = {CALL_KEY: self._secret + call, CALLERS_PARAMETERS: json.dumps(own)}
+        parameters[ID_HEADER] = request_id
         # With no thread to be had, the call stays queued for the next that falls free.
         with contextlib.suppress(RuntimeError):
             self._threads.submit(
@@ -54,6 +71,7 @@ class Forwarder:
     def close(self) -> None:
         self._threads.shutdown()
         self._responder.close()
+        self._control.close()
 
     def _answer(
         self, call: str, inputs: list[Any], parameters: dict[str, str], timeout: int

@@ -7,7 +7,17 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from dllm_backend.bridge.inputs import (
+from dllm_backend.bridge.responder import Responder
+from dllm_backend.errors import RequestError
+from dllm_backend.lane import Lane
+from dllm_backend.logs import Trace
+from dllm_backend.messages import IncomingMessage
+from dllm_backend.request import PendingRequest, Request
+from dllm_backend.scheduler.requests import refusal
+from dllm_backend.settings import Settings
+from dllm_backend.text.parameters import Urgency
+from dllm_backend.validation import parse_fields
+from dllm_backend.wire.inputs import (
     ABORT_KEY,
     CALL_KEY,
     Tensors,
@@ -19,17 +29,9 @@ from dllm_backend.bridge.inputs import (
     read_tensors,
     read_wishes,
     size_of,
+    take_request_id,
 )
-from dllm_backend.bridge.outputs import Renderer, TokenJson
-from dllm_backend.bridge.responder import Responder
-from dllm_backend.errors import RequestError
-from dllm_backend.lane import Lane
-from dllm_backend.messages import IncomingMessage
-from dllm_backend.request import PendingRequest, Request
-from dllm_backend.scheduler.requests import refusal
-from dllm_backend.settings import Settings
-from dllm_backend.text.parameters import Urgency
-from dllm_backend.validation import parse_fields
+from dllm_backend.wire.outputs import Renderer, TokenJson
 from dllm_client import _limits as limits
 
 if TYPE_CHECKING:
@@ -48,7 +50,10 @@ class Intake:
     as its message's data.
     """
 
-    def __init__(self, responder: Responder, build: "RequestBuilder", settings: Settings) -> None:
+    def __init__(
+        self, responder: Responder, build: "RequestBuilder", settings: Settings, model: str
+    ) -> None:
+        self._model = model
         self._responder, self._build_request = responder, build
         self._most_requests = settings.most_requests
         self._tokens = TokenJson(build.tokenizer.spelling.bytes_of)
@@ -56,14 +61,16 @@ class Intake:
 
     def admit(self, request: Any, deliver: Deliver) -> None:
         arrival, timeout = time.monotonic(), request.timeout() / 1e6 or math.inf
-        parameters, wishes = {}, Wishes()
+        parameters, wishes, own_id = {}, Wishes(), ""
         data: MessageData
         try:
             parameters = read_parameters(request)
+            own_id = take_request_id(request, parameters)
             if ABORT_KEY in parameters:
                 self._responder.abort_by_key(parameters[ABORT_KEY], request)
                 return
-            wishes = read_wishes(tensors := read_tensors(request))
+            arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+            wishes = read_wishes(tensors := read_tensors(arrays))
             parse = partial(parse_tensors, parameters=parameters, wishes=wishes)
             build = partial(self._build, wishes=wishes, arrival=arrival, timeout=timeout)
             is_large = len(request.parameters()) + sum(map(size_of, tensors.values())) > LARGE_BYTES
@@ -82,6 +89,7 @@ class Intake:
             Renderer(wishes, self._tokens),
             parameters.get(CALL_KEY),
             is_forwarded=is_forwarded(parameters),
+            trace=Trace(self._model, own_id),
         )
         deliver(IncomingMessage(request_id, "new_request", data))
 

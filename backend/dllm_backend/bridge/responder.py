@@ -16,10 +16,12 @@ from typing import Any, TypeVar
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from dllm_backend.bridge.tensors import Arrays, as_tensors
+from dllm_backend.bridge.tensors import as_tensors
 from dllm_backend.errors import Cancelled, RequestError, internal_error
 from dllm_backend.lane import Lane
+from dllm_backend.logs import Trace
 from dllm_backend.messages import OutgoingMessage
+from dllm_backend.wire.outputs import Arrays
 from dllm_client._errors import TRITONS_OWN_FAULT
 
 logger = logging.getLogger(__name__)
@@ -42,6 +44,7 @@ class _Reply:
     render: Callable[[Any], Arrays]
     key: object  # lets another request abort this one
     is_forwarded: bool  # by dllm_sync
+    trace: Trace | None
     is_abandoned: bool = False
     next_abort: float = 0.0
     unsent: deque[OutgoingMessage] = field(default_factory=deque)
@@ -89,10 +92,13 @@ class Responder:
         key: object = None,
         *,
         is_forwarded: bool = False,
+        trace: Trace | None = None,
     ) -> str:
         """Takes over the request's sender. Returns the id that its messages must carry."""
         request_id = str(next(self._ids))
-        self._replies[request_id] = _Reply(request.get_response_sender(), render, key, is_forwarded)
+        self._replies[request_id] = _Reply(
+            request.get_response_sender(), render, key, is_forwarded, trace
+        )
         if is_forwarded:
             # Until a forwarded call's first response, it holds one of Triton's few threads.
             self._outbox.put(OutgoingMessage(request_id, "stream", None))
@@ -181,11 +187,14 @@ class Responder:
             told = (
                 error if isinstance(error, RequestError) else internal_error("sending a response")
             )
+            message = OutgoingMessage(request_id, "error", told)
             try:
                 _send(reply.sender, _error_response(told, reply), True)
                 self._abort(request_id)
             except Exception:
                 logger.exception("could not end the request either")
+        if reply.trace:
+            reply.trace.note(message)
         return is_final
 
     def _poll(self, request_id: str, reply: _Reply) -> None:
@@ -206,7 +215,8 @@ def _send(sender: Any, response: Any, is_final: bool) -> None:
 
 
 def _error_response(error: RequestError, reply: _Reply) -> Any:
-    message = str(error).encode(errors="backslashreplace")
+    text = reply.trace.describe(error) if reply.trace else str(error)
+    message = text.encode(errors="backslashreplace")
     if error.code == "INVALID_ARG" and TRITONS_OWN_FAULT.match(str(error)):
         message = b"refused: " + message  # a plugin's, which clients would take for Triton's fault
     if reply.is_forwarded:

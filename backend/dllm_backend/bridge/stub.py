@@ -2,12 +2,13 @@
 
 import contextlib
 import locale
-import logging
 import os
 import sys
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
+
+from dllm_backend.logs import start_logging
 
 
 def prepare_process() -> None:
@@ -16,13 +17,7 @@ def prepare_process() -> None:
         locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
     # It also ignores PYTHONPATH, where plugins may be.
     sys.path += [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
-    logger = logging.getLogger("dllm_backend")
-    if not logger.handlers:
-        handler = logging.StreamHandler(sys.stderr)
-        handler.setFormatter(logging.Formatter("dllm-triton: %(message)s"))
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
+    start_logging()
 
 
 def is_being_unloaded(model: str, version: int) -> bool:

@@ -1,13 +1,11 @@
 """Arrays as the tensors of a response."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
 from dllm_backend.errors import RequestError
-
-Arrays = Mapping[str, Any]
+from dllm_backend.wire.outputs import Arrays
 
 LARGE_BYTES = 64 << 10
 NO_MODEL = "no/such/model"

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import httpx
 
 from dllm_backend import engine
-from dllm_backend.errors import RequestError, StartupError
+from dllm_backend.driver import Session
+from dllm_backend.errors import StartupError
 from dllm_backend.settings import Settings
 
 TEST_SET = (
@@ -27,7 +28,7 @@ TEST_SET_SHA256 = "3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39
 INSTRUCTION = "\nSolve this step by step, and put the final number in \\boxed{}."
 NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)")
 LATEX_SPACING = re.compile(r"\{,\}|,\\!|\\[,!$]")
-AT_ONCE = 256
+REPORT_EVERY = 100
 # By the model's name: the score, and where and how it was measured.
 PUBLISHED = {
     "SDAR-1.7B-Chat": (80.1, "SDAR's README; greedy, 4 steps a block"),
@@ -58,25 +59,21 @@ def score(settings: Settings, file: Path | None, limit: int | None, max_tokens: 
     if limit is not None and limit < 1:
         raise StartupError(f"--limit is {limit}: it must be at least 1")
     problems = read_problems(file)[:limit]
-    # All of a batch is handed over at once, so only the whole run's time would bound a request's.
-    room = {"request_timeout": 7 * 86400, "max_waiting_requests": AT_ONCE}
     worker, build = engine.load(settings)
     if max_tokens is None:  # under full attention every pass pays for all of them
         max_tokens = 256 if build.info.layout.context == "full" else 1024
     started, right, cut, tokens = time.monotonic(), 0, 0, 0
-    for first in range(0, len(problems), AT_ONCE):
-        batch = problems[first : first + AT_ONCE]
-        requests = [_request(problem.question, max_tokens) for problem in batch]
-        try:
-            outputs = engine.answer(worker, build, requests, settings.model_copy(update=room))
-        except RequestError as error:
-            raise StartupError(f"a question failed: {error}") from None
-        for problem, output in zip(batch, outputs, strict=True):
-            (sample,) = output.samples
-            right += final_number(sample.text) == problem.answer
+    requests = (_request(problem.question, max_tokens) for problem in problems)
+    with Session(worker, build, settings) as session:
+        for done, (index, message) in enumerate(session.messages(requests), 1):
+            if message.type == "error":
+                raise StartupError(f"a question failed: {message.data}")
+            (sample,) = message.data.samples
+            right += final_number(sample.text) == problems[index].answer
             cut += sample.finish_reason == "length"
             tokens += len(sample.token_ids)
-        print(f"{first + len(batch)} of {len(problems)} answered", file=sys.stderr)
+            if done % REPORT_EVERY == 0 or done == len(problems):
+                print(f"{done} of {len(problems)} answered", file=sys.stderr)
 
     count, share = len(problems), right / len(problems)
     error_bar = 100 * math.sqrt(share * (1 - share) / count)

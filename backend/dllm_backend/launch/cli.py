@@ -3,19 +3,25 @@
 import argparse
 import importlib.metadata
 import logging
-import os
+import shlex
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from dllm_backend.errors import StartupError
+from dllm_backend.launch.addresses import Addresses
 from dllm_backend.launch.repository import SETTINGS_FILE, TEMPLATE, write_repository
-from dllm_backend.launch.serve import Addresses, serve
+from dllm_backend.launch.serve import serve
+from dllm_backend.local import LocalEngine
+from dllm_backend.logs import start_logging
+from dllm_backend.repository import DEFAULT_NAME, SYNC_SUFFIX, settings_files
 from dllm_backend.settings import Settings, load_settings
-from dllm_backend.validation import unknown_name
-from dllm_client import DllmError
+from dllm_client._cli import Commands, run_command
 from dllm_client._commands import add_client_commands, add_gateway_command, port_number
 from dllm_client._gateway.access import Access, add_access_flags
+from dllm_client._target import Target, remote_target
 from dllm_client._terminal import harmless
 
 DEFAULT_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
@@ -28,27 +34,11 @@ def main() -> int:
         split = arguments.index("--")
         arguments, triton_arguments = arguments[:split], arguments[split + 1 :]
     parser, commands = _build_parser()
-    args, unknown = parser.parse_known_args(arguments)
-    if unknown:
-        flags = commands.choices[args.command]._option_string_actions
-        parser.exit(2, f"dllm-triton: {unknown_name('argument', unknown[0], flags)}\n")
-    args.triton_arguments = triton_arguments
-    try:
-        return int(args.run(args) or 0)
-    except (StartupError, DllmError) as error:
-        print(harmless(f"dllm-triton: {error}"), file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:
-        # Otherwise the flush at exit fails too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+    parser.set_defaults(triton_arguments=triton_arguments)
+    return run_command(parser, commands, arguments, StartupError)
 
 
-def _build_parser() -> (
-    "tuple[argparse.ArgumentParser, argparse._SubParsersAction[argparse.ArgumentParser]]"
-):
+def _build_parser() -> "tuple[argparse.ArgumentParser, Commands]":
     parser = argparse.ArgumentParser(
         "dllm-triton", description="Diffusion language models on Triton."
     )
@@ -63,6 +53,10 @@ def _build_parser() -> (
         epilog="Arguments after -- go to tritonserver.",
         allow_abbrev=False,
     )
+    serving.add_argument("served", nargs="?", metavar="MODEL", help="The same as --model.")
+    serving.add_argument(
+        "--model-repository", type=Path, metavar="DIR", help="Serve what `export` wrote there."
+    )
     serving.add_argument(
         "--host", default="127.0.0.1", help="The address to listen on (127.0.0.1)."
     )
@@ -74,9 +68,10 @@ def _build_parser() -> (
     serving.set_defaults(run=_serve)
 
     export = commands.add_parser(
-        "export", help="write a model repository for a stock tritonserver", allow_abbrev=False
+        "export", help="add a model to a model repository", allow_abbrev=False
     )
     export.add_argument("folder", type=Path, metavar="DIR")
+    export.add_argument("--name", default=DEFAULT_NAME, help=f"The model's name ({DEFAULT_NAME}).")
     _add_setting_flags(export)
     export.set_defaults(run=_export)
 
@@ -99,14 +94,16 @@ def _build_parser() -> (
     _add_setting_flags(gsm8k)
     gsm8k.set_defaults(run=_gsm8k)
 
-    add_client_commands(commands)
+    for client in add_client_commands(commands):
+        _add_setting_flags(client, "With --model, it runs in this process. ")
+        client.set_defaults(open_target=_open_target)
     add_gateway_command(commands)
     return parser, commands
 
 
-def _add_setting_flags(parser: argparse.ArgumentParser) -> None:
+def _add_setting_flags(parser: argparse.ArgumentParser, lead: str = "") -> None:
     group = parser.add_argument_group(
-        "settings", "Each is also a DLLM_ variable and a key of model.json."
+        "settings", f"{lead}Each is also a DLLM_ variable and a key of model.json."
     )
     for name, field in Settings.model_fields.items():
         flag, kinds = "--" + name.replace("_", "-"), (field.annotation, *get_args(field.annotation))
@@ -118,11 +115,27 @@ def _add_setting_flags(parser: argparse.ArgumentParser) -> None:
             group.add_argument(flag, metavar=choices or "VALUE", help=text)
 
 
+def _setting_flags(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        key: value for key in Settings.model_fields if (value := getattr(args, key)) is not None
+    }
+
+
 def _settings(args: argparse.Namespace) -> Settings:
-    flags = {name: getattr(args, name) for name in Settings.model_fields}
-    return load_settings(
-        TEMPLATE / SETTINGS_FILE, {k: v for k, v in flags.items() if v is not None}
-    )
+    return load_settings(TEMPLATE / SETTINGS_FILE, _setting_flags(args))
+
+
+def _settings_for_here(args: argparse.Namespace, usual_level: str) -> Settings:
+    """For a command that runs the model in this process."""
+    settings = _settings(args)
+    level = settings.log_level if "log_level" in settings.model_fields_set else usual_level
+    start_logging(level, requests=settings.log_requests)
+    return settings
+
+
+def _refuse_settings(args: argparse.Namespace, reason: str) -> None:
+    for key in _setting_flags(args):
+        raise StartupError(f"--{key.replace('_', '-')} {reason}")
 
 
 def _serve(args: argparse.Namespace) -> None:
@@ -133,26 +146,53 @@ def _serve(args: argparse.Namespace) -> None:
         raise StartupError(
             "an API key guards only the OpenAI gateway, and --openai-port is not set"
         )
-    elif args.cors_origin:
-        raise StartupError("--cors-origin is for the OpenAI gateway, and --openai-port is not set")
-    serve(_settings(args), Addresses(args.host, ports), args.triton_arguments, Access.of(args))
+    elif args.cors_origin or args.openai_tls_cert or args.openai_tls_key:
+        flag = "--cors-origin" if args.cors_origin else "--openai-tls-cert"
+        raise StartupError(f"{flag} is for the OpenAI gateway, and --openai-port is not set")
+    if args.served is not None:
+        if args.model not in (None, args.served):
+            raise StartupError(f"the model is given twice: {args.served!r} and {args.model!r}")
+        args.model = args.served
+    if args.model_repository:
+        _refuse_settings(args, "can't go with --model-repository; give it to `export`")
+    source = args.model_repository or _settings(args)
+    serve(source, Addresses(args.host, ports), args.triton_arguments, Access.of(args))
+
+
+@contextmanager
+def _open_target(args: argparse.Namespace) -> Iterator[Target]:
+    if args.model is None:
+        _refuse_settings(args, "needs --model: a running server has its own settings")
+        with remote_target(args) as target:
+            yield target
+        return
+    if args.url or args.name:
+        raise StartupError("--url and --name are for a server, and --model runs without one")
+    engine = LocalEngine(_settings_for_here(args, "warning"))
+    with engine.session:
+        yield Target(engine.send, engine.send_async, concurrency=engine.session.window)
 
 
 def _check(args: argparse.Namespace) -> int:
     from dllm_backend.check.command import check  # imports torch
 
     args.model = args.checked
-    return int(not check(_settings(args), args.prompt, args.max_tokens))
+    return int(not check(_settings_for_here(args, "warning"), args.prompt, args.max_tokens))
 
 
 def _gsm8k(args: argparse.Namespace) -> None:
     from dllm_backend.check.gsm8k import score  # imports torch
 
     args.model = args.checked
-    logging.getLogger("dllm_backend").setLevel(logging.INFO)  # a score is of these settings
-    score(_settings(args), args.questions, args.limit, args.max_tokens)
+    settings = _settings_for_here(args, "info")  # a score is of these settings, so they are shown
+    score(settings, args.questions, args.limit, args.max_tokens)
 
 
 def _export(args: argparse.Namespace) -> None:
-    write_repository(args.folder, _settings(args))
-    print(f"Wrote {args.folder}. Serve it with: tritonserver --model-repository {args.folder}")
+    write_repository(args.folder, settings := _settings(args), args.name)
+    models, weights = f"{args.name} and {args.name}{SYNC_SUFFIX}", settings.model or "bundled:toy"
+    lines = [f"Wrote {models} into {args.folder}, for {weights}."]
+    if len(settings_files(args.folder)) > 1 and not settings.max_total_tokens:
+        lines.append("Models that share a GPU should each be exported with --max-total-tokens.")
+    command = [sys.argv[0], "serve", "--model-repository", str(args.folder)]
+    print(harmless("\n".join([*lines, f"Serve it with: {shlex.join(command)}"])))

@@ -1,6 +1,5 @@
 """A running tritonserver, and the duty to leave nothing of it behind."""
 
-import contextlib
 import ctypes
 import os
 import resource
@@ -9,11 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
-
+from dllm_backend.control import FOLDER_VARIABLE
 from dllm_backend.launch import reaper
 from dllm_backend.launch.tritonserver import Tritonserver
-from dllm_backend.settings import VARIABLE_PREFIX
 
 PR_SET_PDEATHSIG = 1
 # The wheel's server copies an HTTP body onto its stack, and crashes if it does not fit.
@@ -50,28 +47,16 @@ class TritonProcess:
                 f"--log-file={log}",
                 *arguments,
             ],
-            # The variables are in model.json by now, where flags have overruled them.
-            env={k: v for k, v in server.environment.items() if not k.startswith(VARIABLE_PREFIX)},
+            env=server.environment | {FOLDER_VARIABLE: str(scratch)},
             stdin=subprocess.DEVNULL,
             stdout=sys.stderr,
             start_new_session=True,  # Ctrl-C reaches us alone, and the stubs share one group
             preexec_fn=prepare_child,
         )
-        self._stubs: list[psutil.Process] = []
 
     @property
     def exit_code(self) -> int | None:
         return self._process.poll()
-
-    def remember_stubs(self) -> None:
-        with contextlib.suppress(psutil.Error):
-            self._stubs = psutil.Process(self._process.pid).children()
-
-    def has_lost_a_stub(self) -> bool:
-        try:
-            return any(stub.status() == psutil.STATUS_ZOMBIE for stub in self._stubs)
-        except psutil.NoSuchProcess:
-            return True
 
     def read_log(self) -> str:
         """What is new since the last call."""

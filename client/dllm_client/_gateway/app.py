@@ -1,10 +1,9 @@
 """The gateway's routes, and the server that runs them."""
 
 import gc
-import reprlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -17,7 +16,6 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from dllm_client._client import AsyncClient
 from dllm_client._errors import DllmError
 from dllm_client._gateway import (
     chat,
@@ -30,24 +28,24 @@ from dllm_client._gateway import (
 )
 from dllm_client._gateway.access import Access
 from dllm_client._gateway.bodies import Body
-from dllm_client._gateway.errors import ApiError
+from dllm_client._gateway.catalog import Catalog
+from dllm_client._gateway.errors import REQUEST_ID_KEY, ApiError
 from dllm_client._gateway.guard import Guard
 from dllm_client._gateway.upstream import Upstream
 from dllm_client._turns import in_turns
 
-TRITON_MODEL = "dllm"
 BodyT = TypeVar("BodyT", bound=Body)
 
 
 def make_server(
     url: str,
-    name: str,
+    public_names: Mapping[str, str],
     access: Access,
     host: str,
     port: int,
     grace_s: float = 30,
 ) -> uvicorn.Server:
-    app: ASGIApp = Guard(Gateway(AsyncClient(url), name).app, access.api_key)
+    app: ASGIApp = Guard(Gateway(Catalog(url, public_names)).app, access.api_key)
     if access.origins:
         # Outermost, so that a preflight needs no key and a refusal can be read too.
         app = CORSMiddleware(
@@ -59,20 +57,21 @@ def make_server(
         )
     return uvicorn.Server(
         uvicorn.Config(
-            app, host, port, log_level="warning", ws="none", timeout_graceful_shutdown=int(grace_s)
+            app,
+            host,
+            port,
+            log_level="warning",
+            ws="none",
+            timeout_graceful_shutdown=int(grace_s),
+            ssl_certfile=access.tls_cert,
+            ssl_keyfile=access.tls_key,
         )
     )
 
 
 class Gateway:
-    def __init__(self, client: AsyncClient, name: str) -> None:
-        self._client, self._name, self._upstream = client, name, Upstream(client, name)
-        self._card = {
-            "id": name,
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "dllm-triton",
-        }
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._started = catalog, int(time.time())
         self.app = Starlette(
             routes=[
                 Route("/health", self._health),
@@ -100,23 +99,26 @@ class Gateway:
         # A full collection stops every stream while it walks a large answer's objects.
         gc.freeze()
         gc.set_threshold(10_000, 10, 1000)
-        async with self._client:
+        async with aclosing(self._catalog):
             yield
 
     async def _health(self, request: Request) -> Response:
-        if not await self._client.is_ready():
+        if not await self._catalog.is_ready():
             raise ApiError(503, "unavailable", "the model is not ready")
         return JSONResponse({"status": "ready"})
 
     async def _models(self, request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [self._card]})
+        cards = list(map(self._card, await self._catalog.names()))
+        return JSONResponse({"object": "list", "data": cards})
 
     async def _model(self, request: Request) -> Response:
-        self._check_name(request.path_params["name"])
-        return JSONResponse(self._card)
+        _, name = await self._catalog.find(request.path_params["name"])
+        return JSONResponse(self._card(name))
 
     async def _tokenizer_info(self, request: Request) -> Response:
-        return await tokens.describe(self._upstream)
+        return await tokens.describe(
+            await self._upstream(request, request.query_params.get("model", ""))
+        )
 
     def _post(
         self, path: str, kind: type[BodyT], answer: Callable[[Upstream, BodyT], Awaitable[Response]]
@@ -124,18 +126,18 @@ class Gateway:
         async def endpoint(request: Request) -> Response:
             raw = await request.body()
             body = await in_turns(partial(kind.read, raw), len(raw))
-            self._check_name(body.model or self._name)
-            return await answer(self._upstream, body)
+            return await answer(await self._upstream(request, body.model), body)
 
         return Route(path, endpoint, methods=["POST"])
 
-    def _check_name(self, name: object) -> None:
-        if name not in (self._name, TRITON_MODEL):
-            message = f"model is {reprlib.repr(name)}: this server has {self._name!r}"
-            raise ApiError(404, "model_not_found", message)
+    async def _upstream(self, request: Request, model: str) -> Upstream:
+        return Upstream(*await self._catalog.find(model), request.scope[REQUEST_ID_KEY])
+
+    def _card(self, name: str) -> dict[str, object]:
+        return {"id": name, "object": "model", "created": self._started, "owned_by": "dllm-triton"}
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, "unknown_route", error.detail)
-    return ApiError.of(error).response(request.url.path)
+    return ApiError.of(error).response(request.scope)

@@ -4,11 +4,13 @@ import re
 from typing import Any
 
 from starlette.responses import Response
+from starlette.types import Scope
 
 from dllm_client._errors import DllmError, InvalidRequest, Unavailable
 from dllm_client._turns import dumps_in_parts
 
 TOO_LONG = re.compile(r"(the prompt|an embedding_request input) has (more than )?[1-9]\d* tokens")
+REQUEST_ID_KEY = "dllm.request_id"  # in the ASGI scope
 ANTHROPIC_PATH = "/v1/messages"
 ANTHROPIC_KINDS = {
     401: "authentication_error",
@@ -50,8 +52,10 @@ class ApiError(DllmError):
         error = {"type": ANTHROPIC_KINDS.get(self.status, otherwise), "message": f"{lead}{self}"}
         return {"type": "error", "error": error}
 
-    def response(self, path: str) -> Response:
-        body = self.anthropic_body() if path.startswith(ANTHROPIC_PATH) else self.openai_body()
+    def response(self, scope: Scope) -> Response:
+        is_anthropic = scope["path"].startswith(ANTHROPIC_PATH)
+        body = self.anthropic_body() if is_anthropic else self.openai_body()
+        body["request_id"] = scope[REQUEST_ID_KEY]
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
         return json_response(body, self.status, headers.get(self.status))
 

@@ -8,7 +8,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dllm_client import _limits as limits
-from dllm_client._gateway.errors import ApiError
+from dllm_client._gateway.errors import REQUEST_ID_KEY, ApiError
 
 
 class Guard:
@@ -19,13 +19,14 @@ class Guard:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
-        send = _with_request_id(send, headers.get("x-request-id") or uuid.uuid4().hex)
+        scope[REQUEST_ID_KEY] = headers.get("x-request-id") or uuid.uuid4().hex
+        send = _with_request_id(send, scope[REQUEST_ID_KEY])
         try:
             if scope["path"] != "/health":
                 self._check_key(headers)
             body = await _read_body(receive)
         except ApiError as error:
-            return await error.response(scope["path"])(scope, receive, send)
+            return await error.response(scope)(scope, receive, send)
         if body is None:
             return None
         replay: asyncio.Queue[Message] = asyncio.Queue()

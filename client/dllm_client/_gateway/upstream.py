@@ -1,4 +1,4 @@
-"""The served model, as the routes see it."""
+"""The model that one call is for, as the routes see it."""
 
 import asyncio
 import json
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from dllm_client._client import AsyncClient, send_async
 from dllm_client._gateway.bodies import Json
 from dllm_client._results import Completion, join
-from dllm_client._wire import Inputs, Prompt, lookup_inputs
+from dllm_client._wire import REQUEST_ID, Inputs, Prompt, lookup_inputs
 
 Chunks = AsyncGenerator[tuple[int, Completion]]  # with the request's number
 
@@ -18,6 +18,7 @@ Chunks = AsyncGenerator[tuple[int, Completion]]  # with the request's number
 class Upstream:
     client: AsyncClient
     name: str
+    request_id: str
 
     async def whole(self, requests: Sequence[Inputs]) -> list[Completion]:
         parts: list[list[Completion]] = [[] for _ in requests]
@@ -28,7 +29,9 @@ class Upstream:
 
     def stream(self, requests: Sequence[Inputs]) -> Chunks:
         """All at once. Closing it, or one's failure, cancels the others."""
-        streams = [send_async(self.client, inputs) for inputs in requests]
+        streams = [
+            send_async(self.client, {REQUEST_ID: self.request_id, **inputs}) for inputs in requests
+        ]
         return _alone(streams[0]) if len(streams) == 1 else _merged(streams)
 
     async def look_up(

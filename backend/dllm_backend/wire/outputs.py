@@ -1,17 +1,18 @@
-"""The scheduler's outputs as Triton tensors."""
+"""The scheduler's outputs as the arrays of output tensors."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from dllm_backend.bridge.inputs import Wishes
-from dllm_backend.bridge.tensors import Arrays
 from dllm_backend.lane import stop_if_cancelled
 from dllm_backend.request import Output, Picture, SampleOutput, TokenLogprob, ToolCall
+from dllm_backend.wire.inputs import Wishes
+
+Arrays = Mapping[str, Any]
 
 HEAVY_NUMBERS = 4096  # writing these takes a few milliseconds
 

@@ -1,7 +1,8 @@
-"""A Triton request's tensors and parameters as plain values."""
+"""A request's tensors and parameters as plain values."""
 
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ JSON_INPUTS = ("messages", "tools", "embedding_request", "tokenize_request", "sa
 SWITCH_PREFIX = "return_"
 # A request with ABORT_KEY cancels those whose CALL_KEY has the same value.
 CALL_KEY, ABORT_KEY = "call_key", "abort_call_key"
+ID_HEADER = "x-request-id"  # a parameter, where Triton is told to forward that header
 # Set by dllm_sync. Both models are children of one tritonserver, so they agree on a name that
 # callers don't know.
 CALLERS_PARAMETERS = f"forwarded_within_{os.getppid()}"
@@ -41,16 +43,22 @@ def read_parameters(request: Any) -> dict[str, Any]:
         raise InvalidRequest(f"the request's parameters can't be read: {error}") from None
 
 
+def take_request_id(request: Any, parameters: dict[str, Any]) -> str:
+    """The caller's name for the request, or "". What carries it is taken out of `parameters`."""
+    headers = [parameters.pop(name) for name in list(parameters) if name.lower() == ID_HEADER]
+    # The generate endpoint's own field, which Triton 2.51 passes on as a parameter.
+    field = parameters.pop("id", None)
+    return str(next(filter(None, [*headers, field]), None) or request.request_id())
+
+
 def is_forwarded(parameters: dict[str, Any]) -> bool:
     """With any other value, the name is refused as unknown."""
     return str(parameters.get(CALLERS_PARAMETERS)).startswith("{")
 
 
-def read_tensors(request: Any) -> Tensors:
+def read_tensors(arrays: Mapping[str, Any]) -> Tensors:
     """Only measures them. Raises ValueError, as do the functions below."""
-    return {
-        tensor.name(): _measured(tensor.name(), tensor.as_numpy()) for tensor in request.inputs()
-    }
+    return {name: _measured(name, array) for name, array in arrays.items()}
 
 
 def size_of(value: object) -> int:
@@ -84,8 +92,6 @@ def parse_tensors(tensors: Tensors, parameters: dict[str, Any], wishes: Wishes) 
     if not isinstance(given := {} if given is None else given, dict):
         raise ValueError(f"sampling_parameters is {brief(given)}: it must be a JSON object")
     parameters = {name: value for name, value in parameters.items() if name != CALL_KEY} | given
-    if "id" not in given:
-        parameters.pop("id", None)  # the generate endpoint's own field, which Triton 2.51 passes on
     wants_logprobs = outputs & {"logprobs", "cumulative_logprob"}
     if wants_logprobs and "embedding_request" not in fields and not parameters.get("logprobs"):
         parameters["logprobs"] = 0

@@ -1,0 +1,1 @@
+"""`dllm-triton generate --input FILE`: a result for each line, in order, resumable."""
