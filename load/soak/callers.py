@@ -49,17 +49,18 @@ class Caller:
         return await way(case)
 
     async def _whole(self, case: Case, **more: Any) -> str:
-        chunks = [c async for c in self.client.stream(case.messages, **case.parameters | more)]
+        chunks = [c async for c in self.client.stream(case.prompt, **case.parameters | more)]
         endings = sum(chunk.stats is not None for chunk in chunks)
         return case.judge_whole(join(chunks)) if endings == 1 else "DOUBLED"
 
     async def _through_sync(self, case: Case) -> str:
         parameters = dict(case.parameters)
         body = {"tools": json.dumps(parameters.pop("tools"))} if "tools" in parameters else {}
-        body |= {
-            "messages": json.dumps(case.messages),
-            "sampling_parameters": json.dumps(parameters),
-        }
+        is_raw = isinstance(case.prompt, str)
+        body |= (
+            {"text_input": str(case.prompt)} if is_raw else {"messages": json.dumps(case.prompt)}
+        )
+        body["sampling_parameters"] = json.dumps(parameters)
         response = await self.web.post(
             "/v2/models/dllm_sync/generate", json=body | {"return_token_ids": True}
         )
@@ -70,15 +71,16 @@ class Caller:
         return case.judge(ids, is_whole=True)
 
     async def _through_gateway(self, case: Case) -> str:
-        body = case.parameters | {"messages": case.messages, "prompt_logprobs": None}
-        response = await self.web.post(f"{self.gateway}/chat/completions", json=body)
-        texts = [
-            c["message"]["content"] or "" for c in response.raise_for_status().json()["choices"]
-        ]
+        is_raw = isinstance(case.prompt, str)
+        route, key = ("completions", "prompt") if is_raw else ("chat/completions", "messages")
+        body = case.parameters | {key: case.prompt, "prompt_logprobs": None}
+        response = await self.web.post(f"{self.gateway}/{route}", json=body)
+        choices = response.raise_for_status().json()["choices"]
+        texts = [c["text"] if is_raw else c["message"]["content"] or "" for c in choices]
         return "right" if texts == [sample.text for sample in case.alone.samples] else "WRONG"
 
     async def _leaving(self, case: Case) -> str:
-        async with aclosing(self.client.stream(case.messages, **case.parameters)) as chunks:
+        async with aclosing(self.client.stream(case.prompt, **case.parameters)) as chunks:
             first = await anext(chunks)
         return case.judge(first.token_ids, is_whole=False).replace("right", "left")
 
@@ -100,7 +102,9 @@ class Caller:
 
     async def _faulty(self, case: Case) -> str:
         try:
-            await self.client.generate("x", **self.rng.choice(FAULTS))
+            # The faulty algorithm is for masks, so it can't run where a case names no algorithm.
+            faults = FAULTS if "algorithm" in case.parameters else FAULTS[-1:]
+            await self.client.generate("x", **self.rng.choice(faults))
         except ServerError:
             return "failed"
         return "NOT FAILED"

@@ -40,7 +40,7 @@ EXTRAS: list[dict[str, Any]] = [
     {"stop": ["hundred", " d"]},
     {"prompt_logprobs": 1, "diffusion_canvas_length": BLOCK},
     {"template": "{{2}} and{{2}}", "diffusion_canvas_length": BLOCK},
-    {"suffix": " seven", "diffusion_canvas_length": BLOCK},
+    {"suffix": " seven", "max_tokens": 2, "diffusion_canvas_length": BLOCK},
 ]
 CASES_PER_WIDE_REQUEST, WIDE = 101, {"temperature": 1, "seed": 3, "n": 24, "max_tokens": 8}
 TOLERANCE = 1e-3  # in a score or an embedding, which are not rounded to a token
@@ -48,7 +48,7 @@ TOLERANCE = 1e-3  # in a score or an embedding, which are not rounded to a token
 
 @dataclass(frozen=True)
 class Case:
-    messages: list[dict[str, Any]]
+    prompt: str | list[dict[str, Any]]
     parameters: dict[str, Any]
     alone: Completion
     texts: list[str] = field(default_factory=list)  # to embed
@@ -111,9 +111,12 @@ def make_cases(client: Client, count: int) -> list[Case]:
         } | (extra if number % CASES_PER_LONG_ANSWER != 1 else LONG_ANSWER)
         if "tools" in parameters:
             messages = messages[-1:]  # the tools' description takes most of the pool as it is
-        alone = client.generate(messages, logprobs=2, **parameters)
+        # Its five tokens leave room for the suffix in their block.
+        question = f"<|user|>spell {number % 10}<|assistant|>"
+        asked = question if "suffix" in parameters else messages
+        alone = client.generate(asked, logprobs=2, **parameters)
         drafts = rng.choice([0, "auto"] if extra in GRAMMARS else [0, 0, "auto", 1, 3, 7])
         texts = [message["content"] for message in messages]
         vectors = client.embed(texts)
-        cases.append(Case(messages, parameters | {"draft_states": drafts}, alone, texts, vectors))
+        cases.append(Case(asked, parameters | {"draft_states": drafts}, alone, texts, vectors))
     return cases
