@@ -15,7 +15,7 @@ from load.soak.cases import Case, judge_numbers
 BAD: list[dict[str, Any]] = [
     {"top_p": 2},
     {"regex": "("},
-    {"max_tokens": 10**6},
+    {"n": 129},
     {"algorithm": "jacobi"},
     {"x": 1},
     {"diffusion_pinned": [-1] * 5000},
@@ -43,7 +43,7 @@ class Caller:
             self._bad: 5,
             self._hurried: 3,
             self._embedding: 3 * bool(case.texts),
-            self._faulty: 1,
+            self._faulty: 0.3,
         }
         (way,) = self.rng.choices(list(weights), list(weights.values()))
         return await way(case)

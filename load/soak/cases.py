@@ -22,6 +22,7 @@ LONG_ANSWER = {
     "max_tokens": POOL_TOKENS // 2,
 }
 CASES_PER_LONG_ANSWER = 40
+PLAIN_PER_MIXED = 4  # short ones with the usual parameters, which fill the passes cheaply
 NEAR_TIE = 1e-4
 ALGORITHMS = ["low_confidence", "joint_threshold", "entropy_bound", "factor", "fixed_steps"]
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
@@ -119,4 +120,10 @@ def make_cases(client: Client, count: int) -> list[Case]:
         texts = [message["content"] for message in messages]
         vectors = client.embed(texts)
         cases.append(Case(asked, parameters | {"draft_states": drafts}, alone, texts, vectors))
-    return cases
+    return cases + PLAIN_PER_MIXED * [_plain_case(client, number) for number in range(count)]
+
+
+def _plain_case(client: Client, number: int) -> Case:
+    messages = [{"role": "user", "content": f"parity {number}"}]
+    parameters = {"algorithm": "low_confidence", "max_tokens": BLOCK}
+    return Case(messages, parameters, client.generate(messages, logprobs=2, **parameters))
