@@ -9,7 +9,15 @@ import pytest
 
 from support.server import ROOT, Server, eventually
 
-PAGES = ["README.md", "docs/clients.md", "docs/api.md", "docs/agents.md", "docs/architecture.md"]
+PAGES = [
+    "README.md",
+    "docs/clients.md",
+    "docs/api.md",
+    "docs/agents.md",
+    "docs/architecture.md",
+    "docs/offline.md",
+    "docs/serving.md",
+]
 BLOCK = re.compile(r"```(bash|python)\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.S)
 
 
@@ -31,7 +39,9 @@ def test_example(request, fixture, tmp_path, language, code, printed):
     for port, endpoint in (("8000", "http"), ("8001", "grpc"), ("8080", "openai")):
         code = code.replace(f":{port}", f":{server.ports[endpoint]}")
     code = re.sub(
-        r"(?:\.venv/bin/)?dllm-triton (generate|chat)", rf"dllm-triton \1 --url {server.grpc}", code
+        r"(?:\.venv/bin/)?dllm-triton (generate|chat)(?! --model)",
+        rf"dllm-triton \1 --url {server.grpc}",
+        code,
     )
     shell = ["bash", "-euo", "pipefail"] if language == "bash" else [sys.executable]
     environment = os.environ | {"PATH": f"{sys.prefix}/bin:{os.environ['PATH']}"}
@@ -57,5 +67,9 @@ def test_links_and_make_targets_exist():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         text = page.read_text()
         assert set(re.findall(r"(?:^|`)make ([a-z-]+)", text, re.M)) <= targets
-        for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
+        for link, section in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
+            assert (linked := page.parent / (link or page.name)).exists(), f"{page.name}: {link}"
+            if section:
+                titles = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.M)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert section in anchors, f"{page.name}: {link}#{section}"

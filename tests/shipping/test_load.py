@@ -109,7 +109,7 @@ def test_a_minute_of_the_soak():
 def test_a_soak_with_images(tmp_path):
     def make(client, count):
         cases = []
-        for seed in range(count):
+        for seed in range(45):
             messages = pictures.shown(pictures.noise(48, 48, seed % 12), f"what is {seed}?")
             options = {"max_tokens": 32, "seed": seed, "diffusion_max_steps": 3}
             alone = client.generate(messages, logprobs=2, **options)
@@ -117,4 +117,5 @@ def test_a_soak_with_images(tmp_path):
         return cases
 
     flags = [f"--model={pictures.gemma(tmp_path).folder}", "--max-total-tokens=1024"]
-    assert soak(15, 100, flags, make) == ["drafts were accepted"]  # none was asked for
+    # Memory rises for the first 700 requests or so, until the allocator has seen the worst pass.
+    assert soak(15, 2000, flags, make) == ["drafts were accepted"]  # none was asked for
