@@ -68,7 +68,8 @@ def test_links_and_make_targets_exist():
         text = page.read_text()
         assert set(re.findall(r"(?:^|`)make ([a-z-]+)", text, re.M)) <= targets
         for link, section in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
-            assert (linked := page.parent / (link or page.name)).exists(), f"{page.name}: {link}"
+            linked = page.parent / (link or page.name)
+            assert linked.exists(), f"{page.name}: {link}"
             if section:
                 titles = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.M)
                 anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]

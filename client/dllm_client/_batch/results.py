@@ -66,11 +66,11 @@ class Results:
             file = stack.enter_context(self._open(self._path, "ab")) if self._path else None
 
             def write(record: Record) -> None:
-                if file:
-                    file.write(_encoded(record))
+                if not file and sys.stdout.isatty():
+                    print(_encoded(record).decode(), end="")  # which goes above the progress bar
                 else:
-                    sys.stdout.write(_encoded(record).decode())
-                (file or sys.stdout).flush()
+                    (file or sys.stdout.buffer).write(_encoded(record))
+                    (file or sys.stdout.buffer).flush()
 
             yield write
 
