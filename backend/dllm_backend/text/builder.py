@@ -12,15 +12,16 @@ from dllm_backend.algorithms.registry import AlgorithmRegistry
 from dllm_backend.algorithms.traits import traits_of
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import InvalidRequest
-from dllm_backend.lane import stop_if_cancelled
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.request import Generation, Request, Sample, Scoring
 from dllm_backend.settings import Settings
 from dllm_backend.text import prompts, seeds
 from dllm_backend.text.answer_form import AnswerForm
+from dllm_backend.text.decoding import check_logprob_entries, plan_decoding
 from dllm_backend.text.drafting import choose_drafts
+from dllm_backend.text.embeddings import embedding_request
 from dllm_backend.text.grammar import GrammarCompiler
-from dllm_backend.text.parameters import Lookup, SamplingParameters, Urgency
+from dllm_backend.text.parameters import Lookup, SamplingParameters
 from dllm_backend.text.prompt_reader import PromptReader
 from dllm_backend.text.scoring import plan_scoring
 from dllm_backend.text.sizing import size_sequence
@@ -94,14 +95,16 @@ class RequestBuilder:
         if is_lookup:
             return Request([], None, reply=self._look_up(fields, given, self._parse(raw)[0]))
         if given == ["embedding_request"]:
-            return self._embedding(fields["embedding_request"], raw)
+            return embedding_request(
+                fields["embedding_request"], raw, self.tokenizer, self.info, self._capacity
+            )
 
         options, rule = self._parse(raw)
         use = read_tools(fields.get("tools"), options)
         around = self._reader.read(given[0], fields, options, use)
         samples, generation = self._generation(fields[given[0]], around, options, rule, use)
         stream = bool(fields.get("stream"))
-        _check_logprob_entries(generation, len(samples), stream)
+        check_logprob_entries(generation, len(samples), stream)
         return Request(
             samples,
             generation,
@@ -137,28 +140,6 @@ class RequestBuilder:
             "denoises": traits_of(type(self._algorithms.default)).denoises,
         }
         return json.dumps({"tokens": tokens, "text": self._text(tokens, options), **facts})
-
-    def _embedding(self, request: object, raw: Mapping[str, Any]) -> Request:
-        if not self._capacity.embeds:
-            raise ValueError("embedding_request needs the torch worker")
-        urgency = parse_fields(Urgency, raw, "embedding parameter")
-        items, samples = prompts.embedding_inputs(request), {}
-        lengths = [len(item) if isinstance(item, str | list) else 0 for item in items]
-        # The longest first, so that one that is too long is refused before the others are read.
-        for index in sorted(range(len(items)), key=lengths.__getitem__, reverse=True):
-            stop_if_cancelled()
-            samples[index] = self._embedded(items[index])
-        in_order = [samples[index] for index in range(len(items))]
-        return Request(in_order, None, priority=urgency.priority, timeout_s=urgency.timeout_s)
-
-    def _embedded(self, item: object) -> Sample:
-        field, most = "embedding_request input", self._capacity.max_model_len
-        if isinstance(item, str):
-            item = prompts.text_tokens(item, self.tokenizer, field, most)
-        if isinstance(item, list) and not 1 <= len(item) <= most:
-            raise ValueError(f"an {field} has {len(item)} tokens: 1 to {most} fit")
-        tokens = self._ids(item, field)
-        return Sample(tokens, self.info.layout.pattern(self.info.block_size, len(tokens), 0))
 
     def _parse(self, raw: Mapping[str, Any]) -> tuple[SamplingParameters, Algorithm]:
         common = {name: raw[name] for name in raw.keys() & SamplingParameters.model_fields.keys()}
@@ -210,7 +191,9 @@ class RequestBuilder:
             closing=len(around.closing),
             hole=around.hole,
         )
-        generation = self._decoding(options, rule, max_tokens, seed_canvas, around)
+        generation = plan_decoding(
+            options, rule, max_tokens, seed_canvas, around, tokenizer, self.info
+        )
         form = AnswerForm(tokenizer, options, use, self._place(prompt, options, use))
         field, count = form.grammar_field, options.n
         default = self._settings.draft_states
@@ -288,62 +271,8 @@ class RequestBuilder:
         seed = self._ids(options.diffusion_seed_canvas or [], "diffusion_seed_canvas")
         return [None if token == self.info.mask_token_id else token for token in seed]
 
-    def _decoding(
-        self,
-        options: SamplingParameters,
-        rule: Algorithm,
-        max_tokens: int,
-        seed_canvas: list[int | None],
-        around: Surroundings,
-    ) -> Generation:
-        stops = set(self._ids(options.stop_token_ids, "stop_token_ids"))
-        stops |= set() if options.ignore_eos else self.info.stop_token_ids | around.stops
-        listed = options.logprob_token_ids or seeds.label_tokens(options.labels, self.tokenizer)
-        self._ids(listed, "logprob_token_ids")
-        barred = {self.info.mask_token_id, *(stops if options.min_tokens else ())}
-        if options.diffusion_constrained and barred.issuperset(listed):
-            raise ValueError("diffusion_constrained leaves no token that may be written")
-        rule, sampling = rule.adopt(options.sampling)
-        traits = traits_of(type(rule))
-        given = [slot for slot, token in enumerate(seed_canvas) if token is not None]
-        is_given = bool(options.template or around.pinned)
-        self._ids(list(options.logit_bias), "logit_bias")
-        return Generation(
-            rule=rule,
-            max_tokens=max_tokens,
-            min_tokens=options.min_tokens,
-            stop_token_ids=frozenset(
-                () if options.diffusion_read_only or options.template else stops
-            ),
-            sampling=sampling,
-            max_steps=options.diffusion_max_steps,
-            read_only=options.diffusion_read_only,
-            seed_canvas=tuple(seed_canvas),
-            seed_is_noise=traits.starts_from_noise and not is_given,
-            ends_with_seed=bool(options.template),
-            pinned=frozenset(given if is_given else options.diffusion_pinned),
-            allowed_token_ids=tuple(listed) if options.diffusion_constrained else (),
-            logprobs=0 if listed and options.logprobs is None else options.logprobs,
-            logprob_token_ids=tuple(listed),
-            opens_ahead=traits.opens_ahead,
-            logit_bias=tuple(options.logit_bias.items()),
-            penalties=options.penalties,
-        )
-
     def _ids(self, ids: object, field: str) -> list[int]:
         return prompts.checked_ids(ids, self.info.config.vocab_size, field)
-
-
-def _check_logprob_entries(generation: Generation, samples: int, stream: bool) -> None:
-    if generation.logprobs is None:
-        return
-    # In a single response, a token's own entry counts too.
-    entries = (len(generation.logprob_token_ids) or generation.logprobs) + (not stream)
-    if (entries := entries * samples * generation.max_tokens) > limits.LOGPROB_ENTRIES:
-        raise ValueError(
-            f"logprobs times n times max_tokens comes to {entries} entries: "
-            f"at most {limits.LOGPROB_ENTRIES}"
-        )
 
 
 def _noise_key(seed: int, sample: int) -> int:
