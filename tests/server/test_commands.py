@@ -141,7 +141,9 @@ def test_another_file_is_never_overwritten(batch, content):
     assert batch.output.read_text() == content
 
 
-def test_results_that_release_0_1_stored_still_resume(batch):
+@pytest.mark.parametrize("name", ["results.jsonl", "plain text all the same.gz"])
+def test_results_that_release_0_1_stored_still_resume(batch, name):
+    batch.output = batch.output.with_name(name)
     shutil.copy(ROOT / "tests/stored/results-0.1.jsonl", batch.output)
     assert (
         "2 of them from an earlier run" in batch("spell 1\nspell 2\nspell 3", name="a.txt").stderr

@@ -126,6 +126,7 @@ def test_one_loads_fails_to_load_and_unloads_while_the_others_serve(several):
     settings = several.folder / "copy/1/model.json"
     settings.write_text('{"batching": "fifo"}')
     assert "batching is 'fifo'" in control("copy", "load").text
+    assert several.is_ready()
     settings.write_text('{"model": "bundled:agent"}')
     assert control("copy", "load").is_success and control("copy_sync", "load").is_success
     assert is_agent(several, "copy_sync") and "copy" in listed(several)
@@ -136,6 +137,9 @@ def test_one_loads_fails_to_load_and_unloads_while_the_others_serve(several):
         re.findall("^dllm_.*", several.metrics(), re.M)
     )
     assert is_agent(several, "agent_sync") and "stopping" not in several.log
+    assert control("dllm", "unload").is_success and listed(several) == ["org/agent"]
+    reply = several._web.post(f"{several.gateway}/v1/completions", json={"prompt": "x"})
+    assert "model is missing" in reply.text  # it went to dllm, and must not go to the other
 
 
 def test_a_variable_sets_the_model_where_it_cannot_make_two_the_same(tmp_path, monkeypatch):

@@ -31,6 +31,8 @@ def test_whatever_pythons_csv_writes_is_read_back(tmp_path):
         header = rng.sample(["Prompt", "note", "a, b"], 3)[: rng.randrange(1, 4)]
         header += ["Prompt"] * ("Prompt" not in header)
         rows = [{k: f"<{''.join(rng.choices(letters, k=4))}>" for k in header} for _ in range(3)]
+        if any("\t" in cell and "\n" in cell for row in rows for cell in row.values()):
+            continue  # in TSV that may read two ways, and is then refused
         writer = csv.DictWriter(
             text := io.StringIO(),
             header,
@@ -59,6 +61,15 @@ def test_whatever_pythons_csv_writes_is_read_back(tmp_path):
         ("a.csv", "prompt,n\nx", [(2, "x", {"n": ""})]),
         ("a.txt", "prompt\tn\r\nx\t1\r\n", [(2, "x", {"n": "1"})]),
         ("a.txt", "prompt\nx,y", [(1, "prompt", {}), (2, "x,y", {})]),
+        (
+            "a",
+            "say quick, prompt, fast\nb, c",
+            [(1, "say quick, prompt, fast", {}), (2, "b, c", {})],
+        ),
+        ("a", "sep=;\nn;prompt\n1;x", [(3, "x", {"n": "1"})]),
+        ("a.csv", "prompt,messages\nx,[]", [(2, "x", {"messages": "[]"})]),
+        ("a.tsv", 'prompt\tn\n"Hi" in French\t1', [(2, '"Hi" in French', {"n": "1"})]),
+        ("a.tsv", "n\ttext_input\n1\t  return x", [(2, "  return x", {"n": "1"})]),
         ("a", "[INST] x\ny", [(1, "[INST] x", {}), (2, "y", {})]),
         ("a.json", '[\n "x",\n {"prompt": "y"}\n]', [(1, "x", {}), (2, "y", {})]),
         ("a.json", '{\n "prompt": "y"\n}', [(1, "y", {})]),
@@ -82,6 +93,9 @@ def test_a_bad_row_costs_no_other(tmp_path):
         ("a.csv", 'prompt,n\nx,1\n"y,2\nz,3', "line 3 has a quotation mark"),
         ("a.csv", "prompt,n\n", "holds no prompts"),
         ("a.json", '["x",]', "starts a JSON array, but is not valid JSON.*column 6"),
+        ("a", '[\n{"prompt": "x"},\n]', "starts a JSON array"),
+        ("a.csv", "text,kind\nx,prompt\ny,answer", "no column is headed prompt"),
+        ("a.tsv", 'prompt\tn\n"To be\t1\n12"\t2', "line 2 could be a row, or start a quoted cell"),
         ("a.gz", gzip.compress(b"x", mtime=0)[:-4], "damaged gzip"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
     ],

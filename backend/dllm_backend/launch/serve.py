@@ -96,6 +96,8 @@ def _arguments(repository: Path, models: Models, addresses: Addresses) -> list[s
         f"--model-repository={repository}",
         "--disable-auto-complete-config",
         "--log-info=false",
+        # Or one model that fails to load would take the others out of a balancer's rotation.
+        f"--strict-readiness={str(len(models) == 1).lower()}",
         f"--exit-timeout-secs={int(sum(waits_s) + EXIT_PATIENCE_S) + 1}",
         *(f"--{kind}-header-forward-pattern=(?i)^x-request-id$" for kind in ("http", "grpc")),
         *(f"--{endpoint}-address={addresses.host}" for endpoint in TRITON_ENDPOINTS),

@@ -13,6 +13,7 @@ from dllm_client._batch.tables import find_table
 from dllm_client._errors import InvalidRequest
 
 STANDARD_STREAM = "-"
+ARRAY = re.compile(r'\s*\[\s*[{"]')  # and not a prompt such as "[INST] ..."
 JSON_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab")
 
 
@@ -64,11 +65,13 @@ def _split(text: str, suffix: str) -> list[Line]:
         opening == "{" and suffix not in (".txt", *TABLE_SUFFIXES)
     )
     if opening in "[{" and suffix not in (".txt", *TABLE_SUFFIXES):
-        items = _json_document(text, is_expected=suffix == ".json" and opening == "[")
+        is_array = opening == "[" if suffix == ".json" else not is_json and ARRAY.match(text)
+        items = _json_document(text, is_expected=bool(is_array))
         if items is not None:
             return [Line(n, _dumps(item), "json") for n, item in enumerate(items, 1)]
     if not is_json:
-        rows = find_table(text, is_expected=suffix in TABLE_SUFFIXES, only_tabs=suffix == ".txt")
+        is_table = suffix in TABLE_SUFFIXES or (suffix != ".txt" and re.match("sep=.\n", text))
+        rows = find_table(text, is_expected=bool(is_table), only_tabs=suffix == ".txt")
         if rows is not None:
             return [Line(number, _dumps(cells), "row") for number, cells in rows]
     filled = [(number, row) for number, row in enumerate(text.split("\n"), 1) if row.strip()]

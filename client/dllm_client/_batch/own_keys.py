@@ -10,7 +10,7 @@ from dllm_client._names import HINT, nearest
 logger = logging.getLogger(__name__)
 
 SLIP_LIKENESS = 0.8  # nearer than a hint needs, since `topic` and `step` are no slips
-USUAL_IN_DATA_SETS = ("label", "choices")  # though they are near `labels` and `choice`
+USUAL_IN_DATA_SETS = ("label", "choices", "num_tokens")  # though each is near one of ours
 
 
 class OwnKeys:
@@ -27,7 +27,7 @@ class OwnKeys:
         message = str(refusal)
         near = re.findall(f"{HINT}'([^']+)'", message)
         for key in task.unsorted:
-            if message.startswith(f"unknown parameter {key!r}"):
+            if message.startswith(f"unknown parameter {key!r:.30}"):  # a long name is cut short
                 if key not in USUAL_IN_DATA_SETS and nearest(key, near, SLIP_LIKENESS):
                     return False
                 if key not in self._known:

@@ -78,7 +78,9 @@ class Results:
         with self._writing():
             data = self._found = path.read_bytes()
         if self._open is open or not data.startswith(b"\x1f"):
-            return data  # the first release wrote plain text under any name
+            if data:
+                self._open = open  # the first release wrote plain text under any name
+            return data
         parts = []
         while data:  # the last member may lack its end
             parts.append((member := zlib.decompressobj(wbits=31)).decompress(data))

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import zip_longest
@@ -16,7 +17,9 @@ PROMPT_COLUMNS = ("prompt", "text_input", "messages")
 NO_DELIMITER = "\0"
 DELIMITERS = (NO_DELIMITER, ",", ";", "\t", "|")
 MOST_TITLE_ROWS = 20
+QUOTING = 'Save it as CSV, with such a cell in quotes and each mark inside it written ""'
 
+Record = tuple[int, list[str]]  # with its first line's number
 Row = tuple[int, dict[str, str] | list[str]]  # a list is a row that is wider than the header
 
 
@@ -28,12 +31,20 @@ def find_table(text: str, *, is_expected: bool, only_tabs: bool) -> list[Row] | 
     for number in filled if is_expected else filled[:1]:
         headers = {own: _header(lines[number], own) for own in ("\t" if only_tabs else DELIMITERS)}
         delimiter = max(headers, key=lambda own: len(headers[own]))
-        if len(header := headers[delimiter]) > only_tabs:
-            titles = [n + 1 for n in filled if n < number and not lines[n].startswith("sep=")]
-            if titles:
-                logger.warning("the header is on line %d; what is above is not read", number + 1)
-            body = "".join(text.split("\n", number + 1)[number + 1 :])
-            return list(_rows(body, number + 1, _names(header), delimiter))
+        if len(header := headers[delimiter]) <= only_tabs:
+            continue
+        # A header that was typed with spaces after its delimiters has rows that are too.
+        is_spaced = f"{delimiter} " in re.sub('"[^"]*"', '""', lines[number])
+        if not is_expected and is_spaced and any(" " in cell for cell in header):
+            break  # a sentence
+        titles = [lines[n] for n in filled if n < number and not lines[n].startswith("sep=")]
+        if any(delimiter in title.strip(f"{delimiter} ") and title[0] != '"' for title in titles):
+            break  # those are rows, and so is this
+        if titles:
+            logger.warning("the header is on line %d; what is above is not read", number + 1)
+        body = "".join(text.split("\n", number + 1)[number + 1 :])
+        records = _records(body, number + 2, delimiter, len(header), is_spaced)
+        return list(_rows(records, _names(header)))
     if is_expected:
         first, _, _ = text.strip().partition("\n")
         raise ValueError(
@@ -61,22 +72,36 @@ def _names(header: list[str]) -> list[str]:
     return names
 
 
-def _rows(body: str, offset: int, names: list[str], delimiter: str) -> Iterator[Row]:
-    reader, number = _reader(body, delimiter), offset + 1
+def _records(body: str, first: int, delimiter: str, width: int, is_spaced: bool) -> list[Record]:
+    """Spreadsheets quote cells in TSV too. Scripts don't, and then a line is always a whole row."""
+    lines = [(n, line.split("\t")) for n, line in enumerate(body.split("\n"), first) if line]
+    may_be_bare = delimiter == "\t" and all(len(cells) == width for _, cells in lines)
+    reader, records, number = _reader(body, delimiter, is_spaced), [], first
     try:
         for cells in reader:
-            if any(map(str.strip, cells[len(names) :])):
-                yield number, cells
-            elif any(map(str.strip, cells)):
-                pairs = enumerate(zip_longest(names, cells[: len(names)], fillvalue=""), 1)
-                yield number, {k or f"column {n}": cell for n, (k, cell) in pairs if k or cell}
-            number = offset + reader.line_num + 1
+            records.append((number, cells))
+            number, start = first + reader.line_num, number
+            if may_be_bare and number > start + 1:
+                raise ValueError(f"line {start} could be a row, or start a quoted cell. {QUOTING}")
     except csv.Error:
+        if may_be_bare:
+            return lines
         raise ValueError(
-            f"line {number} has a quotation mark that opens a cell and does not close it. "
-            'Put such a cell in quotes, and write each mark inside it as ""'
+            f"line {number} has a quotation mark that opens a cell and does not end it. {QUOTING}"
         ) from None
+    return records
 
 
-def _reader(text: str, delimiter: str) -> Any:
-    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+def _rows(records: list[Record], names: list[str]) -> Iterator[Row]:
+    for number, cells in records:
+        if any(map(str.strip, cells[len(names) :])):
+            yield number, cells
+        elif any(map(str.strip, cells)):
+            pairs = enumerate(zip_longest(names, cells[: len(names)], fillvalue=""), 1)
+            yield number, {k or f"column {n}": cell for n, (k, cell) in pairs if k or cell}
+
+
+def _reader(text: str, delimiter: str, is_spaced: bool = True) -> Any:
+    return csv.reader(
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+    )

@@ -34,7 +34,7 @@ class Task:
         if line.kind == "json" and "body" in fields and not given:
             self._read_call(fields)
             return
-        if len(given) != 1:
+        if len(given) != 1 and line.kind != "row":  # a row's others are its user's own
             raise InvalidRequest(f"the line needs exactly one of {', '.join(PROMPT_KEYS)}")
         value = fields.pop(key := given[0])
         if line.kind == "row":

@@ -15,6 +15,7 @@ class Catalog:
         self._url, self._public_names = url, public_names
         self._clients = {DEFAULT_MODEL: AsyncClient(url)}
         self._models = list(public_names)  # until Triton says, which a proxy may never let it
+        self._ever_listed: set[str] = set()
         self._has_asked = False
 
     async def names(self) -> list[str]:
@@ -45,13 +46,15 @@ class Catalog:
             await client.close()
 
     def _matching(self, name: str) -> str | None:
-        if not name and len(self._models) == 1:
-            return self._models[0]
+        # Unloading one of two must not send its callers to the other.
+        if not name and len(only := self._ever_listed or self._public_names) == 1:
+            (name,) = only
         name = name or DEFAULT_MODEL
         return next((own for own in self._models if name in (own, self._public(own))), None)
 
     def _public(self, model: str) -> str:
-        return self._public_names.get(model, model)
+        public = self._public_names.get(model, model)
+        return model if public in self._ever_listed else public  # another's own name is taken
 
     def _client(self, model: str) -> AsyncClient:
         if model not in self._clients:
@@ -61,6 +64,7 @@ class Catalog:
     async def _refresh(self) -> None:
         try:
             self._models = await list_models(self._clients[DEFAULT_MODEL])
+            self._ever_listed.update(self._models)
         except Unavailable:
             return  # the call itself will say so
         except DllmError:
