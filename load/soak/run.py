@@ -60,6 +60,7 @@ async def run(
 
 
 def _shared_bytes(server: Server) -> int:
+    """A process that has died raises here, which ends the soak."""
     mapped = {m.path for process in family(server.process) for m in process.memory_maps()}
     return sum(Path(path).stat().st_size for path in mapped if path.startswith("/dev/shm/"))
 

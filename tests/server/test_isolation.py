@@ -13,11 +13,13 @@ import pytest
 import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException
 
+from dllm_backend import Settings
+from dllm_backend.launch.repository import write_repository
 from dllm_client import Client
 from dllm_client._limits import check_json_values
 from load import worst
 from load.bench.isolation import REFUSAL_BYTES, watching_memory
-from support.server import Server, eventually
+from support.server import COMMAND, Server, eventually
 from support.wire import grpc_stream, tensors
 
 CASES = {case.name: case for case in worst.TEXT + worst.GATEWAY}
@@ -111,3 +113,32 @@ def test_brackets_inside_a_text_are_not_lists():
     check_json_values(json.dumps(['\\"[{' * 300_000]).encode(), "it")
     with pytest.raises(ValueError, match="lists and objects"):
         check_json_values(json.dumps(["\\", *[{}] * 300_000]).encode(), "it")
+
+
+# Appended to model.py. Freeing an array then runs Python, which crashes at once without the GIL.
+WATCHED = """
+import os, threading, weakref
+from dllm_backend.bridge import forwarder
+
+def watched(response, read=forwarder._arrays_of):
+    ours = {thread.native_id for thread in threading.enumerate()}
+    for thread in map(int, os.listdir("/proc/self/task")):
+        os.sched_setaffinity(thread, {min(os.sched_getaffinity(0))})
+        if thread not in ours:  # so that Triton's threads come last, as on a busy machine
+            os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+    for tensor in response.output_tensors():
+        weakref.finalize(tensor.as_numpy(), print, "freed", flush=True)
+    return read(response)
+
+forwarder._arrays_of = watched
+"""
+
+
+def test_forwarded_responses_are_freed_with_the_gil(tmp_path):
+    write_repository(tmp_path, Settings(max_total_tokens=1024))
+    with (tmp_path / "dllm_sync/1/model.py").open("a") as file:
+        file.write(WATCHED)
+    with Server(command=[COMMAND, "serve", "--model-repository", tmp_path]) as server:
+        for _ in range(50):
+            assert server.post(model="dllm_sync", text_input="x", max_tokens=1).is_success
+        eventually(lambda: server.log.count("freed") == 50, 30)

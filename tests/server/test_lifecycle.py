@@ -1,5 +1,6 @@
 """Starting, stopping and dying, under `dllm-triton serve` and under a plain tritonserver."""
 
+import contextlib
 import shutil
 import signal
 import socket
@@ -144,8 +145,9 @@ def test_the_wheels_server_warns_beyond_loopback(host, warns):
 @pytest.mark.parametrize("moment", ["starting", "serving"])
 def test_nothing_outlives_serve_when_it_is_killed(tmp_path, moment):
     def stubs():
-        found = [psutil.Process(p.pid) for p in server.descendants() if "triton_python" in p.name()]
-        return [m.path for p in found for m in p.memory_maps() if m.path.startswith("/dev/shm")]
+        with contextlib.suppress(psutil.NoSuchProcess):  # such as the shell that starts a stub
+            found = [p for p in server.descendants() if "triton_python" in p.name()]
+            return [m.path for p in found for m in p.memory_maps() if m.path.startswith("/dev/shm")]
 
     server = Server(env={"TMPDIR": str(tmp_path)})
     regions = eventually(stubs, 60)

@@ -69,7 +69,8 @@ def test_a_batch_of_2000_prompts_outlasts_a_full_queue(small, tmp_path):
     source, target = tmp_path / "in.txt", tmp_path / "out.jsonl"
     source.write_text("".join(f"parity {number % 10}\n" for number in range(2000)))
     files = ["--input", source, "--output", target]
-    assert run_cli("generate", "--url", small.grpc, *files, "--concurrency=400").returncode == 0
+    slow = ["-p", "algorithm=faulty", "-p", "delay=0.1", "--concurrency=400"]  # so that it fills
+    assert run_cli("generate", "--url", small.grpc, *files, *slow).returncode == 0
     lines = target.read_text().splitlines()
     assert ['"text": "odd"' in line for line in lines] == [False, True] * 1000
     assert small.metric("requests_total", "queue_full") > 0

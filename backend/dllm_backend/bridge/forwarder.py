@@ -6,6 +6,8 @@ import logging
 import queue
 import secrets
 import sys
+import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,9 @@ from dllm_backend.wire.outputs import Arrays
 logger = logging.getLogger(__name__)
 
 HEAVY_BYTES = 1 << 20
+# Triton 2.51 lets go of a call's responses a moment after the last, on a thread without the GIL.
+# If those were the last references, freeing their arrays would corrupt Python's heap.
+KEEP_RESPONSES_S = 5.0
 
 
 class Forwarder:
@@ -43,10 +48,9 @@ class Forwarder:
         self._outbox: queue.Queue[OutgoingMessage] = queue.Queue()
         # The target's queue limit bounds these threads: past it, calls return at once.
         self._threads = ThreadPoolExecutor(sys.maxsize, "dllm-sync")
+        self._kept: deque[tuple[float, list[Any]]] = deque()  # each until that time
         self._secret = secrets.token_hex(16)
-        self._responder = Responder(
-            self._outbox, self._abort, self._control.heartbeat.renew, _is_heavy
-        )
+        self._responder = Responder(self._outbox, self._abort, self._keep_house, _is_heavy)
         self._responder.start()
 
     def forward(self, request: Any) -> None:
@@ -71,7 +75,13 @@ class Forwarder:
     def close(self) -> None:
         self._threads.shutdown()
         self._responder.close()
+        self._kept.clear()
         self._control.close()
+
+    def _keep_house(self) -> None:
+        self._control.heartbeat.renew()
+        while self._kept and self._kept[0][0] < time.monotonic():
+            self._kept.popleft()
 
     def _answer(
         self, call: str, inputs: list[Any], parameters: dict[str, str], timeout: int
@@ -102,18 +112,23 @@ class Forwarder:
             responses = list(request.exec(decoupled=True))
         except Exception as error:
             raise Unavailable("engine_down", f"{self._target} can't be reached: {error}") from None
+        self._kept.append((time.monotonic() + KEEP_RESPONSES_S, responses))
         arrays: dict[str, Any] = {}
         for response in responses:
             if response.has_error():
                 reason = response.error().message()
                 raise Unavailable("engine_down", f"{self._target} can't be reached: {reason}")
-            arrays |= {t.name(): t.as_numpy().copy() for t in response.output_tensors()}
+            arrays |= _arrays_of(response)
         if arrays.keys() == {FAILURE_TENSOR}:
             code, message = (text.decode() for text in arrays[FAILURE_TENSOR])
             failure = RequestError(message)
             failure.code = code
             raise failure
         return arrays
+
+
+def _arrays_of(response: Any) -> Arrays:
+    return {tensor.name(): tensor.as_numpy().copy() for tensor in response.output_tensors()}
 
 
 def _is_heavy(arrays: Arrays) -> bool:

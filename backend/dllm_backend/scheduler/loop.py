@@ -139,7 +139,9 @@ class Loop:
             try:
                 self.requests.accept(message.request_id, lambda: self._build_request(message.data))
             except BaseException:
-                self.inbox.put(message)  # the loop is ending, and must still answer this one
+                # The loop is ending, and must still answer this one, but only once.
+                if message.request_id not in self.requests:
+                    self.inbox.put(message)
                 raise
         else:
             logger.warning("skipped a message of type %s", brief(kind))

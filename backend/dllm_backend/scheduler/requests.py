@@ -63,6 +63,9 @@ class OpenRequests:
     def __len__(self) -> int:
         return len(self._open)
 
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._open
+
     def is_open(self, state: RequestState) -> bool:
         return self._open.get(state.request_id) is state
 
