@@ -248,3 +248,14 @@ def test_refusals_name_their_cause(agent_server, path, body, named):
     )
     assert (response.status_code, response.headers["x-request-id"]) == (400, "r1")
     assert named in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("own", [{"regex": "("}, {"choice": ["a"]}])
+def test_a_text_grammar_beside_a_required_tool_is_refused(agent_server, own):
+    body = {
+        "messages": [{"role": "user", "content": "add 1 and 2"}],
+        "tools": [{"type": "function", "function": {"name": "add"}}],
+        "tool_choice": "required",
+    }
+    reply = agent_server._web.post(f"{agent_server.openai}/chat/completions", json=body | own)
+    assert reply.status_code == 400 and f"{next(iter(own))} can't apply" in reply.text

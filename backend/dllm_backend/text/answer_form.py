@@ -45,6 +45,9 @@ class AnswerForm:
         if not use:
             answer = lark.include(str(text))
         elif use.is_required:
+            # Agents send their json_schema with every turn, also with one that must be a call.
+            if (own := options.grammar_field) in ("regex", "choice"):
+                raise ValueError(f"{own} can't apply: a required tool makes the answer a call")
             answer = self._calls(lark, use, lark.marker)
         elif text:
             answer = f"{self._calls(lark, use, lark.marker)} | {lark.include(text)}"
