@@ -50,7 +50,8 @@ test-sglang: install-sglang
 
 # llama.cpp is built from source, for this machine's processor.
 .venv/.peer: .venv/.installed
-	$(BIN)/pip install --quiet --constraint requirements/constraints.txt \
+	CXXFLAGS='-include $(CURDIR)/load/bench/llama_amx.h' \
+	  $(BIN)/pip install --quiet --constraint requirements/constraints.txt \
 	  --no-binary llama-cpp-python llama-cpp-python==0.3.38 gguf==0.19.0
 	touch $@
 

@@ -12,7 +12,7 @@ from dllm_backend.kernels.attention import BucketedAttention, Rows
 from dllm_backend.kernels.c import library, rowwise
 from dllm_backend.kernels.c import sampling as c_sampling
 from dllm_backend.kernels.c.attention import PagedAttention
-from dllm_backend.kernels.linear import cpu, narrow
+from dllm_backend.kernels.linear import amx, cpu, narrow
 from dllm_backend.kernels.linear.rounding import quantize
 from dllm_backend.kernels.rowwise import RmsNorm
 from dllm_backend.models.rotary import Rotary
@@ -94,11 +94,15 @@ def test_sampled_rows(c, size, spread):
     sampler.check_sampled(partial(c_sampling.sample, c), CPU, size, spread)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 2, 3, 5, 6, 7, 16, 193, 400])
+@pytest.mark.parametrize("rows", [0, 1, 2, 3, 5, 6, 7, 16, 17, 40, 193, 400])
 @pytest.mark.parametrize(("size", "outputs"), [(1, 1), (577, 70), (64, 640)])
-def test_bfloat16_products_are_float32s_whatever_the_batch(c, rows, size, outputs):
+@pytest.mark.parametrize(
+    "kind", [lambda _: cpu.Bfloat16Linear, amx.bfloat16_kind], ids=["plain", "best"]
+)
+def test_bfloat16_products_are_float32s_whatever_the_batch(c, kind, rows, size, outputs):
     weight, x = noise(outputs, size).bfloat16(), noise(size, rows).T
-    multiply = cpu.Bfloat16Linear(c, weight, None)
+    multiply = kind(c)(c, weight, None)
+    assert torch.equal(multiply.weight_rows(torch.arange(outputs).flip(0)), weight.flip(0))
     out = multiply(x)
     torch.testing.assert_close(
         out, F.linear(x.double(), weight.double()).float(), atol=2e-4, rtol=0
@@ -115,6 +119,13 @@ def test_every_finite_bfloat16_weight_is_held_exactly(c):
     assert torch.equal(cpu.Bfloat16Linear(c, weight, None)(torch.ones(1, 1)), weight.float().T)
 
 
+def test_every_digit_of_a_float32_input_counts(c):
+    x = noise(50, 6200) * torch.logspace(-20, 20, 50)[:, None]  # too wide for one cached part
+    chosen = torch.arange(0, 6200, 31)
+    multiply = amx.bfloat16_kind(c)(c, F.one_hot(chosen, 6200).bfloat16(), None)
+    assert torch.equal(multiply(x), x[:, chosen])
+
+
 @pytest.mark.parametrize(
     ("rows", "size", "outputs"), [(0, 8, 8), (1, 1, 1), (5, 577, 70), (8, 64, 32), (515, 33, 600)]
 )
@@ -123,13 +134,16 @@ def test_int8_products_lose_only_the_rounding_of_their_inputs(c, rows, size, out
     x, steps = noise(rows, size) * torch.logspace(-3, 3, rows)[:, None], noise(outputs).abs()
     weight[:, 0] = 127  # so that rounding finds these very steps
     real = weight.double() * steps[:, None]
-    errors = cpu.Int8Linear(c, quantize(real, "int8"), None)(x) - F.linear(x.double(), real)
+    out = cpu.Int8Linear(c, quantize(real, "int8"), None)(x)
+    assert torch.equal(out, amx.int8_kind(c)(c, quantize(real, "int8"), None)(x))
+    errors = out - F.linear(x.double(), real)
     half_steps = x.abs().amax(1, keepdim=True) / 32767 / 2
     assert (errors.abs() <= half_steps * real.abs().sum(1)).all()
 
 
-def test_int8_products_do_not_overflow_and_keep_rows_apart(c):
-    multiply = cpu.Int8Linear(c, quantize(torch.full([3, 30000], 127.0), "int8"), None)
+@pytest.mark.parametrize("kind", [lambda _: cpu.Int8Linear, amx.int8_kind], ids=["plain", "best"])
+def test_int8_products_do_not_overflow_and_keep_rows_apart(c, kind):
+    multiply = kind(c)(c, quantize(torch.full([3, 30000], 127.0), "int8"), None)
     x = torch.tensor([1.0, -1, 0, 1, 1])[:, None].repeat(1, 30000)
     x[3, 9], x[4, 9] = torch.nan, torch.inf
     out = multiply(x)
@@ -207,7 +221,10 @@ def test_each_format_of_linear_layer(stored, quantization, has_gcc, kind, error,
     expected = F.linear(x.double(), weight.double(), bias.double())
     precision = linear.Precision(CPU, torch.float32, quantization)
     layer = linear.make_linear(weight.to(stored), bias, precision)
-    assert type(layer) is kind
+    on_amx = {cpu.Bfloat16Linear: amx.AmxBfloat16Linear, cpu.Int8Linear: amx.AmxInt8Linear}
+    assert type(layer) is (
+        on_amx.get(kind, kind) if has_gcc and library.has_amx(library.build()) else kind
+    )
     errors = (layer(x) - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.max() < error
 

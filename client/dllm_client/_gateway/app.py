@@ -36,6 +36,10 @@ from dllm_client._turns import in_turns
 
 BodyT = TypeVar("BodyT", bound=Body)
 
+# Callers must drop an idle connection first, or a request can cross our closing of it and be lost.
+# httpx does so after 5 s, which is uvicorn's default too, and most load balancers after 60.
+KEEP_ALIVE_S = 75
+
 
 def make_server(
     url: str,
@@ -63,6 +67,7 @@ def make_server(
             log_level="warning",
             ws="none",
             timeout_graceful_shutdown=int(grace_s),
+            timeout_keep_alive=KEEP_ALIVE_S,
             ssl_certfile=access.tls_cert,
             ssl_keyfile=access.tls_key,
         )

@@ -1,5 +1,5 @@
 // 8-bit weights times 16-bit inputs, which keep a row's small values beside its outliers.
-#include "common.h"
+#include "int8.h"
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
@@ -21,22 +21,6 @@ static inline void add_pairs(Integers *sums, const int16_t *x, const int8_t *wei
 #else
     EACH(lane, LANES) (*sums)[lane] += x[0] * weights[2 * lane] + x[1] * weights[2 * lane + 1];
 #endif
-}
-
-// Returns the row's step. Its magnitudes add up to at most 2^24 steps, so no sum overflows.
-static inline float round_row(const float *x, int16_t *rounded, i64 size, float least_peak) {
-    float peak = least_peak, total = 0;
-#pragma omp simd reduction(max : peak) reduction(+ : total)
-    for (i64 i = 0; i < size; i++) {
-        peak = fabsf(x[i]) > peak ? fabsf(x[i]) : peak;
-        total += fabsf(x[i]);
-    }
-    float to_fit = peak / INT16_MAX, to_add_up = total / (1 << 24);
-    float step = to_fit > to_add_up ? to_fit : to_add_up;  // in this order, NaN stays NaN
-    if (isfinite(step))
-#pragma omp simd
-        for (i64 i = 0; i < size; i++) rounded[i] = rintf(x[i] / step);
-    return step;
 }
 
 // x: [rows, size]; weights: [panels, pairs, PANEL, 2]; weight_steps: [outputs];

@@ -15,6 +15,8 @@ COMMAND += ["-fno-math-errno", "-fno-trapping-math"]  # these change no result, 
 NARROW = ("int4", "narrow")  # these take a further second, which most models need not wait
 TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 SIGNATURES = {
+    "amx_bfloat16_matmul": "ppppiiii",
+    "amx_int8_matmul": "pppppiiif",
     "attend": "ppipippiiiif",
     "bfloat16_matmul": "ppppiiii",
     "int4_matmul": "ppppppiii",
@@ -47,11 +49,15 @@ def build(*, with_narrow: bool = False) -> ctypes.CDLL | None:
         logger.warning("passes will be slower, because gcc can't build the CPU kernels: %s", cause)
         return None
     for name, signature in SIGNATURES.items():
-        if name.removesuffix("_matmul") in left_out:
-            continue
-        function = getattr(library, name)
-        function.argtypes, function.restype = [TYPES[letter] for letter in signature], None
+        if function := getattr(library, name, None):  # not all are in every build
+            function.argtypes, function.restype = [TYPES[letter] for letter in signature], None
     return library
+
+
+@cache
+def has_amx(library: ctypes.CDLL) -> bool:
+    """Whether the processor has Intel's matrix unit, and this process may now use it."""
+    return bool(library.enable_amx())
 
 
 @cache

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dllm_backend.kernels.c import library
 from dllm_backend.kernels.choice import uses_triton
-from dllm_backend.kernels.linear import cpu, narrow
+from dllm_backend.kernels.linear import amx, cpu, narrow
 from dllm_backend.kernels.linear.base import AsFloat32, Joined, Linear
 from dllm_backend.kernels.linear.dense import CudaLinear, DenseLinear, Float32Head
 from dllm_backend.kernels.linear.quantized import Matrix, QuantizedWeight, join_rows
@@ -67,7 +67,7 @@ def make_head(weight: Matrix, precision: Precision) -> Linear:
 def make_tied(table: Tensor, precision: Precision) -> tuple[Callable[[Tensor], Tensor], Linear]:
     """An embedding's lookup, and the head of the same matrix. They share memory where they can."""
     head = make_head(table := table.to(precision.device), precision)
-    if isinstance(head, cpu.Bfloat16Linear):
+    if isinstance(head, cpu.ExactLinear):
         return head.weight_rows, head
     return partial(table.index_select, 0), head
 
@@ -85,7 +85,7 @@ def _for_cpu(weight: Matrix, bias: Tensor | None, precision: Precision) -> Linea
             return cpu.FbgemmInt8Linear(weight.contiguous(), bias)
         weight = quantize(weight, precision.quantization)
     if c and is_float32 and cpu.Int8Linear.can_hold(weight):
-        return cpu.Int8Linear(c, weight, bias)
+        return amx.int8_kind(c)(c, weight, bias)
     if not (c := c and library.build(with_narrow=True)):
         return narrow.PlainNarrowLinear(weight, bias)
     if precision.quantization == "int4" and narrow.Int4Linear.can_hold(weight):
@@ -97,7 +97,7 @@ def _wide_for_cpu(weight: Tensor, bias: Tensor | None) -> Linear:
     weight, c = weight.contiguous(), library.build()
     has_avx = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     if weight.dtype == torch.bfloat16 and has_avx and c:
-        return cpu.Bfloat16Linear(c, weight, bias)
+        return amx.bfloat16_kind(c)(c, weight, bias)
     if cpu.Float16Linear.can_hold(weight):
         return cpu.Float16Linear(weight, bias)
     if torch.backends.mkldnn.is_available():

@@ -1,6 +1,7 @@
 """float32 arithmetic on a CPU. Weights are packed once, for the kernel that will read them."""
 
 import warnings
+from abc import abstractmethod
 from ctypes import CDLL
 
 import numpy as np
@@ -15,11 +16,38 @@ from dllm_backend.kernels.linear.quantized import INT8, QuantizedWeight
 from dllm_backend.kernels.linear.rounding import LEAST_PEAK
 
 
-class Bfloat16Linear(Linear):
-    """Exact, with bfloat16.c."""
+class ExactLinear(Linear):
+    """bfloat16 weights, which a C kernel multiplies by float32 inputs without rounding either."""
 
     def __init__(self, c: CDLL, weight: Tensor, bias: Tensor | None) -> None:
         self._c, self._bias, (self._outputs, self._inputs) = c, bias, weight.shape
+
+    @abstractmethod
+    def weight_rows(self, outputs: Tensor) -> Tensor:
+        """[n] -> [n, in], of the matrix as it was given."""
+
+    @abstractmethod
+    def _run(self, x: Tensor, out: Tensor, adds: bool) -> None:
+        """Both tensors are contiguous."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._multiply(x, x.new_empty(x.shape[0], self._outputs), adds=False)
+
+    def add_to(self, residual: Tensor, x: Tensor) -> None:
+        assert residual.shape == (x.shape[0], self._outputs) and residual.is_contiguous()
+        self._multiply(x, residual, adds=True)
+
+    def _multiply(self, x: Tensor, out: Tensor, *, adds: bool) -> Tensor:
+        assert x.shape[1] == self._inputs and x.dtype is out.dtype is torch.float32
+        self._run(x.contiguous(), out, adds)
+        return out if self._bias is None else out.add_(self._bias)
+
+
+class Bfloat16Linear(ExactLinear):
+    """With bfloat16.c."""
+
+    def __init__(self, c: CDLL, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(c, weight, bias)
         lanes, panel = constant(c, "lanes"), constant(c, "panel")
         self._cached_rows = constant(c, "cached_rows")
         count, vectors = -(-self._outputs // panel), panel // lanes
@@ -32,23 +60,13 @@ class Bfloat16Linear(Linear):
         self._by_output[-1] = F.pad(last, (0, 0, 0, panel - len(last))).view(shape)
 
     def weight_rows(self, outputs: Tensor) -> Tensor:
-        """[n] -> [n, in], of the matrix as it was given."""
         return self._by_output[np.unravel_index(outputs.numpy(), self._by_output.shape[:-1])]
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._multiply(x, x.new_empty(x.shape[0], self._outputs), adds=False)
-
-    def add_to(self, residual: Tensor, x: Tensor) -> None:
-        assert residual.shape == (x.shape[0], self._outputs) and residual.is_contiguous()
-        self._multiply(x, residual, adds=True)
-
-    def _multiply(self, x: Tensor, out: Tensor, *, adds: bool) -> Tensor:
-        x, (rows, inputs) = x.contiguous(), x.shape
-        assert inputs == self._inputs and x.dtype is out.dtype is torch.float32
+    def _run(self, x: Tensor, out: Tensor, adds: bool) -> None:
+        rows, inputs = x.shape
         scratch = x.new_empty(min(rows, self._cached_rows), inputs)
         addresses = x.data_ptr(), scratch.data_ptr(), self._panels.data_ptr(), out.data_ptr()
         self._c.bfloat16_matmul(*addresses, rows, inputs, self._outputs, adds)
-        return out if self._bias is None else out.add_(self._bias)
 
 
 class Float16Linear(Linear):
