@@ -11,8 +11,8 @@ import torch
 
 from dllm_backend.kernels.c import library
 
-TURNS, SUMS = 50_000_000, 12
-# Independent sums that never leave the registers.
+TURNS, SUMS, STRETCHES = 50_000_000, 12, 8
+# Independent sums that never leave the registers, and a read of several stretches side by side.
 SOURCE = f"""
 #include "common.h"
 double multiply(float x) {{
@@ -26,6 +26,18 @@ double multiply(float x) {{
     }}
     return operations;
 }}
+float read_all(const Lanes *memory, i64 bytes) {{
+    const i64 stretch = bytes / sizeof *memory / {STRETCHES};
+    float total = 0;
+#pragma omp parallel reduction(+ : total)
+    {{
+        Lanes sums[{STRETCHES}] = {{0}};
+#pragma omp for
+        for (i64 i = 0; i < stretch; i++) EACH(s, {STRETCHES}) sums[s] += memory[s * stretch + i];
+        EACH(s, {STRETCHES}) EACH(lane, LANES) total += sums[s][lane];
+    }}
+    return total;
+}}
 """
 
 
@@ -36,11 +48,22 @@ class Limits:
             (source := Path(folder, "peak.c")).write_text(SOURCE, "utf-8")
             include = f"-I{Path(library.__file__).parent}"
             subprocess.run([*library.COMMAND, include, source, "-o", f"{source}.so"], check=True)
-            self._multiply = ctypes.CDLL(f"{source}.so").multiply
+            built = ctypes.CDLL(f"{source}.so")
+        self._multiply, self._read_all = built.multiply, built.read_all
+        self._read_all.argtypes = [ctypes.c_void_p, ctypes.c_int64]
         self._multiply.argtypes, self._multiply.restype = [ctypes.c_float], ctypes.c_double
 
     def bytes_per_s(self) -> float:
-        return _best_rate(lambda: self._memory.sum().numel() * self._memory.nbytes)
+        """Some processors read one stretch faster, and some several."""
+        memory = self._memory
+
+        def in_stretches() -> int:
+            self._read_all(memory.data_ptr(), memory.nbytes)
+            return memory.nbytes
+
+        return max(
+            _best_rate(in_stretches), _best_rate(lambda: memory.sum().numel() * memory.nbytes)
+        )
 
     def float32_operations_per_s(self) -> float:
         return _best_rate(lambda: float(self._multiply(0.5)))

@@ -43,8 +43,21 @@ static inline void shape_tiles(int height) {
 // gcc does not know that the instructions on tiles read and write memory.
 static inline void order_memory(void) { asm volatile("" : : : "memory"); }
 
-static inline void prefetch(const char *ahead, i64 bytes) {
-    for (i64 at = 0; at < bytes; at += 64) __builtin_prefetch(ahead + at, 0, 2);
+// The next panel, which is fetched at a pace that spreads it over this one's steps.
+typedef struct {
+    const char *next;
+    i64 stretch, pace;  // in bytes
+} Ahead;
+
+static inline Ahead ahead_of(const char *next_panel, i64 steps, int rounds) {
+    return (Ahead){next_panel, steps * 2 * AMX_TILE / STRETCHES, howmany(2 * AMX_TILE / STRETCHES, rounds)};
+}
+
+static inline void fetch_some(Ahead *ahead) {
+    const char *end = ahead->next + ahead->pace;
+    for (uintptr_t line = roundup((uintptr_t)ahead->next, 64); line < (uintptr_t)end; line += 64)
+        EACH(s, STRETCHES) __builtin_prefetch((const char *)line + s * ahead->stretch, 0, 2);
+    ahead->next = end;
 }
 
 // Writes a row's part `p` of step `s` at parts[(s * PARTS + p) * height].
@@ -61,13 +74,13 @@ static inline void split_row(const float *x, i64 size, __m256i (*parts)[2], int 
     }
 }
 
-// One tile of rows, or with `is_pair` two, times a panel. `pace` bytes are fetched a step.
+// One tile of rows, or with `is_pair` two, times a panel.
 static inline void multiply_bfloat16(int is_pair, const char *x, int height, const char *panel,
-                                     i64 steps, const char *ahead, i64 pace, float sums[][OUTPUTS]) {
+                                     i64 steps, Ahead *ahead, float sums[][OUTPUTS]) {
     const i64 part_bytes = height * AMX_BYTES, tile_bytes = steps * PARTS * part_bytes;
     _tile_zero(0); _tile_zero(1); _tile_zero(2); _tile_zero(3);
-    for (i64 step = 0; step < steps; step++, panel += 2 * AMX_TILE, ahead += pace) {
-        prefetch(ahead, pace);
+    for (i64 step = 0; step < steps; step++, panel += 2 * AMX_TILE) {
+        fetch_some(ahead);
         _tile_loadd(6, panel, AMX_BYTES);
         _tile_loadd(7, panel + AMX_TILE, AMX_BYTES);
 #pragma GCC unroll 3
@@ -96,8 +109,6 @@ static void multiply_slice(const float *x, char *scratch, const char *weights, f
     const i64 steps = howmany(depth, 32), panel_bytes = howmany(size, 32) * 2 * AMX_TILE;
     const int tiles = howmany(count, AMX_ROWS), height = howmany(count, tiles);
     const i64 tile_bytes = steps * PARTS * height * AMX_BYTES;
-    // The next panel is fetched at a pace that spreads it over this one's tiles.
-    const i64 pace = howmany(2 * AMX_TILE, howmany(tiles, 2));
 #pragma omp parallel if (depth * outputs > WORTH_THREADS)
     {
         shape_tiles(height);
@@ -109,11 +120,11 @@ static void multiply_slice(const float *x, char *scratch, const char *weights, f
 #pragma omp for nowait schedule(guided)
         for (i64 first = 0; first < outputs; first += OUTPUTS) {
             const char *panel = weights + first / OUTPUTS * panel_bytes;
+            Ahead ahead = ahead_of(panel + panel_bytes, steps, howmany(tiles, 2));
             for (int tile = 0; tile < tiles; tile += 2) {
                 const char *parts = scratch + tile * tile_bytes;
-                const char *ahead = panel + panel_bytes + tile / 2 * pace * steps;
                 _Alignas(64) float sums[2 * AMX_ROWS][OUTPUTS];
-                multiply_bfloat16(tile + 1 < tiles, parts, height, panel, steps, ahead, pace, sums);
+                multiply_bfloat16(tile + 1 < tiles, parts, height, panel, steps, &ahead, sums);
                 EACH(row, MIN(2 * height, count - tile * height)) {
                     float *to = out + (tile * height + row) * outputs + first;
                     if (adds) EACH(o, MIN(OUTPUTS, outputs - first)) to[o] += sums[row][o];
@@ -154,10 +165,10 @@ static inline float round_to_bytes(const float *x, i64 size, uint8_t (*bytes)[AM
 
 // sums: [height, 2, OUTPUTS], of the upper bytes and of the lower.
 static inline void multiply_int8(const char *x, int height, const char *panel, i64 steps,
-                                 const char *ahead, i64 pace, uint32_t sums[][2][OUTPUTS]) {
+                                 Ahead *ahead, uint32_t sums[][2][OUTPUTS]) {
     _tile_zero(0); _tile_zero(1); _tile_zero(2); _tile_zero(3);
-    for (i64 step = 0; step < steps; step++, panel += 2 * AMX_TILE, ahead += pace) {
-        prefetch(ahead, pace);
+    for (i64 step = 0; step < steps; step++, panel += 2 * AMX_TILE) {
+        fetch_some(ahead);
         _tile_loadd(4, x + 2 * step * height * AMX_BYTES, AMX_BYTES);
         _tile_loadd(6, panel, AMX_BYTES);
         _tile_dpbssd(0, 4, 6);
@@ -182,7 +193,7 @@ void amx_int8_matmul(const float *x, char *scratch, const char *weights, const f
     for (; rows > 0; rows -= SLICE_ROWS, x += SLICE_ROWS * size, out += SLICE_ROWS * outputs) {
         const int count = MIN(rows, SLICE_ROWS);
         const int tiles = howmany(count, AMX_ROWS), height = howmany(count, tiles);
-        const i64 tile_bytes = steps * 2 * height * AMX_BYTES, pace = howmany(2 * AMX_TILE, tiles);
+        const i64 tile_bytes = steps * 2 * height * AMX_BYTES;
         float row_steps[SLICE_ROWS];
 #pragma omp parallel if (size * outputs > WORTH_THREADS)
         {
@@ -195,10 +206,10 @@ void amx_int8_matmul(const float *x, char *scratch, const char *weights, const f
 #pragma omp for nowait schedule(guided)
             for (i64 first = 0; first < outputs; first += OUTPUTS) {
                 const char *panel = weights + first / OUTPUTS * panel_bytes;
+                Ahead ahead = ahead_of(panel + panel_bytes, steps, tiles);
                 for (int tile = 0, row = 0; tile < tiles; tile++) {
                     _Alignas(64) uint32_t sums[AMX_ROWS][2][OUTPUTS];
-                    multiply_int8(scratch + tile * tile_bytes, height, panel, steps,
-                                  panel + panel_bytes + tile * pace * steps, pace, sums);
+                    multiply_int8(scratch + tile * tile_bytes, height, panel, steps, &ahead, sums);
                     for (int r = 0; r < height && row < count; r++, row++)
 #pragma omp simd
                         EACH(o, MIN(OUTPUTS, outputs - first))

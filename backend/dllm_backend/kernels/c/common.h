@@ -14,6 +14,13 @@
 #define PANEL (VECTORS * LANES)  // a matmul's outputs whose weights lie together
 #define CACHED_ROWS 192          // a matmul's rows that share one read of the weights
 #define INT8_TILE 4              // rows whose sums stay in registers
+// The next panel is fetched in this many stretches side by side. A recent Xeon's core reads memory
+// half as fast again from several pages at once as from one.
+#ifdef __AMX_TILE__
+#define STRETCHES 8
+#else
+#define STRETCHES 1
+#endif
 #define EACH(index, count) for (int index = 0; index < count; index++)
 
 typedef int64_t i64;

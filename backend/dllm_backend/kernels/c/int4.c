@@ -66,12 +66,14 @@ static inline void round_group(const float *x, i64 count, Rounded *rounded) {
     rounded->offset = 8 * sum;
 }
 
-// rounded: [groups, INT8_TILE]. `pace` bytes from `ahead` are fetched a group.
+// rounded: [groups, INT8_TILE]. `pace` bytes of each stretch are fetched a group.
 static inline void multiply_tile(const Rounded *rounded, const Words *codes, const uint16_t *scales,
                                  i64 groups, const char *ahead, i64 pace,
                                  Lanes totals[INT8_TILE][VECTORS]) {
+    const i64 stretch = groups * 4 * WORDS * PANEL / STRETCHES;
     for (i64 g = 0; g < groups; g++, rounded += INT8_TILE, codes += WORDS * VECTORS, ahead += pace) {
-        EACH(line, VECTORS * LANES / 4) __builtin_prefetch(ahead + line * pace * 4 / PANEL, 0, 2);
+        EACH(line, PANEL / 4 / STRETCHES) EACH(s, STRETCHES)
+            __builtin_prefetch(ahead + s * stretch + line * pace * 4 * STRETCHES / PANEL, 0, 2);
         Integers sums[INT8_TILE][VECTORS] = {0};
 #pragma GCC unroll 8
         EACH(half, 2 * WORDS) {
@@ -100,7 +102,7 @@ void int4_matmul(const float *x, Rounded *rounded, const uint32_t *codes, const 
     for (; rows > 0; rows -= CACHED_ROWS, x += CACHED_ROWS * size, out += CACHED_ROWS * outputs) {
         const i64 count = MIN(rows, CACHED_ROWS), tiles = howmany(count, INT8_TILE);
         // The next panel is fetched at a pace that spreads it over this one's tiles.
-        const i64 pace = howmany(4 * WORDS * PANEL, tiles);
+        const i64 pace = howmany(4 * WORDS * PANEL / STRETCHES, tiles);
 #pragma omp parallel if (size * outputs > WORTH_THREADS)
         {
 #pragma omp for collapse(2)
