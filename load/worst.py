@@ -121,6 +121,12 @@ TEXT = [
         "a logit_bias of 300,000 tokens",
         lambda n: asking(logit_bias=dict.fromkeys(range(n), "")),
         300_000,
+        "more than 131072 keys",
+    ),
+    Worst(
+        "a logit_bias of 130,000 tokens",
+        lambda n: asking(logit_bias=dict.fromkeys(range(n), "")),
+        130_000,
         "at most 1024 entries",
     ),
     Worst("a prompt of 4 MB", lambda n: asking("x y " * (n // 4)), 4 * MEGABYTE, TOO_LONG),
@@ -184,6 +190,7 @@ TEXT = [
         ),
         128,
     ),
+    Worst("a prompt of 30,000 tokens", lambda n: asking("x" * n), 30_000),
     Worst("2,048 texts to embed", _embedding, 2048),
     Worst("4,096 messages", lambda n: chatting("x", n), 4096),
 ]

@@ -91,6 +91,8 @@ def parse_json(text: str, name: str) -> Any:
         raise too_deep from None
     except ValueError as error:
         raise ValueError(f"{name} is not valid JSON: {error}") from None
+    if text.count("[") + text.count("{") <= limits.JSON_DEPTH:
+        return value  # without a walk over what may be a million numbers
     level = [value]
     for _ in range(limits.JSON_DEPTH + 1):
         containers = [item for item in level if isinstance(item, dict | list)]

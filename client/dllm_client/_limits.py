@@ -11,6 +11,7 @@ IMAGE_BYTES = 32 << 20
 IMAGE_PIXELS = 1 << 26  # a phone's usual largest is 50 million
 JSON_DEPTH = 64
 JSON_CONTAINERS = 1 << 18  # lists and objects, which cost the most to parse
+JSON_KEYS = 1 << 17  # which cost nearly as much
 JSON_VALUES = 1 << 21  # what INPUT_BYTES could hold; only JSON with images has room for more
 
 TOKENIZED = 1 << 19  # tokens from a text that is not a prompt, and so has no max_model_len
@@ -33,14 +34,23 @@ GATEWAY_PROMPTS = 128
 GATEWAY_QUESTIONS = 64
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_RUN = re.compile(rb'(?:[^"]++|%b){1,4096}' % _STRING.pattern, re.DOTALL)
 
 
 def check_json_values(text: bytes, name: str) -> None:
     """Parsing takes time and memory for each value, so their punctuation is counted first."""
     if len(text) > INPUT_BYTES and sum(map(text.count, (b",", b"[", b"{"))) > JSON_VALUES:
         raise ValueError(f"{name} has too much beside its images: at most {INPUT_BYTES} bytes")
-    if _brackets(text) > JSON_CONTAINERS and _brackets(_STRING.sub(b"", text)) > JSON_CONTAINERS:
-        raise ValueError(f"{name} has more than {JSON_CONTAINERS} lists and objects")
+    if _brackets(text) <= JSON_CONTAINERS and text.count(b":") <= JSON_KEYS:
+        return
+    brackets = keys = 0
+    for run in _RUN.finditer(text):  # a part at a time, since each call holds the GIL
+        outside_strings = _STRING.sub(b"", run[0])
+        brackets, keys = brackets + _brackets(outside_strings), keys + outside_strings.count(b":")
+        if brackets > JSON_CONTAINERS:
+            raise ValueError(f"{name} has more than {JSON_CONTAINERS} lists and objects")
+        if keys > JSON_KEYS:
+            raise ValueError(f"{name} has more than {JSON_KEYS} keys")
 
 
 def _brackets(text: bytes) -> int:

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -19,11 +19,17 @@ async def in_turns(work: Callable[[], T], size: int) -> T:
     return await asyncio.get_running_loop().run_in_executor(_threads, work)
 
 
-def dumps_in_parts(value: object, depth: int) -> str:
-    """As `json.dumps`, which holds the GIL throughout and so is called only this far down."""
-    if depth and isinstance(value, list):
-        return f"[{', '.join([dumps_in_parts(item, depth - 1) for item in value])}]"
-    if depth and isinstance(value, dict):
-        pairs = [f"{json.dumps(k)}: {dumps_in_parts(v, depth - 1)}" for k, v in value.items()]
-        return f"{{{', '.join(pairs)}}}"
-    return json.dumps(value)
+def json_parts(value: object, depth: int) -> Iterator[str]:
+    """Of `json.dumps`, which holds the GIL throughout and so is called only this far down."""
+    if depth and value and isinstance(value, list):
+        for index, item in enumerate(value):
+            yield ", " if index else "["
+            yield from json_parts(item, depth - 1)
+        yield "]"
+    elif depth and value and isinstance(value, dict):
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{', ' if index else '{'}{json.dumps(key)}: "
+            yield from json_parts(item, depth - 1)
+        yield "}"
+    else:
+        yield json.dumps(value)

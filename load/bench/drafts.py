@@ -6,12 +6,14 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dllm_backend import Settings, engine
 from dllm_backend.settings import BUNDLED_MODEL
 from load.bench.local import Direct
 from load.bench.quality import chat
 from load.bench.report import spread
-from load.bench.workload import Workload, figures
+from load.bench.workload import Workload
 from load.checkpoints import BENCH, write
 from training.tasks import unseen_examples
 
@@ -26,7 +28,7 @@ BUNDLED_VOCAB = 300  # at least
 def measure(repeats: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         random = _auto_over_none(write(BENCH, Path(folder)), {1: 64, 8: 16, 128: 4}, 5 * repeats)
-    trained = _auto_over_none(BUNDLED_MODEL, {1: 512, 8: 128, 128: 16}, 10 * repeats)
+    trained = _auto_over_none(BUNDLED_MODEL, {1: 128, 8: 32, 128: 4}, 50 * repeats)
     return {"alone": _alone(repeats), "auto": {"bundled": trained, "random": random}}
 
 
@@ -51,14 +53,21 @@ def _alone(repeats: int) -> dict[str, dict[str, Any]]:
 
 
 def _auto_over_none(model: Path, lengths: dict[int, int], turns: int) -> dict[int, str]:
-    """`lengths` has the answers' length for each number of requests."""
-    system, ratios = Direct(model, max_total_tokens=16384), defaultdict(list)
+    """`lengths` has the answers' length for each number of requests.
+
+    The ratio is of the total times, since a median would leave out the few turns with a trial.
+    """
+    system, ratios = Direct(model, max_total_tokens=16384), {}
     for count, length in lengths.items():
-        workload = Workload(f"{count} at once", count, 4, length)
-        for turn in range(turns):
-            prompts, speeds = workload.prompts(turn, BUNDLED_VOCAB), {}
+        workload, seconds = Workload(f"{count} at once", count, 4, length), defaultdict(list)
+        for turn in range(-1, turns):  # the first warms up
+            prompts = workload.prompts(turn + 1, BUNDLED_VOCAB)
             for drafts in (0, "auto") if turn % 2 else ("auto", 0):
-                answers = system.run(prompts, length, algorithm="fixed_steps", draft_states=drafts)
-                speeds[drafts] = figures(answers)["tokens_per_s"]
-            ratios[count].append(speeds["auto"] / speeds[0])
-    return {count: spread(own) for count, own in ratios.items()}
+                options = {"algorithm": "fixed_steps", "draft_states": drafts if turn >= 0 else 0}
+                answers = system.run(prompts, length, **options)
+                seconds[drafts].append(max(answer.times[-1] for answer in answers))
+        plain, auto = np.array(seconds[0][1:]), np.array(seconds["auto"][1:])
+        ratio = plain.sum() / auto.sum()
+        error = (plain - ratio * auto).std(ddof=1) / auto.mean() / turns**0.5
+        ratios[count] = f"{ratio:.3f}, with a standard error of {error:.3f}"
+    return ratios

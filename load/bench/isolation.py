@@ -1,6 +1,7 @@
 """What each worst request costs a stream beside it, and the server in time and memory."""
 
 import contextlib
+import gc
 import itertools
 import json
 import statistics
@@ -72,6 +73,7 @@ def _row(server: Server, gateway: str, case: worst.Worst) -> dict[str, Any]:
 def _cost(server: Server, gateway: str, case: worst.Worst, size: int) -> Cost:
     content = json.dumps(body := case.make(size)).encode()
     url = case.url(server.http, gateway, body)
+    gc.freeze()  # or a collection in this process would pass for a gap
     with httpx.Client(trust_env=False, timeout=300) as web, _stream(gateway) as times:
         with watching_memory(server.process) as sizes:
             started = time.perf_counter()

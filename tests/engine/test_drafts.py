@@ -139,12 +139,12 @@ def test_a_bad_number_is_named(bundled, value):
         bundled.one("a", draft_states=value)
 
 
-def tuned(tuner, seconds, steps, passes=4000):
+def tuned(tuner, seconds, steps, passes=4000, batch_size=1):
     """Steps a second, on a made-up device whose clock is a tenth out either way."""
     rng, total_steps, total_seconds = random.Random(0), 0, 0
     for _ in range(passes):
-        drafts = tuner.choose(1, 16)
-        tuner.note(1, drafts, steps(drafts), seconds(drafts) * rng.uniform(0.9, 1.1))
+        drafts = tuner.choose(batch_size, 16)
+        tuner.note(batch_size, drafts, steps(drafts), seconds(drafts) * rng.uniform(0.9, 1.1))
         total_steps, total_seconds = total_steps + steps(drafts), total_seconds + seconds(drafts)
     return total_steps / total_seconds
 
@@ -160,8 +160,17 @@ def test_auto_costs_little_where_rows_are_dear():
     assert tuned(DraftTuner(), lambda drafts: 1 + drafts, lambda drafts: 1 + drafts / 5) > 0.97
 
 
-def test_auto_tries_no_drafts_in_a_crowded_pass(bundled):
+def test_auto_in_a_batch_loses_less_to_trials_and_still_finds_a_clear_gain():
+    dear = tuned(DraftTuner(), lambda drafts: 1 + drafts / 3, lambda drafts: 1, batch_size=8)
+    assert dear > 0.99
+    tuner, gains = DraftTuner(), {0: 1, 1: 1.5, 3: 2, 7: 2.3}
+    rates = [tuned(tuner, lambda drafts: 1 + drafts / 100, gains.get, batch_size=8) for _ in "12"]
+    assert rates[1] > 0.9 * 2.3 / 1.07
+
+
+def test_auto_tries_no_drafts_in_a_crowded_pass():
     options = ONE_A_STEP | {"draft_states": "auto", "ignore_eos": True, "max_tokens": 400}
-    crowd = bundled.run([ask("a", **options)] * 32)
-    assert not any(output.stats.drafts_tried for output in crowd)
-    assert any(bundled.one("a", **options).stats.drafts_tried for _ in range(3))
+    with Engine(max_total_tokens=16384) as engine:  # with fewer, the crowd would thin out
+        crowd = engine.run([ask("a", **options)] * 32)
+        assert not any(output.stats.drafts_tried for output in crowd)
+        assert any(engine.one("a", **options).stats.drafts_tried for _ in range(3))

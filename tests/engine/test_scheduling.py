@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from dllm_backend import DllmScheduler, IncomingMessage, Settings, load
+from dllm_backend.scheduler.prompt_budget import PromptBudget
 from support.checkpoints import MASK
 from support.engine import Engine, ask, user
 from support.oracle import check_all, decode, random_prompt
@@ -125,6 +126,38 @@ def test_a_long_prompt_goes_in_chunks_beside_a_running_canvas(sdar):
     chunked = [batch for batch in batches if any(s.canvas is None for s in batch)]
     assert len(chunked) >= 9
     assert all(batch[0].canvas for batch in chunked)
+
+
+def test_slow_prompt_rows_are_rationed_only_beside_a_running_answer(sdar):
+    chunks, long = [], random_prompt(700, 0)
+
+    def slowed(batch):
+        if rows := sum(s.end - s.start for s in batch if s.end - s.start > 8):
+            chunks.append(rows)
+            time.sleep(rows * 0.004)
+
+    with Engine(sdar.folder, chunked_prefill_size=512, prefix_cache=False, overlap=False) as engine:
+        spy_on(engine, slowed)
+        engine.tokens([ask(long, max_tokens=4)])
+        assert chunks[0] == 512
+        chunks.clear()
+        running = engine.submit([ask([5], max_tokens=400, ignore_eos=True, stream=True)])
+        eventually(lambda: engine.scheduler.outbox.qsize())
+        (tokens,) = engine.tokens([ask(long, max_tokens=4)])
+        engine.wait(running)
+    assert max(chunks) <= 64 and sum(chunks) > 600
+    decode(sdar.model, long, 4).check(tokens)
+
+
+def test_the_prompt_budget_follows_the_time_of_a_pass():
+    budget = PromptBudget(4096)
+    budget.note(128, 0.003)
+    assert budget.rows == 4096
+    budget.note(4096, 0.96)
+    assert budget.rows == 512
+    budget.note(0, 0.48)  # an ordinary pass of a large model
+    budget.note(512, 1.92)
+    assert budget.rows == 256
 
 
 def test_a_narrow_canvas_is_not_padded(sdar):

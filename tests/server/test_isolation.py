@@ -115,6 +115,12 @@ def test_brackets_inside_a_text_are_not_lists():
         check_json_values(json.dumps(["\\", *[{}] * 300_000]).encode(), "it")
 
 
+def test_colons_inside_a_text_are_not_keys():
+    check_json_values(json.dumps(dict.fromkeys(range(131072), '":')).encode(), "it")
+    with pytest.raises(ValueError, match="more than 131072 keys"):
+        check_json_values(json.dumps(dict.fromkeys(range(131_073))).encode(), "it")
+
+
 # Appended to model.py. Freeing an array then runs Python, which crashes at once without the GIL.
 WATCHED = """
 import os, threading, weakref

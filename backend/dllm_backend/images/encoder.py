@@ -4,13 +4,14 @@ import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dllm_backend.images import files
+from dllm_backend.images.threads import low_priority_threads
 from dllm_backend.models.vision import ImageProcessor, Piece
 from dllm_backend.request import Image
 
@@ -46,7 +47,7 @@ class ImageEncoder:
     def __init__(self, processor: ImageProcessor, run_tower: RunTower) -> None:
         self.processor = processor
         self._run_tower, self._cache = run_tower, RowCache()
-        self._thread = ThreadPoolExecutor(1, "dllm-images")
+        self._thread = low_priority_threads(1, "dllm-images")
 
     def start(self, images: list[Image]) -> Future[None]:
         """Ends once each has its `rows`. Cancelling it stops the work."""

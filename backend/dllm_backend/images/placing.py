@@ -3,6 +3,7 @@
 from itertools import groupby
 
 from dllm_backend.images import files
+from dllm_backend.images.threads import low_priority_threads
 from dllm_backend.lane import stop_if_cancelled
 from dllm_backend.models.vision import ImageProcessor
 from dllm_backend.request import Image, ImageSpan
@@ -23,9 +24,12 @@ def place_images(
     spans, read = [], 0
     for place, (field, text) in zip(places, given, strict=True):
         stop_if_cancelled()
-        picture = files.decode(file := files.read_base64(text, field), field)
-        own = processor.tokens(*picture.size)
-        image, row = Image(files.content_key(picture), file, own.count(placeholder)), 0
+        with low_priority_threads(1, "dllm-decode") as thread:
+            size, key = thread.submit(
+                _look_at, file := files.read_base64(text, field), field
+            ).result()
+        own = processor.tokens(*size)
+        image, row = Image(key, file, own.count(placeholder)), 0
         prompt, read = prompt + tokens[read:place], place + 1
         for is_rows, run in groupby(own, placeholder.__eq__):
             start = len(prompt)
@@ -39,3 +43,8 @@ def place_images(
                 f"the prompt has {len(prompt)} tokens up to {field}: {most_tokens} fit"
             )
     return prompt + tokens[read:], tuple(spans)
+
+
+def _look_at(file: bytes, field: str) -> tuple[tuple[int, int], bytes]:
+    picture = files.decode(file, field)
+    return picture.size, files.content_key(picture)

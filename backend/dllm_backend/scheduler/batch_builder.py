@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from dllm_backend.batch import Canvas, Capacity, Segment
 from dllm_backend.scheduler.admission import Admission
+from dllm_backend.scheduler.prompt_budget import PromptBudget
 from dllm_backend.scheduler.sequence import RequestState, Run, Sequence
 from dllm_backend.scheduler.shares import LEAST_SHARE, within_shares
 
@@ -24,6 +25,7 @@ class Step:
     batch: list[Segment] = field(default_factory=list)
     drafting: list[int] = field(default_factory=list)  # the segments whose requests want drafts
     draft_rows: int = 0
+    prompt_rows: int = 0
     shares: dict[RequestState, int] = field(default_factory=dict)  # of wide requests, beside others
 
     @property
@@ -39,6 +41,7 @@ class BatchBuilder:
     def __init__(self, admission: Admission, capacity: Capacity, *, lockstep: bool) -> None:
         self._admission, self._capacity, self._lockstep = admission, capacity, lockstep
         self._batch_numbers = itertools.count(1)
+        self.prompt_budget = PromptBudget(capacity.chunked_prefill_size)
 
     def may_overlap(self) -> bool:
         return self._capacity.overlap and self._admission.block_rows <= MOST_LOOKAHEAD_ROWS
@@ -57,7 +60,7 @@ class BatchBuilder:
         if spare_rows < 0:
             ready, spare_rows = _take_turns(ready, most_rows)
         may_open = only is not None or not self.holds_finished_blocks()
-        prompt_rows, number = self._capacity.chunked_prefill_size, next(self._batch_numbers)
+        prompt_rows, number = self._most_prompt_rows(ready), next(self._batch_numbers)
 
         for sequence, run in ready:
             run.last_batch, rows = number, sequence.reserved_rows + spare_rows
@@ -82,6 +85,7 @@ class BatchBuilder:
                 spare_rows -= taken - sequence.reserved_rows
             if prompt_left:
                 prompt_rows -= min(prompt_left, taken, prompt_rows)
+                step.prompt_rows += min(prompt_left, taken)
             if sequence.wants_drafts and segment.canvas:
                 step.drafting.append(len(step.batch))
             run.in_flight.append(segment)
@@ -100,6 +104,20 @@ class BatchBuilder:
             if len(run.block_table.pages) * size >= sequence.end_row
             and (not sequence.finished if sequence.canvas else run.computed < sequence.end_row)
         ]
+
+    def _most_prompt_rows(self, ready: list[tuple[Sequence, Run]]) -> int:
+        """Fewer beside an answer that is being written, but never too few for a block."""
+        most, budget = self._capacity.chunked_prefill_size, self.prompt_budget.rows
+        if budget == most:
+            return most
+        reading = [s.reserved_rows for s, run in ready if run.computed < run.prefill_end]
+        if not reading:
+            return most
+        # An answer that is between two blocks is in no pass, but it waits for this one too.
+        running = self._admission.running.items()
+        writing = sum([s.reserved_rows for s, run in running if run.computed >= run.prefill_end])
+        # As many rows as the answers have can at most double the pass.
+        return min(most, max(budget, writing, *reading)) if writing else most
 
     def _look_ahead(self, sequence: Sequence, run: Run, rows: int) -> Segment | None:
         """For a canvas that the pass in flight may finish. If that could leave this pass with

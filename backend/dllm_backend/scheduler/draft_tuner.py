@@ -12,10 +12,13 @@ from dllm_backend.request import MOST_AUTO_DRAFTS
 
 CHOICES = (3, 1, MOST_AUTO_DRAFTS, 0)  # in the order of their trials
 MEMORY = 0.97  # a pass's weight falls by this at each later pass of its kind
-LEAST_GAIN, LEAST_STEPS = 1.05, 8  # over no drafts, and behind that figure; less could be noise
+LEAST_GAIN, LEAST_STEPS = 0.05, 8  # over no drafts, and behind that figure; less could be noise
 # Trials of a worse choice may lose this share of the time. One starts once that comes to a few
 # passes' worth, and ends when that is spent.
 TRIAL_SHARE, SAVED_PASSES, MOST_TRIAL_PASSES = 0.015, 3, 32
+# In a batch, drafts cost more than their passes show. They put the canvases out of step, and those
+# whose guesses fail pay for the others' rows. So there they must gain more, and are tried less.
+BATCH_CAUTION = 4
 
 
 @dataclass(slots=True)
@@ -53,7 +56,8 @@ class DraftTuner:
         pace = self._paces[batch_size, drafts]
         pace.steps, pace.seconds = MEMORY * pace.steps + steps, MEMORY * pace.seconds + seconds
         if not self._trial_passes:
-            self._saved_s = min(self._saved_s + TRIAL_SHARE * seconds, 2 * SAVED_PASSES * seconds)
+            share = TRIAL_SHARE / _caution(batch_size)
+            self._saved_s = min(self._saved_s + share * seconds, 2 * SAVED_PASSES * seconds)
             return
         best = self._paces[batch_size, self._best(batch_size, MOST_AUTO_DRAFTS)].steps_per_s
         self._saved_s -= seconds - (steps / best if best else 0)
@@ -65,7 +69,11 @@ class DraftTuner:
         def worth(drafts: int) -> float:
             pace = self._paces[batch_size, drafts]
             if not drafts:
-                return pace.steps_per_s * LEAST_GAIN
+                return pace.steps_per_s * (1 + LEAST_GAIN * _caution(batch_size))
             return pace.steps_per_s if pace.steps >= LEAST_STEPS else -1.0
 
         return max((choice for choice in CHOICES if choice <= room), key=worth)
+
+
+def _caution(batch_size: int) -> int:
+    return 1 if batch_size == 1 else BATCH_CAUTION

@@ -108,6 +108,7 @@ class Pipeline:
             seconds = time.monotonic() - self._last_progress
             self._drafter.note(step, future.result(), seconds)
             adapt_shares(step.shares, seconds)
+            self._builder.prompt_budget.note(step.prompt_rows, seconds)
             news = apply_results(step, future.result(), self._admission, self._settings.pooling)
             for sequence in news.not_finite:
                 self._requests.fail(

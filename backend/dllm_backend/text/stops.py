@@ -35,7 +35,7 @@ class StopFinder:
         found = [
             (text.find(stop, max(0, unchanged - len(stop) + 1)), stop) for stop in self._stops.every
         ]
-        if self._reach:
+        if self._marks or skipped in self._stops.markers:
             before, _ = self._with_markers(text, unchanged, unchanged)
             if skipped is not None and skipped in self._stops.markers:
                 self._marks = [
@@ -51,10 +51,11 @@ class StopFinder:
     def safe_end(self, text: str, end: int) -> int:
         """How much of `text[:end]` can't be the start of a stop string."""
         ends = [end - started(text, end, stop) for stop in self._stops.every]
-        tail, places = self._with_markers(text, end, end)
-        for stop in self._stops.with_markers:
-            if count := started(tail, len(tail), stop):
-                ends.append(places[-count])
+        if self._marks:
+            tail, places = self._with_markers(text, end, end)
+            for stop in self._stops.with_markers:
+                if count := started(tail, len(tail), stop):
+                    ends.append(places[-count])
         return min(ends)
 
     def drop(self, count: int) -> None:
@@ -72,5 +73,7 @@ class StopFinder:
 
 def started(text: str, end: int, stop: str) -> int:
     """How many characters before `end` could be the start of `stop`."""
-    lengths = range(min(len(stop) - 1, end), 0, -1)
-    return next((n for n in lengths if text.endswith(stop[:n], 0, end)), 0)
+    start = text.find(stop[0], max(0, end - len(stop) + 1), end)
+    while start >= 0 and not stop.startswith(text[start:end]):
+        start = text.find(stop[0], start + 1, end)
+    return end - start if start >= 0 else 0

@@ -36,17 +36,20 @@ class TokenJson:
     def spell(self, token_id: int) -> str:
         return self._bytes_of(token_id).decode(errors="replace")
 
-    def entries(self, sample: SampleOutput, first: Sequence[str] = ()) -> str:
-        return f"[{', '.join([*first, *map(self._entry, sample.logprobs, sample.text_offsets)])}]"
+    def entries(self, sample: SampleOutput, first: Sequence[bytes] = ()) -> bytes:
+        """The whole is copied once, by a join of bytes, which lets go of the GIL."""
+        entries = [*first, *map(self._entry, sample.logprobs, sample.text_offsets)]
+        separated = [part for entry in entries for part in (b", ", entry)]
+        return b"".join([b"[", *separated[1:], b"]"])
 
-    def _entry(self, entry: TokenLogprob, text_offset: int) -> str:
+    def _entry(self, entry: TokenLogprob, text_offset: int) -> bytes:
         stop_if_cancelled()
         opening = self._opening
         others = ", ".join([f"{opening(token)}{value!r}}}" for token, value in entry.alternatives])
         return (
             f'{opening(entry.token_id)}{entry.logprob!r}, "step": {entry.step}, '
             f'"text_offset": {text_offset}, "alternatives": [{others}]}}'
-        )
+        ).encode()
 
     def _make_opening(self, token_id: int) -> str:
         """A token's object, up to where its log-probability goes."""
@@ -66,7 +69,7 @@ class Renderer:
         self._wishes = Wishes(wanted - {"prompt_logprobs"})  # what is about the prompt goes once
         if "prompt_logprobs" in wanted:
             scored = output.scored_prompt or SampleOutput()
-            arrays["prompt_logprobs"] = _strings([self._tokens.entries(scored, ["null"])])
+            arrays["prompt_logprobs"] = np.array([self._tokens.entries(scored, [b"null"])], object)
         if "reasoning" in wanted:
             arrays["reasoning"] = _strings(sample.reasoning for sample in samples)
         if "tool_calls" in wanted:
@@ -84,7 +87,7 @@ class Renderer:
         if "num_output_tokens" in wanted:
             arrays["num_output_tokens"] = np.array([len(s.token_ids) for s in samples], np.uint32)
         if "logprobs" in wanted:
-            arrays["logprobs"] = _strings(map(self._tokens.entries, samples))
+            arrays["logprobs"] = np.array([*map(self._tokens.entries, samples)], object)
         if "cumulative_logprob" in wanted:
             totals = [sample.cumulative_logprob for sample in samples]
             arrays["cumulative_logprob"] = np.array(totals, np.float32)

@@ -1,13 +1,15 @@
 """Failures in the shape of the API that was called."""
 
+import asyncio
 import re
+from collections.abc import AsyncIterator
 from typing import Any
 
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Scope
 
 from dllm_client._errors import DllmError, InvalidRequest, Unavailable
-from dllm_client._turns import dumps_in_parts
+from dllm_client._turns import HEAVY_BYTES, json_parts
 
 TOO_LONG = re.compile(r"(the prompt|an embedding_request input) has (more than )?[1-9]\d* tokens")
 REQUEST_ID_KEY = "dllm.request_id"  # in the ASGI scope
@@ -64,4 +66,21 @@ def json_response(
     body: object, status: int = 200, headers: dict[str, str] | None = None, *, depth: int = 0
 ) -> Response:
     """In ASCII, so that half a surrogate pair that a request sent can be sent back."""
-    return Response(dumps_in_parts(body, depth), status, headers, "application/json")
+    pieces = [bytearray()]
+    for part in json_parts(body, depth):
+        if len(pieces[-1]) > HEAVY_BYTES:
+            pieces.append(bytearray())
+        pieces[-1] += part.encode()
+    if len(pieces) == 1:
+        return Response(bytes(pieces[0]), status, headers, "application/json")
+    length = {"content-length": str(sum(map(len, pieces)))}
+    return StreamingResponse(
+        _one_by_one(pieces), status, (headers or {}) | length, "application/json"
+    )
+
+
+async def _one_by_one(pieces: list[bytearray]) -> AsyncIterator[bytes]:
+    """Written at once, a large body would be copied while every stream waits."""
+    for piece in pieces:
+        yield bytes(piece)
+        await asyncio.sleep(0)

@@ -14,7 +14,7 @@ from dllm_client._gateway.bodies import Json
 from dllm_client._gateway.errors import ApiError
 from dllm_client._gateway.upstream import Chunks
 from dllm_client._results import Completion, Sample
-from dllm_client._turns import dumps_in_parts, in_turns
+from dllm_client._turns import in_turns, json_parts
 
 ENTRY_BYTES = 64  # of a log-probability, roughly
 
@@ -35,7 +35,7 @@ def logprob_bytes(chunk: Completion) -> int:
 
 
 def event(data: Json, depth: int = 0) -> str:
-    return f"data: {dumps_in_parts(data, depth)}\n\n"
+    return f"data: {''.join(json_parts(data, depth))}\n\n"
 
 
 def named_event(data: Json) -> str:
