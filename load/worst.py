@@ -61,6 +61,11 @@ def chatting(content: Any, turns: int = 1, **parameters: Any) -> Body:
     }
 
 
+def _letters(count: int) -> str:
+    """Other ones for each count, so that the prefix cache has none of them from another size."""
+    return "".join(random.Random(count).choices("xzjq", k=count))
+
+
 def _with_logprobs(tokens: int, samples: int, *, stream: bool) -> Body:
     body = asking(n=samples, logprobs=256, max_tokens=tokens, ignore_eos=True, temperature=1)
     return body | {"return_logprobs": True, "stream": stream}
@@ -168,13 +173,15 @@ TEXT = [
     Worst("the most logprobs, at once", lambda n: _with_logprobs(n, 1, stream=False), 4000),
     Worst(
         "a prompt scored with the most logprobs",
-        lambda n: asking("x" * n, prompt_logprobs=256) | {"return_prompt_logprobs": True},
+        lambda n: asking(_letters(n), prompt_logprobs=256) | {"return_prompt_logprobs": True},
         4096,
     ),
     Worst("128 samples with a grammar", lambda n: asking(n=n, regex="[a-z ]+", max_tokens=8), 128),
     Worst(
         "128 samples with 16 drafts and penalties",
-        lambda n: asking("x" * 4000, n=n, draft_states=16, threshold=1, repetition_penalty=2),
+        lambda n: asking(
+            str(n) + _letters(4000), n=n, draft_states=16, threshold=1, repetition_penalty=2
+        ),
         128,
     ),
     Worst(
@@ -190,7 +197,7 @@ TEXT = [
         ),
         128,
     ),
-    Worst("a prompt of 30,000 tokens", lambda n: asking("x" * n), 30_000),
+    Worst("a prompt of 30,000 tokens", lambda n: asking(_letters(n)), 30_000),
     Worst("2,048 texts to embed", _embedding, 2048),
     Worst("4,096 messages", lambda n: chatting("x", n), 4096),
 ]

@@ -32,6 +32,7 @@ DRAFTS = 16
 
 GATEWAY_PROMPTS = 128
 GATEWAY_QUESTIONS = 64
+GATEWAY_AT_ONCE = 64  # of one call's prompts: half of the default max_running_requests
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _RUN = re.compile(rb'(?:[^"]++|%b){1,4096}' % _STRING.pattern, re.DOTALL)

@@ -149,6 +149,24 @@ def test_slow_prompt_rows_are_rationed_only_beside_a_running_answer(sdar):
     decode(sdar.model, long, 4).check(tokens)
 
 
+def test_drafts_count_towards_a_wide_requests_share_of_a_pass(sdar):
+    rows, wide = [], {"n": 32, "max_tokens": 4, "threshold": 1, "ignore_eos": True}
+
+    def slowed(batch):
+        drafts = sum(len(s.drafts.pages) for s in batch if s.drafts)
+        rows.append(4 * (len(batch) + drafts))
+        time.sleep(rows[-1] * 0.001)
+
+    with Engine(sdar.folder, overlap=False) as engine:
+        spy_on(engine, slowed)
+        (running,) = engine.submit([ask([5], max_tokens=400, ignore_eos=True, stream=True)])
+        eventually(lambda: engine.scheduler.outbox.qsize())
+        engine.wait(engine.submit([ask([6] * 4, draft_states=16, **wide)]))
+        engine.scheduler.abort(running)
+    # A sequence has up to 68 rows. The last four go at once, since the request is no longer wide.
+    assert 68 < max(rows) <= 4 + 4 * 68
+
+
 def test_the_prompt_budget_follows_the_time_of_a_pass():
     budget = PromptBudget(4096)
     budget.note(128, 0.003)

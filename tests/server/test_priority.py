@@ -1,7 +1,10 @@
 """A wide request keeps out neither urgent requests nor its equals, and stays right."""
 
 import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from dllm_client import AsyncClient
@@ -74,3 +77,17 @@ def test_a_batch_of_2000_prompts_outlasts_a_full_queue(small, tmp_path):
     lines = target.read_text().splitlines()
     assert ['"text": "odd"' in line for line in lines] == [False, True] * 1000
     assert small.metric("requests_total", "queue_full") > 0
+
+
+def test_one_call_to_the_gateway_leaves_room_for_others(server):
+    prompts = [f"<|user|>parity {number}<|assistant|>" for number in range(128)]
+    body = {"prompt": prompts, "algorithm": "faulty", "delay": 0.5}
+    server.wait_until_idle()
+    with ThreadPoolExecutor(1) as thread:
+        call = thread.submit(httpx.post, f"{server.openai}/completions", json=body, timeout=60)
+        running = []
+        while not call.done():
+            running.append(server.metric("requests_running"))
+            time.sleep(0.02)
+    assert 1 < max(running) <= 64
+    assert [choice["text"] for choice in call.result().json()["choices"]] == ["even", "odd"] * 64

@@ -26,7 +26,7 @@ class Step:
     drafting: list[int] = field(default_factory=list)  # the segments whose requests want drafts
     draft_rows: int = 0
     prompt_rows: int = 0
-    shares: dict[RequestState, int] = field(default_factory=dict)  # of wide requests, beside others
+    wide: set[RequestState] = field(default_factory=set)  # held to a share, beside others
 
     @property
     def rows(self) -> int:
@@ -54,7 +54,7 @@ class BatchBuilder:
     def build(self, most_rows: int, only: list[Sequence] | None = None) -> Step:
         ready, step, requests = self._ready(only), Step(), self._admission.running_requests
         if only is None and 1 < requests <= len(self._admission.running) - LEAST_SHARE:
-            ready, step.shares = within_shares(ready)
+            ready, step.wide = within_shares(ready)
         ready.sort(key=lambda pair: pair[0].urgency)
         spare_rows = most_rows - sum([sequence.reserved_rows for sequence, _ in ready])
         if spare_rows < 0:

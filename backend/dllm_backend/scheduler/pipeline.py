@@ -107,7 +107,7 @@ class Pipeline:
             self._row_limit.note_success()
             seconds = time.monotonic() - self._last_progress
             self._drafter.note(step, future.result(), seconds)
-            adapt_shares(step.shares, seconds)
+            adapt_shares(step.wide, zip(step.sequences, step.batch, strict=True), seconds)
             self._builder.prompt_budget.note(step.prompt_rows, seconds)
             news = apply_results(step, future.result(), self._admission, self._settings.pooling)
             for sequence in news.not_finite:

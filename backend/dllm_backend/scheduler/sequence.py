@@ -31,7 +31,7 @@ class RequestState:
     building: Future[Any] | None = None  # the request itself, or then its images
     sequences: list["Sequence"] = field(default_factory=list)
     prompt_keys: list[bytes] | None = None  # the cache keys that its samples share
-    pass_share: int = 0  # how many of its sequences may share a pass with other requests
+    pass_share: int = 0  # how many of its sequences and drafts may share a pass with others
     passes: int = 0
     cached_tokens: int = 0
     drafts_tried: int = 0

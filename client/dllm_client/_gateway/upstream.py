@@ -5,7 +5,9 @@ import json
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from itertools import islice
 
+from dllm_client import _limits as limits
 from dllm_client._client import AsyncClient, send_async
 from dllm_client._gateway.bodies import Json
 from dllm_client._results import Completion, join
@@ -28,7 +30,7 @@ class Upstream:
         return list(map(join, parts))
 
     def stream(self, requests: Sequence[Inputs]) -> Chunks:
-        """All at once. Closing it, or one's failure, cancels the others."""
+        """Closing it, or one's failure, cancels the others."""
         streams = [
             send_async(self.client, {REQUEST_ID: self.request_id, **inputs}) for inputs in requests
         ]
@@ -50,15 +52,25 @@ async def _alone(stream: AsyncGenerator[Completion]) -> Chunks:
 
 
 async def _merged(streams: list[AsyncGenerator[Completion]]) -> Chunks:
-    waiting = {asyncio.ensure_future(anext(s, None)): i for i, s in enumerate(streams)}
+    """The server sees separate requests, so it is here that a wide call leaves room for others."""
+
+    def read(number: int) -> None:
+        waiting[asyncio.ensure_future(anext(streams[number], None))] = number
+
+    waiting: dict[asyncio.Future[Completion | None], int] = {}
+    unsent = iter(range(len(streams)))
     try:
+        for number in islice(unsent, limits.GATEWAY_AT_ONCE):
+            read(number)
         while waiting:
             done, _ = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 number = waiting.pop(task)
                 if chunk := task.result():
-                    waiting[asyncio.ensure_future(anext(streams[number], None))] = number
+                    read(number)
                     yield number, chunk
+                elif (following := next(unsent, None)) is not None:
+                    read(following)
     finally:
         for task in waiting:
             task.cancel()
