@@ -1,4 +1,4 @@
-"""Compiles the C kernels for this CPU, once a process. It takes about a second."""
+"""Compiles the C kernels for this CPU, once a process. It takes a few seconds."""
 
 import ctypes
 import logging
