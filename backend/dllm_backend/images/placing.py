@@ -3,7 +3,7 @@
 from itertools import groupby
 
 from dllm_backend.images import files
-from dllm_backend.images.threads import low_priority_threads
+from dllm_backend.images.threads import borrowing_a_core, low_priority_threads
 from dllm_backend.lane import stop_if_cancelled
 from dllm_backend.models.vision import ImageProcessor
 from dllm_backend.request import Image, ImageSpan
@@ -45,6 +45,7 @@ def place_images(
     return prompt + tokens[read:], tuple(spans)
 
 
+@borrowing_a_core()
 def _look_at(file: bytes, field: str) -> tuple[tuple[int, int], bytes]:
     picture = files.decode(file, field)
     return picture.size, files.content_key(picture)
