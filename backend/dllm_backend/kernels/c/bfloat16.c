@@ -5,14 +5,14 @@
 #define TILE 6  // the most rows whose sums stay in registers
 
 // x: [size, rows], where `rows` is a constant wherever this is inlined. `pace` bytes from `ahead`
-// are fetched a turn.
+// are fetched a turn, on average.
 static inline __attribute__((always_inline)) void
 multiply_tile(int rows, const float *x, const Words *panel, i64 size, const char *ahead, i64 pace,
               Lanes totals[TILE][VECTORS]) {
     Lanes sums[TILE][VECTORS] = {0};
 #pragma GCC unroll 4
-    for (i64 i = 0; i < size; i++, ahead += pace) {
-        EACH(half, VECTORS / 2) __builtin_prefetch(ahead + half * pace / 2, 0, 2);
+    for (i64 i = 0; i < size; i++) {
+        if (i % STRETCHES == 0) ahead = fetch_stretches(ahead, pace, 2 * PANEL * size);
         Lanes weights[VECTORS];
         EACH(v, VECTORS) {
             Words pairs = panel[i * (VECTORS / 2) + v / 2];
@@ -42,7 +42,7 @@ void bfloat16_matmul(const float *x, float *scratch, const uint16_t *weights, fl
             const uint16_t *panel = weights + first * size;
             EACH(tile, tiles) {  // equally tall, because a low tile waits for its own sums
                 const int top = count * tile / tiles, height = count * (tile + 1) / tiles - top;
-                const char *ahead = (const char *)(panel + PANEL * size) + tile * pace * size;
+                const char *ahead = (const char *)(panel + PANEL * size) + tile * pace * size / STRETCHES;
                 Lanes totals[TILE][VECTORS];
 #pragma GCC unroll 6
                 for (int n = 1; n <= TILE; n++)

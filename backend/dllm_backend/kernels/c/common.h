@@ -15,8 +15,8 @@
 #define CACHED_ROWS 192          // a matmul's rows that share one read of the weights
 #define INT8_TILE 4              // rows whose sums stay in registers
 // The next panel is fetched in this many stretches side by side. A recent Xeon's core reads memory
-// half as fast again from several pages at once as from one.
-#ifdef __AMX_TILE__
+// a quarter to a half faster from several pages at once as from one.
+#if defined __AMX_TILE__ || defined __icelake_server__
 #define STRETCHES 8
 #else
 #define STRETCHES 1
@@ -30,6 +30,13 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 
 // Below this many elements, waking a second thread costs more than it saves.
 #define WORTH_THREADS 16384
+
+// Fetches `pace` bytes, at most 2 * PANEL, of each stretch of a panel. Returns where to go on.
+static inline const char *fetch_stretches(const char *ahead, i64 pace, i64 panel_bytes) {
+    EACH(s, STRETCHES) EACH(half, VECTORS / 2)
+        __builtin_prefetch(ahead + s * (panel_bytes / STRETCHES) + half * pace / 2, 0, 2);
+    return ahead + pace;
+}
 
 static inline Lanes pick(Integers condition, Lanes chosen, Lanes otherwise) {
     return (Lanes)((condition & (Integers)chosen) | (~condition & (Integers)otherwise));

@@ -40,12 +40,13 @@ void int8_matmul(const float *x, int16_t *rounded, const int8_t *weights,
 #pragma omp for nowait schedule(guided)  // even shares would wait for a core that was interrupted
             for (i64 first = 0; first < outputs; first += PANEL) {
                 // The next panel is fetched at a pace that spreads it over this one's tiles.
-                const int8_t *panel = weights + first * width, *ahead = panel + PANEL * width;
+                const int8_t *panel = weights + first * width;
+                const char *ahead = (const char *)panel + PANEL * width;
                 for (i64 row = 0; row < count; row += INT8_TILE) {
                     Integers sums[INT8_TILE][VECTORS] = {0};
 #pragma GCC unroll 2
-                    for (i64 i = 0; i < width; i += 2, ahead += pace) {
-                        EACH(half, VECTORS / 2) __builtin_prefetch(ahead + half * pace / 2, 0, 2);
+                    for (i64 i = 0; i < width; i += 2) {
+                        if (i % (2 * STRETCHES) == 0) ahead = fetch_stretches(ahead, pace, PANEL * width);
                         EACH(r, INT8_TILE) EACH(v, VECTORS)
                             add_pairs(&sums[r][v], rounded + (row + r) * width + i,
                                       panel + i * PANEL + 2 * LANES * v);
