@@ -4,11 +4,12 @@ import subprocess
 import sys
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from dllm_client import Completion, Sample, TokenChoice, TokenLogprob
 from load.soak.cases import Case
 from load.soak.run import soak
-from support import pictures
+from support import families, pictures
 from support.faults import ENDLESS
 from support.server import ROOT, eventually
 
@@ -119,3 +120,23 @@ def test_a_soak_with_images(tmp_path):
     flags = [f"--model={pictures.gemma(tmp_path).folder}", "--max-total-tokens=1024"]
     # Memory rises for the first 700 requests or so, until the allocator has seen the worst pass.
     assert soak(15, 2000, flags, make) == ["drafts were accepted"]  # none was asked for
+
+
+@pytest.mark.parametrize("cache", ["prefix", "dual"])
+def test_a_soak_with_an_approximate_cache(tmp_path, cache):
+    def make(client, count):
+        cases = []
+        for seed in range(30):
+            prompt = f"question {seed}" * (1 + seed % 3)
+            options = {"max_tokens": 16, "diffusion_canvas_length": 8, "ignore_eos": True}
+            options |= {"algorithm": "low_confidence", "threshold": 1}
+            alone = client.generate(prompt, logprobs=2, **options)
+            options |= {"priority": seed % 3, "draft_states": seed % 4}
+            cases.append(Case(prompt, options, alone))
+        return cases
+
+    # As it is published. In float32, oneDNN's cache of kernels would still be filling at the end.
+    for file in families.llada(tmp_path).folder.glob("*.safetensors"):
+        save_file({name: tensor.bfloat16() for name, tensor in load_file(file).items()}, file)
+    flags = [f"--model={tmp_path}", f"--approximate-cache={cache}", "--max-total-tokens=768"]
+    assert soak(10, 2000, flags, make) == []
