@@ -24,10 +24,9 @@ def place_images(
     spans, read = [], 0
     for place, (field, text) in zip(places, given, strict=True):
         stop_if_cancelled()
+        file = files.read_base64(text, field)
         with low_priority_threads(1, "dllm-decode") as thread:
-            size, key = thread.submit(
-                _look_at, file := files.read_base64(text, field), field
-            ).result()
+            size, key = thread.submit(_size_and_key, file, field).result()
         own = processor.tokens(*size)
         image, row = Image(key, file, own.count(placeholder)), 0
         prompt, read = prompt + tokens[read:place], place + 1
@@ -46,6 +45,6 @@ def place_images(
 
 
 @borrowing_a_core()
-def _look_at(file: bytes, field: str) -> tuple[tuple[int, int], bytes]:
+def _size_and_key(file: bytes, field: str) -> tuple[tuple[int, int], bytes]:
     picture = files.decode(file, field)
     return picture.size, files.content_key(picture)

@@ -20,8 +20,8 @@ def low_priority_threads(count: int, name: str) -> ThreadPoolExecutor:
 def borrowing_a_core() -> Iterator[None]:
     """Meanwhile the worker runs on one thread fewer.
 
-    Otherwise the kernel puts two of its threads on one core, where each spins while it waits for
-    the other, and a pass takes ten times as long.
+    Otherwise Linux may put two of its threads on one core, where each spins while it waits for
+    the other, and a pass takes up to ten times as long.
     """
     _borrowers.add(threading.get_ident())
     try:

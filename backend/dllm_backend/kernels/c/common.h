@@ -15,7 +15,7 @@
 #define CACHED_ROWS 192          // a matmul's rows that share one read of the weights
 #define INT8_TILE 4              // rows whose sums stay in registers
 // The next panel is fetched in this many stretches side by side. A recent Xeon's core reads memory
-// a quarter to a half faster from several pages at once as from one.
+// a quarter to a half faster from several pages at once than from one.
 #if defined __AMX_TILE__ || defined __icelake_server__
 #define STRETCHES 8
 #else
