@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from dllm_backend.errors import RequestError, StartupError
 from dllm_backend.llm import LLM
 from dllm_backend.messages import IncomingMessage, OutgoingMessage
+from dllm_backend.scheduler.collector import collector_paused as _collector_paused
 from dllm_backend.scheduler.loop import DllmScheduler
 from dllm_backend.settings import Settings
 
@@ -29,6 +30,7 @@ __all__ = [
 
 def load(settings: Settings | None = None) -> "tuple[Worker, RequestBuilder]":
     """Returns a warm worker, and the `request_builder` to give the scheduler with it."""
-    from dllm_backend import engine  # torch takes seconds to import, and the CLI needs none
+    with _collector_paused():
+        from dllm_backend import engine  # torch takes seconds to import, and the CLI needs none
 
     return engine.load(settings or Settings())

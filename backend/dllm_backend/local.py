@@ -12,6 +12,7 @@ from dllm_backend.errors import RequestError
 from dllm_backend.logs import Trace
 from dllm_backend.messages import OutgoingMessage
 from dllm_backend.request import Request
+from dllm_backend.scheduler.collector import collector_paused
 from dllm_backend.scheduler.requests import refusal
 from dllm_backend.settings import Settings
 from dllm_backend.wire.inputs import parse_tensors, read_tensors, read_wishes
@@ -37,7 +38,8 @@ class Call:
 
 class LocalEngine:
     def __init__(self, settings: Settings) -> None:
-        from dllm_backend import engine  # torch takes seconds to import
+        with collector_paused():
+            from dllm_backend import engine  # torch takes seconds to import
 
         worker, self._build = engine.load(settings)
         self.session = Session(worker, self._build, settings)

@@ -13,6 +13,7 @@ from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.families.dream import Dream
 from dllm_backend.models.family import Family
 from dllm_backend.settings import load_settings
+from dllm_backend.text.pretrained import load_pretrained
 from support import checkpoints, families, published, vocabularies
 from support.checkpoints import END, MASK
 from support.engine import Engine, user
@@ -55,6 +56,17 @@ def test_real_tokenizers_load_as_in_transformers(model):
         theirs.mask_token_id,
         {theirs.eos_token_id},
     )
+
+
+@pytest.mark.parametrize("named", ["PreTrainedTokenizerFast", "TokenizersBackend", "GPT2Tokenizer"])
+@pytest.mark.parametrize("kind", ["sdar", "llada2_moe", "qwen2", "llama"])
+def test_a_tokenizers_class_is_the_one_that_transformers_chooses(tmp_path, kind, named):
+    checkpoints.write(tmp_path, {"model_type": kind}, {})
+    edit(tmp_path / "tokenizer_config.json", tokenizer_class=named)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    ours = load_pretrained(Checkpoint.open(str(tmp_path)))
+    assert type(ours) is type(theirs)
+    assert ours.backend_tokenizer.to_str() == theirs.backend_tokenizer.to_str()
 
 
 @pytest.mark.parametrize("missing", ["vocab.json", "merges.txt"])

@@ -25,11 +25,11 @@ def dead_proxy():
     return {"http_proxy": address, "https_proxy": address, "no_proxy": "", "NO_PROXY": ""}
 
 
-def eventually(condition, seconds=10):
+def eventually(condition, seconds=10, every=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(every)
     return result
 
 
@@ -83,7 +83,7 @@ class Server:
 
     def __enter__(self):
         try:
-            eventually(lambda: self.process.poll() is not None or self.is_ready(), 180)
+            eventually(lambda: self.process.poll() is not None or self.is_ready(), 180, 0.1)
             assert self.process.poll() is None, self.log
         except BaseException:
             self.stop()

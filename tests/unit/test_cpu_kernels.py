@@ -30,7 +30,7 @@ def c(request):
         patch.setattr(
             library, "COMMAND", [x.replace("-march=native", request.param) for x in library.COMMAND]
         )
-        built = library.build.__wrapped__(with_narrow=True)
+        built = library.build.__wrapped__()
     assert built
     return built
 
@@ -236,6 +236,36 @@ def test_a_failed_build_is_logged_with_its_cause(compiler, cause, monkeypatch, c
     monkeypatch.setattr(library, "COMMAND", [compiler, "-include", "absent.h"])
     assert library.build.__wrapped__() is None
     assert cause in caplog.text
+
+
+def test_a_build_is_kept_until_its_sources_or_its_target_change(tmp_path, monkeypatch):
+    def answer():
+        return library.constant(library.build.__wrapped__(), "answer")
+
+    def kept():
+        return {file: file.stat().st_ino for file in tmp_path.glob("cache/dllm-triton/*")}
+
+    monkeypatch.setattr(library, "SOURCES", tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (tmp_path / "a.c").write_text('#include "a.h"\nlong dllm_answer = ANSWER;')
+    header = tmp_path / "a.h"
+    header.write_text("#define ANSWER 1")
+    assert answer() == 1
+    (file,) = kept()
+    file.write_bytes(b"")  # as a crash may leave it
+    assert answer() == 1
+    before = kept()
+    assert answer() == 1
+    assert kept() == before and file.stat().st_size
+
+    header.write_text("#ifdef __AVX2__\n#define ANSWER 2\n#else\n#define ANSWER 3\n#endif")
+    for target, expected in (("haswell", 2), ("x86-64", 3)):
+        monkeypatch.setattr(library, "COMMAND", [*library.COMMAND, f"-march={target}"])
+        assert answer() == expected
+    assert len(kept()) == 3
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(header))  # where no folder can be made
+    assert answer() == 3
 
 
 @pytest.mark.parametrize(("threads", "window"), [(2, 0), (5, 0), (7, 10)])

@@ -1,6 +1,20 @@
 """Keeps Python's cycle collector out of the scheduler's way. It affects the whole process."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For importing torch and transformers, which make millions of objects and little garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def calm_collector() -> None:

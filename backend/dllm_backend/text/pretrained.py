@@ -3,7 +3,8 @@
 import logging
 from typing import Any
 
-from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
+import transformers
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedTokenizerFast
 
 from dllm_backend.errors import StartupError
 from dllm_backend.models.checkpoint import Checkpoint
@@ -11,6 +12,7 @@ from dllm_backend.models.checkpoint import Checkpoint
 logger = logging.getLogger(__name__)
 
 WHOLE_FILE = "tokenizer.json"
+GENERIC_CLASS = ("PreTrainedTokenizerFast", "TokenizersBackend")  # its two names
 WAY_OUT = "name a folder or hub id that has the tokenizer in the setting tokenizer"
 
 
@@ -46,6 +48,8 @@ def _from_own_code(checkpoint: Checkpoint) -> Any:
 
 
 def _from_transformers(checkpoint: Checkpoint, has_code: bool, tokenizer_type: str | None) -> Any:
+    if not has_code and _leaves_no_choice(checkpoint):  # AutoTokenizer takes 2 s to import
+        return PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
     try:
         return _automatic(checkpoint, trust_remote_code=False)
     except ValueError:  # among other things, how it refuses a class that is only checkpoint code
@@ -55,7 +59,9 @@ def _from_transformers(checkpoint: Checkpoint, has_code: bool, tokenizer_type: s
     if is_whole or not tokenizer_type:
         tokenizer, guess = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder), WHOLE_FILE
     else:
-        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, tokenizer_type=tokenizer_type)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            checkpoint.folder, tokenizer_type=tokenizer_type
+        )
         guess = f"transformers' {tokenizer_type} tokenizer"
     logger.warning(
         "guessed that %s does what the checkpoint's tokenizer code does; "
@@ -63,6 +69,13 @@ def _from_transformers(checkpoint: Checkpoint, has_code: bool, tokenizer_type: s
         guess,
     )
     return tokenizer
+
+
+def _leaves_no_choice(checkpoint: Checkpoint) -> bool:
+    """It names the generic class, and transformers has no other in mind for its model type."""
+    named = checkpoint.read_json("tokenizer_config.json", optional=True).get("tokenizer_class")
+    kind = checkpoint.read_json("config.json", optional=True).get("model_type", "")
+    return named in GENERIC_CLASS and kind not in CONFIG_MAPPING
 
 
 def _automatic(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
@@ -73,7 +86,7 @@ def _automatic(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
     }
     kind = keys.get("model_type", "")
     config = (CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else PreTrainedConfig).from_dict(keys)  # noqa: SIM401
-    return AutoTokenizer.from_pretrained(
+    return transformers.AutoTokenizer.from_pretrained(
         checkpoint.folder, config=config, trust_remote_code=trust_remote_code
     )
 

@@ -1,7 +1,11 @@
-"""Compiles the C kernels for this CPU, once a process. It takes a few seconds."""
+"""Compiles the C kernels for this CPU. It takes a few seconds, so the result is kept."""
 
+import contextlib
 import ctypes
+import hashlib
 import logging
+import os
+import shutil
 import subprocess
 import tempfile
 from functools import cache
@@ -12,7 +16,7 @@ logger = logging.getLogger(__name__)
 # gcc, because its OpenMP runtime is torch's, and so both use the same threads.
 COMMAND = ["gcc", "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
 COMMAND += ["-fno-math-errno", "-fno-trapping-math"]  # these change no result, unlike -ffast-math
-NARROW = ("int4", "narrow")  # these take a further second, which most models need not wait
+SOURCES = Path(__file__).parent
 TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 SIGNATURES = {
     "amx_bfloat16_matmul": "ppppiiii",
@@ -30,26 +34,16 @@ SIGNATURES = {
 
 
 @cache
-def build(*, with_narrow: bool = False) -> ctypes.CDLL | None:
+def build() -> ctypes.CDLL | None:
     """None where that fails. Callers then use torch's operators."""
-    left_out = () if with_narrow else NARROW
-    sources = sorted(f for f in Path(__file__).parent.glob("*.c") if f.stem not in left_out)
     try:
-        with tempfile.TemporaryDirectory(prefix="dllm_kernels_") as folder:
-            output = f"{folder}/kernels.so"
-            subprocess.run(
-                [*COMMAND, *sources, "-lm", "-o", output],
-                check=True,
-                capture_output=True,
-                text=True,
-            )
-            library = ctypes.CDLL(output)
+        library = _load()
     except (OSError, subprocess.CalledProcessError) as error:
         cause = getattr(error, "stderr", error)
         logger.warning("passes will be slower, because gcc can't build the CPU kernels: %s", cause)
         return None
     for name, signature in SIGNATURES.items():
-        if function := getattr(library, name, None):  # not all are in every build
+        if function := getattr(library, name, None):  # not every processor has them all
             function.argtypes, function.restype = [TYPES[letter] for letter in signature], None
     return library
 
@@ -64,3 +58,31 @@ def has_amx(library: ctypes.CDLL) -> bool:
 def constant(library: ctypes.CDLL, name: str) -> int:
     """One that the C code defines as dllm_NAME."""
     return ctypes.c_int64.in_dll(library, f"dllm_{name}").value
+
+
+def _load() -> ctypes.CDLL:
+    """A cache that is empty, damaged or read-only costs time and nothing else."""
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    kept = Path(caches, "dllm-triton", f"kernels-{_fingerprint()}.so")
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL(str(kept))
+    with tempfile.TemporaryDirectory(prefix="dllm_kernels_") as folder:
+        built = Path(folder, "kernels.so")
+        _gcc(*sorted(SOURCES.glob("*.c")), "-lm", "-o", built)
+        with contextlib.suppress(OSError):
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            # Renamed into place, since another server may be starting.
+            os.replace(shutil.copy(built, kept.with_suffix(f".{Path(folder).name}")), kept)
+        return ctypes.CDLL(str(built))
+
+
+def _fingerprint() -> str:
+    """Machines may share a cache, so it covers gcc's version and what it takes this CPU to be."""
+    digest = hashlib.sha256(_gcc("-###", "-E", "-").encode())
+    for file in sorted(SOURCES.glob("*.[ch]")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:32]
+
+
+def _gcc(*arguments: str | Path) -> str:
+    return subprocess.run([*COMMAND, *arguments], check=True, capture_output=True, text=True).stderr

@@ -86,7 +86,7 @@ def _for_cpu(weight: Matrix, bias: Tensor | None, precision: Precision) -> Linea
         weight = quantize(weight, precision.quantization)
     if c and is_float32 and cpu.Int8Linear.can_hold(weight):
         return amx.int8_kind(c)(c, weight, bias)
-    if not (c := c and library.build(with_narrow=True)):
+    if not c:
         return narrow.PlainNarrowLinear(weight, bias)
     if precision.quantization == "int4" and narrow.Int4Linear.can_hold(weight):
         return narrow.Int4Linear(c, weight, bias)
