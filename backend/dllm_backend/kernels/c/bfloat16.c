@@ -4,23 +4,51 @@
 
 #define TILE 6  // the most rows whose sums stay in registers
 
-// x: [size, rows], where `rows` is a constant wherever this is inlined. `pace` bytes from `ahead`
-// are fetched a turn, on average.
+// Adds to `totals`. x: [size, rows], where `rows` is a constant wherever this is inlined. `pace`
+// bytes from `ahead` are fetched a turn, on average.
 static inline __attribute__((always_inline)) void
-multiply_tile(int rows, const float *x, const Words *panel, i64 size, const char *ahead, i64 pace,
-              Lanes totals[TILE][VECTORS]) {
-    Lanes sums[TILE][VECTORS] = {0};
+multiply_tile(int rows, const float *x, const Words *slab, i64 size, const char *ahead, i64 pace,
+              Lanes totals[][VECTORS]) {
+    Lanes sums[TILE][VECTORS];
+    EACH(row, rows) EACH(v, VECTORS) sums[row][v] = totals[row][v];
 #pragma GCC unroll 4
     for (i64 i = 0; i < size; i++) {
         if (i % STRETCHES == 0) ahead = fetch_stretches(ahead, pace, 2 * PANEL * size);
         Lanes weights[VECTORS];
         EACH(v, VECTORS) {
-            Words pairs = panel[i * (VECTORS / 2) + v / 2];
+            Words pairs = slab[i * (VECTORS / 2) + v / 2];
             weights[v] = (Lanes)(v % 2 ? pairs & 0xffff0000 : pairs << 16);
         }
         EACH(row, rows) EACH(v, VECTORS) sums[row][v] += x[i * rows + row] * weights[v];
     }
     EACH(row, rows) EACH(v, VECTORS) totals[row][v] = sums[row][v];
+}
+
+// Not inlined, so that its loops have the registers to themselves.
+static __attribute__((noinline)) void
+multiply_any_tile(int rows, const float *x, const Words *slab, i64 size, const char *ahead, i64 pace,
+                  Lanes totals[][VECTORS]) {
+#pragma GCC unroll 6
+    for (int n = 1; n <= TILE; n++)
+        if (n == rows) multiply_tile(n, x, slab, size, ahead, pace, totals);
+}
+
+// x: `count` rows, in transposed tiles. totals: [count, PANEL].
+static void multiply_panel(const float *x, const uint16_t *panel, int count, i64 size,
+                           Lanes totals[][VECTORS]) {
+    const int tiles = howmany(count, TILE), slabs = howmany(2 * PANEL * size, SLAB_BYTES);
+    // The next slab is fetched at a pace that spreads it over this one's tiles.
+    const i64 pace = howmany(2 * PANEL, tiles);
+    memset(totals, 0, count * sizeof *totals);
+    EACH(number, slabs) {
+        const i64 start = size * number / slabs, depth = size * (number + 1) / slabs - start;
+        const uint16_t *slab = panel + PANEL * start;
+        EACH(tile, tiles) {  // equally tall, because a low tile waits for its own sums
+            const int top = count * tile / tiles, height = count * (tile + 1) / tiles - top;
+            const char *ahead = (const char *)(slab + PANEL * depth) + tile * pace * depth / STRETCHES;
+            multiply_any_tile(height, x + top * size + start * height, (const Words *)slab, depth, ahead, pace, totals + top);
+        }
+    }
 }
 
 // x: [rows, size]; weights: [panels, size, VECTORS / 2, LANES, 2]; out: [rows, outputs].
@@ -29,8 +57,6 @@ void bfloat16_matmul(const float *x, float *scratch, const uint16_t *weights, fl
                      i64 rows, i64 size, i64 outputs, i64 adds) {
     for (; rows > 0; rows -= CACHED_ROWS, x += CACHED_ROWS * size, out += CACHED_ROWS * outputs) {
         const int count = MIN(rows, CACHED_ROWS), tiles = howmany(count, TILE);
-        // The next panel is fetched at a pace that spreads it over this one's tiles.
-        const i64 pace = howmany(2 * PANEL, tiles);
         // Each tile's inputs are transposed into one stream: as rows they would share cache sets.
 #pragma omp parallel for if (tiles > 2 && count * size > WORTH_THREADS)
         EACH(tile, tiles) {
@@ -39,22 +65,14 @@ void bfloat16_matmul(const float *x, float *scratch, const uint16_t *weights, fl
         }
 #pragma omp parallel for schedule(guided) if (size * outputs > WORTH_THREADS)
         for (i64 first = 0; first < outputs; first += PANEL) {
-            const uint16_t *panel = weights + first * size;
-            EACH(tile, tiles) {  // equally tall, because a low tile waits for its own sums
-                const int top = count * tile / tiles, height = count * (tile + 1) / tiles - top;
-                const char *ahead = (const char *)(panel + PANEL * size) + tile * pace * size / STRETCHES;
-                Lanes totals[TILE][VECTORS];
-#pragma GCC unroll 6
-                for (int n = 1; n <= TILE; n++)
-                    if (n == height)
-                        multiply_tile(n, scratch + top * size, (const Words *)panel, size, ahead, pace, totals);
-                EACH(row, height) {
-                    float *to = out + (top + row) * outputs + first;
-                    const float *from = (const float *)totals[row];
-                    if (adds) EACH(o, MIN(PANEL, outputs - first)) to[o] += from[o];
-                    else if (first + PANEL <= outputs) memcpy(to, from, sizeof *totals);
-                    else memcpy(to, from, (outputs - first) * sizeof *to);
-                }
+            Lanes totals[CACHED_ROWS][VECTORS];
+            multiply_panel(scratch, weights + first * size, count, size, totals);
+            EACH(row, count) {
+                float *to = out + row * outputs + first;
+                const float *from = (const float *)totals[row];
+                if (adds) EACH(o, MIN(PANEL, outputs - first)) to[o] += from[o];
+                else if (first + PANEL <= outputs) memcpy(to, from, sizeof *totals);
+                else memcpy(to, from, (outputs - first) * sizeof *to);
             }
         }
     }

@@ -14,7 +14,10 @@
 #define PANEL (VECTORS * LANES)  // a matmul's outputs whose weights lie together
 #define CACHED_ROWS 192          // a matmul's rows that share one read of the weights
 #define INT8_TILE 4              // rows whose sums stay in registers
-// The next panel is fetched in this many stretches side by side. A recent Xeon's core reads memory
+// A panel is multiplied a slab at a time, while the next slab is fetched. Two whole panels of a
+// wide matrix would not fit a core's cache.
+#define SLAB_BYTES (64 << 10)
+// What comes next is fetched in this many stretches side by side. A recent Xeon's core reads memory
 // a quarter to a half faster from several pages at once than from one.
 #if defined __AMX_TILE__ || defined __icelake_server__
 #define STRETCHES 8
@@ -31,10 +34,10 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 // Below this many elements, waking a second thread costs more than it saves.
 #define WORTH_THREADS 16384
 
-// Fetches `pace` bytes, at most 2 * PANEL, of each stretch of a panel. Returns where to go on.
-static inline const char *fetch_stretches(const char *ahead, i64 pace, i64 panel_bytes) {
+// Fetches `pace` bytes, at most 2 * PANEL, of each stretch of a slab. Returns where to go on.
+static inline const char *fetch_stretches(const char *ahead, i64 pace, i64 slab_bytes) {
     EACH(s, STRETCHES) EACH(half, VECTORS / 2)
-        __builtin_prefetch(ahead + s * (panel_bytes / STRETCHES) + half * pace / 2, 0, 2);
+        __builtin_prefetch(ahead + s * (slab_bytes / STRETCHES) + half * pace / 2, 0, 2);
     return ahead + pace;
 }
 

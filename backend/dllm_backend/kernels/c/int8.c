@@ -23,6 +23,39 @@ static inline void add_pairs(Integers *sums, const int16_t *x, const int8_t *wei
 #endif
 }
 
+// Adds to `totals`. x: rows that lie `width` apart. `pace` bytes from `ahead` are fetched a turn, on
+// average. Not inlined, so that its loop has the registers to itself.
+static __attribute__((noinline)) void
+multiply_tile(const int16_t *x, i64 width, const int8_t *slab, i64 pairs, const char *ahead, i64 pace,
+              Integers totals[][VECTORS]) {
+    Integers sums[INT8_TILE][VECTORS];
+    EACH(r, INT8_TILE) EACH(v, VECTORS) sums[r][v] = totals[r][v];
+#pragma GCC unroll 2
+    for (i64 i = 0; i < pairs; i++) {
+        if (i % STRETCHES == 0) ahead = fetch_stretches(ahead, pace, 2 * PANEL * pairs);
+        EACH(r, INT8_TILE) EACH(v, VECTORS)
+            add_pairs(&sums[r][v], x + r * width + 2 * i, slab + 2 * (i * PANEL + v * LANES));
+    }
+    EACH(r, INT8_TILE) EACH(v, VECTORS) totals[r][v] = sums[r][v];
+}
+
+// x: [tiles * INT8_TILE, 2 * pairs]; totals: [tiles * INT8_TILE, PANEL].
+static void multiply_panel(const int16_t *x, const int8_t *panel, int tiles, i64 pairs,
+                           Integers totals[][VECTORS]) {
+    // The next slab is fetched at a pace that spreads it over this one's tiles.
+    const i64 slabs = howmany(2 * PANEL * pairs, SLAB_BYTES), pace = howmany(2 * PANEL, tiles);
+    memset(totals, 0, tiles * INT8_TILE * sizeof *totals);
+    EACH(number, slabs) {
+        const i64 start = pairs * number / slabs, depth = pairs * (number + 1) / slabs - start;
+        const int8_t *slab = panel + 2 * PANEL * start;
+        EACH(tile, tiles) {
+            const char *ahead = (const char *)slab + 2 * PANEL * depth + tile * pace * depth / STRETCHES;
+            multiply_tile(x + 2 * (tile * INT8_TILE * pairs + start), 2 * pairs, slab, depth, ahead, pace,
+                          totals + tile * INT8_TILE);
+        }
+    }
+}
+
 // x: [rows, size]; weights: [panels, pairs, PANEL, 2]; weight_steps: [outputs];
 // rounded: [rows up to a multiple of INT8_TILE, 2 * pairs], scratch; out: [rows, outputs].
 void int8_matmul(const float *x, int16_t *rounded, const int8_t *weights,
@@ -30,7 +63,7 @@ void int8_matmul(const float *x, int16_t *rounded, const int8_t *weights,
                  float least_peak) {
     i64 width = roundup(size, 2);
     for (; rows > 0; rows -= CACHED_ROWS, x += CACHED_ROWS * size, out += CACHED_ROWS * outputs) {
-        i64 count = MIN(rows, CACHED_ROWS), pace = howmany(2 * PANEL, howmany(count, INT8_TILE));
+        i64 count = MIN(rows, CACHED_ROWS);
         float steps[CACHED_ROWS];
 #pragma omp parallel if (size * outputs > WORTH_THREADS)
         {
@@ -39,25 +72,14 @@ void int8_matmul(const float *x, int16_t *rounded, const int8_t *weights,
                 steps[row] = round_row(x + row * size, rounded + row * width, size, least_peak);
 #pragma omp for nowait schedule(guided)  // even shares would wait for a core that was interrupted
             for (i64 first = 0; first < outputs; first += PANEL) {
-                // The next panel is fetched at a pace that spreads it over this one's tiles.
-                const int8_t *panel = weights + first * width;
-                const char *ahead = (const char *)panel + PANEL * width;
-                for (i64 row = 0; row < count; row += INT8_TILE) {
-                    Integers sums[INT8_TILE][VECTORS] = {0};
-#pragma GCC unroll 2
-                    for (i64 i = 0; i < width; i += 2) {
-                        if (i % (2 * STRETCHES) == 0) ahead = fetch_stretches(ahead, pace, PANEL * width);
-                        EACH(r, INT8_TILE) EACH(v, VECTORS)
-                            add_pairs(&sums[r][v], rounded + (row + r) * width + i,
-                                      panel + i * PANEL + 2 * LANES * v);
-                    }
-                    int32_t totals[INT8_TILE][PANEL];
-                    memcpy(totals, sums, sizeof totals);
-                    for (i64 r = 0; r < MIN(INT8_TILE, count - row); r++)
+                Integers totals[CACHED_ROWS][VECTORS];
+                multiply_panel(rounded, weights + first * width, howmany(count, INT8_TILE), width / 2, totals);
+                EACH(row, count) {
+                    int32_t sums[PANEL];
+                    memcpy(sums, totals[row], sizeof sums);
 #pragma omp simd
-                        for (i64 o = 0; o < MIN(PANEL, outputs - first); o++)
-                            out[(row + r) * outputs + first + o] =
-                                totals[r][o] * weight_steps[first + o] * steps[row + r];
+                    for (i64 o = 0; o < MIN(PANEL, outputs - first); o++)
+                        out[row * outputs + first + o] = sums[o] * weight_steps[first + o] * steps[row];
                 }
             }
         }

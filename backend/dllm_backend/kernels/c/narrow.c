@@ -1,12 +1,13 @@
 // float32 inputs times quantized weights. A slice of a panel is widened once, into the L1 cache,
 // for all rows. Each output is summed in one order, so a row's result does not depend on its batch.
 #include "common.h"
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 #define TILE 6                // the most rows whose sums stay in registers
 #define DEPTH (4096 / PANEL)  // inputs in a slice
 #define INLINE static inline __attribute__((always_inline))
-
-typedef uint8_t Bytes __attribute__((vector_size(LANES), aligned(1)));
 
 typedef struct {
     const Words *codes;    // [words, VECTORS]
@@ -15,15 +16,42 @@ typedef struct {
     i64 group, scale_bytes;
 } Panel;
 
-// The float in the lowest `bits` of each lane.
-INLINE Lanes widen_float(Words codes, int bits, int mantissa_bits) {
-    const int bias = (1 << (bits - mantissa_bits - 2)) - 1;
-    Words magnitude = (codes & ((1 << (bits - 1)) - 1)) << (23 - mantissa_bits);
-    Lanes normal = (Lanes)(magnitude + ((127 - bias) << 23));
+// gcc turns the plain forms of these two into one instruction a lane.
+#if LANES == 16
+INLINE Lanes least(Lanes a, Lanes b) { return _mm512_min_ps(a, b); }
+INLINE Words load_bytes(const void *bytes) { return (Words)_mm512_cvtepu8_epi32(_mm_loadu_si128(bytes)); }
+#elif defined __AVX2__
+INLINE Lanes least(Lanes a, Lanes b) { return _mm256_min_ps(a, b); }
+INLINE Words load_bytes(const void *bytes) { return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(bytes)); }
+#else
+typedef uint8_t Bytes __attribute__((vector_size(LANES), aligned(1)));
+INLINE Lanes least(Lanes a, Lanes b) { return pick(a < b, a, b); }
+INLINE Words load_bytes(const void *bytes) { return __builtin_convertvector(*(const Bytes *)bytes, Words); }
+#endif
+
+// Widening is cheaper if it leaves this power of two for the scale to take out.
+#define FLOAT_GAIN(bits, mantissa_bits) (float)(1 << (1 << (bits - mantissa_bits - 2)))
+
+// The float that starts at bit `at` of each lane, times its FLOAT_GAIN.
+INLINE Lanes widen_float(Words words, int at, int bits, int mantissa_bits) {
+#if LANES == 16
+    const Lanes fp4 = {0, 2, 4, 6, 8, 12, 16, 24, -0.0, -2, -4, -6, -8, -12, -16, -24};
+    if (bits == 4) return __builtin_shuffle(fp4, words >> at);
+#endif
+    const Words top = words << (32 - bits - at), mask = (Words){0} + (1 << (bits - 1)) - 1;
+    const Words fields = top >> (9 + mantissa_bits - bits) & mask << (23 - mantissa_bits);
     // A subnormal has no leading 1, and the exponent of the least normal number.
-    Lanes subnormal = 2 * normal - 2.0f / (1 << bias);
-    Words value = (Words)pick(subnormal < normal, subnormal, normal);
-    return (Lanes)(value | (codes << (32 - bits) & 0x80000000));
+    const Lanes normal = (Lanes)(fields | 0x40000000), subnormal = 2 * normal - 4;
+    return (Lanes)((Words)least(subnormal, normal) | (top & 0x80000000));
+}
+
+INLINE Lanes load_scales(Panel panel, i64 at) {
+    if (panel.scale_bytes == 2) return load_bfloat16(panel.scales + 2 * at);
+    if (panel.scale_bytes == 1)
+        return widen_float(load_bytes(panel.scales + at), 0, 8, 3) / FLOAT_GAIN(8, 3);
+    Lanes scales;
+    memcpy(&scales, panel.scales + 4 * at, sizeof scales);
+    return scales;
 }
 
 INLINE void widen_slice(int bits, int mantissa_bits, Panel panel, i64 start, i64 end,
@@ -35,24 +63,16 @@ INLINE void widen_slice(int bits, int mantissa_bits, Panel panel, i64 start, i64
         Integers zeros[VECTORS];
         EACH(v, VECTORS) {
             const i64 at = group * PANEL + v * LANES;
-            if (panel.scale_bytes == 1)
-                scales[v] = widen_float(__builtin_convertvector(*(Bytes *)(panel.scales + at), Words), 8, 3);
-            else if (panel.scale_bytes == 2) scales[v] = load_bfloat16(panel.scales + 2 * at);
-            else memcpy(&scales[v], panel.scales + 4 * at, sizeof(Lanes));
-            zeros[v] = (Integers){0} + (1 << (bits - 1));
-            if (panel.zeros) zeros[v] = __builtin_convertvector(*(Bytes *)(panel.zeros + at), Integers);
+            scales[v] = load_scales(panel, at) / (mantissa_bits ? FLOAT_GAIN(bits, mantissa_bits) : 1);
+            zeros[v] = panel.zeros ? (Integers)load_bytes(panel.zeros + at) : (Integers){0} + (1 << (bits - 1));
         }
         for (; i < group_end; i += in_word) EACH(v, VECTORS) {
-            const Words *word = panel.codes + i / in_word * VECTORS + v;
-            __builtin_prefetch(word + 2048 / sizeof *word, 0, 2);
+            const Words *address = panel.codes + i / in_word * VECTORS + v, words = *address;
+            __builtin_prefetch(address + 8192 / sizeof words, 0, 2);
 #pragma GCC unroll 8
-            EACH(j, in_word) {
-                Words codes = *word >> (bits * j);
-                Integers integer = (Integers)(codes & ((1 << bits) - 1)) - zeros[v];
-                slice[i - start + j][v] = scales[v] * (mantissa_bits
-                    ? widen_float(codes, bits, mantissa_bits)
-                    : __builtin_convertvector(integer, Lanes));
-            }
+            EACH(j, in_word) slice[i - start + j][v] = scales[v] * (mantissa_bits
+                ? widen_float(words, bits * j, bits, mantissa_bits)
+                : __builtin_convertvector((Integers)(words >> bits * j & ((1 << bits) - 1)) - zeros[v], Lanes));
         }
     }
 }
