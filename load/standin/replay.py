@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from dllm_backend.workers.graphs import Work
 
@@ -103,4 +102,7 @@ def _check(operation: Operation) -> None:
 
 
 def _tensors(values: object) -> list[Tensor]:
-    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
+    if isinstance(values, Tensor):
+        return [values]
+    values = list(values.values()) if isinstance(values, dict) else values
+    return [x for own in values for x in _tensors(own)] if isinstance(values, list | tuple) else []

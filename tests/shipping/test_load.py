@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 from dllm_client import Completion, Sample, TokenChoice, TokenLogprob
 from load.soak.cases import Case
@@ -135,8 +134,6 @@ def test_a_soak_with_an_approximate_cache(tmp_path, cache):
             cases.append(Case(prompt, options, alone))
         return cases
 
-    # As it is published. In float32, oneDNN's cache of kernels would still be filling at the end.
-    for file in families.llada(tmp_path).folder.glob("*.safetensors"):
-        save_file({name: tensor.bfloat16() for name, tensor in load_file(file).items()}, file)
+    families.llada(tmp_path)
     flags = [f"--model={tmp_path}", f"--approximate-cache={cache}", "--max-total-tokens=768"]
     assert soak(10, 2000, flags, make) == []

@@ -97,10 +97,16 @@ def test_sampled_rows(c, size, spread):
 @pytest.mark.parametrize("rows", [0, 1, 2, 3, 5, 6, 7, 16, 17, 40, 193, 400])
 @pytest.mark.parametrize(("size", "outputs"), [(1, 1), (577, 70), (64, 640)])
 @pytest.mark.parametrize(
-    "kind", [lambda _: cpu.Bfloat16Linear, amx.bfloat16_kind], ids=["plain", "best"]
+    ("kind", "dtype"),
+    [
+        (lambda _: cpu.PanelLinear, torch.bfloat16),
+        (lambda _: cpu.PanelLinear, torch.float32),
+        (amx.bfloat16_kind, torch.bfloat16),
+    ],
+    ids=["plain", "float32", "best"],
 )
-def test_bfloat16_products_are_float32s_whatever_the_batch(c, kind, rows, size, outputs):
-    weight, x = noise(outputs, size).bfloat16(), noise(size, rows).T
+def test_exact_products_are_float32s_whatever_the_batch(c, kind, dtype, rows, size, outputs):
+    weight, x = noise(outputs, size).to(dtype), noise(size, rows).T
     multiply = kind(c)(c, weight, None)
     assert torch.equal(multiply.weight_rows(torch.arange(outputs).flip(0)), weight.flip(0))
     out = multiply(x)
@@ -113,10 +119,21 @@ def test_bfloat16_products_are_float32s_whatever_the_batch(c, kind, rows, size, 
     assert torch.equal(summed, residual + out)
 
 
+@pytest.mark.parametrize("name", ["bfloat16", "float32", "int8"])
+def test_sums_go_on_across_slabs_of_unequal_depth(c, name):
+    """With whole numbers, an input that is left out or counted twice shows."""
+    weight, x = (noise(rows, 6151).mul(3).round().clamp(-1, 1) for rows in (70, 13))
+    if name == "int8":
+        multiply = cpu.Int8Linear(c, quantize(weight, "int8"), None)
+    else:
+        multiply = cpu.PanelLinear(c, weight.to(getattr(torch, name)), None)
+    assert torch.equal(multiply(x).round(), x @ weight.T)
+
+
 def test_every_finite_bfloat16_weight_is_held_exactly(c):
     weight = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
     weight = weight[weight.isfinite(), None]
-    assert torch.equal(cpu.Bfloat16Linear(c, weight, None)(torch.ones(1, 1)), weight.float().T)
+    assert torch.equal(cpu.PanelLinear(c, weight, None)(torch.ones(1, 1)), weight.float().T)
 
 
 def test_every_digit_of_a_float32_input_counts(c):
@@ -204,8 +221,9 @@ def test_rounding_keeps_rows_of_any_size_and_zeros(name, error):
 @pytest.mark.parametrize(
     ("stored", "quantization", "has_gcc", "kind", "error"),
     [
-        (torch.bfloat16, "none", True, cpu.Bfloat16Linear, 1e-6),
+        (torch.bfloat16, "none", True, cpu.PanelLinear, 1e-6),
         (torch.bfloat16, "none", False, cpu.Float16Linear, 1e-6),
+        (torch.float32, "none", True, cpu.PanelLinear, 1e-6),
         (torch.float32, "none", False, cpu.OneDnnLinear, 1e-6),
         (torch.bfloat16, "int8", True, cpu.Int8Linear, 0.012),
         (torch.bfloat16, "int8", False, cpu.FbgemmInt8Linear, 0.03),
@@ -221,10 +239,9 @@ def test_each_format_of_linear_layer(stored, quantization, has_gcc, kind, error,
     expected = F.linear(x.double(), weight.double(), bias.double())
     precision = linear.Precision(CPU, torch.float32, quantization)
     layer = linear.make_linear(weight.to(stored), bias, precision)
-    on_amx = {cpu.Bfloat16Linear: amx.AmxBfloat16Linear, cpu.Int8Linear: amx.AmxInt8Linear}
-    assert type(layer) is (
-        on_amx.get(kind, kind) if has_gcc and library.has_amx(library.build()) else kind
-    )
+    on_amx = {cpu.PanelLinear: amx.AmxBfloat16Linear, cpu.Int8Linear: amx.AmxInt8Linear}
+    uses_amx = has_gcc and stored == torch.bfloat16 and library.has_amx(library.build())
+    assert type(layer) is (on_amx.get(kind, kind) if uses_amx else kind)
     errors = (layer(x) - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.max() < error
 

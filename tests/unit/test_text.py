@@ -108,6 +108,7 @@ def test_a_stop_string_ends_the_text_at_the_first_token_that_completes_it(tokeni
 def test_offsets_are_where_each_tokens_bytes_stand_in_the_text(tokenizer):
     rng, spelling = random.Random(2), tokenizer.spelling
     prompt = tokenizer.encode("a", add_special_tokens=False)
+    has_word_ends = "</w>" in tokenizer.to_json()  # there, a space belongs to no one token
     for _ in range(300):
         text = "".join(rng.choices([*"fg é日🌍.", " the"], k=9))
         answer = [t for t in tokenizer.encode(text) if t not in tokenizer.special_ids]
@@ -115,7 +116,7 @@ def test_offsets_are_where_each_tokens_bytes_stand_in_the_text(tokenizer):
         reader.feed(answer)
         *offsets, end = reader.take_offsets(len(answer) + 1)
         assert end == len(whole)
-        if "</w>" not in tokenizer.to_json():  # there, a space belongs to no one token
+        if not has_word_ends:
             data = list(map(spelling.bytes_of, answer))
             assert b"a" + b"".join(data) == whole.encode()
             starts = [

@@ -22,7 +22,7 @@ SIGNATURES = {
     "amx_bfloat16_matmul": "ppppiiii",
     "amx_int8_matmul": "pppppiiif",
     "attend": "ppipippiiiif",
-    "bfloat16_matmul": "ppppiiii",
+    "exact_matmul": "ppppiiiii",
     "int4_matmul": "ppppppiii",
     "narrow_matmul": "ppppppiiiiiiii",
     "int8_matmul": "pppppiiif",

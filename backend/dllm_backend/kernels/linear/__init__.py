@@ -100,6 +100,8 @@ def _wide_for_cpu(weight: Tensor, bias: Tensor | None) -> Linear:
         return amx.bfloat16_kind(c)(c, weight, bias)
     if cpu.Float16Linear.can_hold(weight):
         return cpu.Float16Linear(weight, bias)
+    if has_avx and c:
+        return cpu.PanelLinear(c, weight.float(), bias)
     if torch.backends.mkldnn.is_available():
         return cpu.OneDnnLinear(weight, bias)
     return DenseLinear(weight.float(), bias)

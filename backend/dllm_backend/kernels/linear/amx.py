@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dllm_backend.kernels.c.library import constant, has_amx
 from dllm_backend.kernels.linear.base import Linear
-from dllm_backend.kernels.linear.cpu import Bfloat16Linear, ExactLinear, Int8Linear
+from dllm_backend.kernels.linear.cpu import ExactLinear, Int8Linear, PanelLinear
 from dllm_backend.kernels.linear.quantized import INT8, QuantizedWeight
 from dllm_backend.kernels.linear.rounding import LEAST_PEAK
 
@@ -53,7 +53,7 @@ class AmxInt8Linear(Linear):
 
 
 def bfloat16_kind(c: CDLL) -> type[ExactLinear]:
-    return AmxBfloat16Linear if has_amx(c) else Bfloat16Linear
+    return AmxBfloat16Linear if has_amx(c) else PanelLinear
 
 
 def int8_kind(c: CDLL) -> type[AmxInt8Linear | Int8Linear]:

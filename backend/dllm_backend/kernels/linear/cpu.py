@@ -17,7 +17,7 @@ from dllm_backend.kernels.linear.rounding import LEAST_PEAK
 
 
 class ExactLinear(Linear):
-    """bfloat16 weights, which a C kernel multiplies by float32 inputs without rounding either."""
+    """Weights that a C kernel multiplies by float32 inputs without rounding either."""
 
     def __init__(self, c: CDLL, weight: Tensor, bias: Tensor | None) -> None:
         self._c, self._bias, (self._outputs, self._inputs) = c, bias, weight.shape
@@ -43,15 +43,16 @@ class ExactLinear(Linear):
         return out if self._bias is None else out.add_(self._bias)
 
 
-class Bfloat16Linear(ExactLinear):
-    """With bfloat16.c."""
+class PanelLinear(ExactLinear):
+    """bfloat16 or float32, with exact.c."""
 
     def __init__(self, c: CDLL, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(c, weight, bias)
         lanes, panel = constant(c, "lanes"), constant(c, "panel")
         self._cached_rows = constant(c, "cached_rows")
-        count, vectors = -(-self._outputs // panel), panel // lanes
-        self._panels = weight.new_empty(count, self._inputs, vectors // 2, lanes, 2)
+        count, in_word = -(-self._outputs // panel), 4 // weight.itemsize
+        vectors = panel // lanes // in_word
+        self._panels = weight.new_empty(count, self._inputs, vectors, lanes, in_word)
         self._by_output = self._panels.permute(0, 2, 4, 3, 1)
         # Only the last panel is padded: a padded copy of a head would set the peak of memory.
         whole, last = weight.tensor_split([(count - 1) * panel])
@@ -66,7 +67,7 @@ class Bfloat16Linear(ExactLinear):
         rows, inputs = x.shape
         scratch = x.new_empty(min(rows, self._cached_rows), inputs)
         addresses = x.data_ptr(), scratch.data_ptr(), self._panels.data_ptr(), out.data_ptr()
-        self._c.bfloat16_matmul(*addresses, rows, inputs, self._outputs, adds)
+        self._c.exact_matmul(*addresses, rows, inputs, self._outputs, self._panels.itemsize, adds)
 
 
 class Float16Linear(Linear):
@@ -89,6 +90,8 @@ class Float16Linear(Linear):
 
 
 class OneDnnLinear(Linear):
+    """For a machine without gcc. oneDNN keeps a kernel for each number of rows, up to a GB."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._packed, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight.float(), 32), bias
 

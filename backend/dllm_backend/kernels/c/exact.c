@@ -1,23 +1,24 @@
-// float32 inputs times bfloat16 weights, exactly: a weight is the upper half of its float32.
+// float32 inputs times float32 or bfloat16 weights, which are the upper halves of float32s.
 // Each output is summed in one order, so a row's result does not depend on its batch.
 #include "common.h"
 
 #define TILE 6  // the most rows whose sums stay in registers
 
-// Adds to `totals`. x: [size, rows], where `rows` is a constant wherever this is inlined. `pace`
-// bytes from `ahead` are fetched a turn, on average.
+// Adds to `totals`. x: [size, rows]. `rows` and `halves`, of which a weight has 1 or 2, are constants
+// wherever this is inlined. `pace` bytes from `ahead` are fetched for each half, on average.
 static inline __attribute__((always_inline)) void
-multiply_tile(int rows, const float *x, const Words *slab, i64 size, const char *ahead, i64 pace,
-              Lanes totals[][VECTORS]) {
+multiply_tile(int rows, int halves, const float *x, const Words *slab, i64 size, const char *ahead,
+              i64 pace, Lanes totals[][VECTORS]) {
     Lanes sums[TILE][VECTORS];
     EACH(row, rows) EACH(v, VECTORS) sums[row][v] = totals[row][v];
 #pragma GCC unroll 4
     for (i64 i = 0; i < size; i++) {
-        if (i % STRETCHES == 0) ahead = fetch_stretches(ahead, pace, 2 * PANEL * size);
+        if (i % STRETCHES == 0)
+            EACH(half, halves) ahead = fetch_stretches(ahead, pace, 2 * halves * PANEL * size);
         Lanes weights[VECTORS];
         EACH(v, VECTORS) {
-            Words pairs = slab[i * (VECTORS / 2) + v / 2];
-            weights[v] = (Lanes)(v % 2 ? pairs & 0xffff0000 : pairs << 16);
+            Words words = slab[i * (VECTORS * halves / 2) + v * halves / 2];
+            weights[v] = (Lanes)(halves == 2 ? words : v % 2 ? words & 0xffff0000 : words << 16);
         }
         EACH(row, rows) EACH(v, VECTORS) sums[row][v] += x[i * rows + row] * weights[v];
     }
@@ -26,35 +27,39 @@ multiply_tile(int rows, const float *x, const Words *slab, i64 size, const char 
 
 // Not inlined, so that its loops have the registers to themselves.
 static __attribute__((noinline)) void
-multiply_any_tile(int rows, const float *x, const Words *slab, i64 size, const char *ahead, i64 pace,
-                  Lanes totals[][VECTORS]) {
+multiply_any_tile(int rows, int halves, const float *x, const Words *slab, i64 size,
+                  const char *ahead, i64 pace, Lanes totals[][VECTORS]) {
 #pragma GCC unroll 6
-    for (int n = 1; n <= TILE; n++)
-        if (n == rows) multiply_tile(n, x, slab, size, ahead, pace, totals);
+    for (int n = 1; n <= TILE; n++) {
+        if (n == rows && halves == 1) multiply_tile(n, 1, x, slab, size, ahead, pace, totals);
+        if (n == rows && halves == 2) multiply_tile(n, 2, x, slab, size, ahead, pace, totals);
+    }
 }
 
 // x: `count` rows, in transposed tiles. totals: [count, PANEL].
-static void multiply_panel(const float *x, const uint16_t *panel, int count, i64 size,
+static void multiply_panel(const float *x, const uint16_t *panel, int halves, int count, i64 size,
                            Lanes totals[][VECTORS]) {
-    const int tiles = howmany(count, TILE), slabs = howmany(2 * PANEL * size, SLAB_BYTES);
+    const int tiles = howmany(count, TILE), slabs = howmany(2 * halves * PANEL * size, SLAB_BYTES);
     // The next slab is fetched at a pace that spreads it over this one's tiles.
     const i64 pace = howmany(2 * PANEL, tiles);
     memset(totals, 0, count * sizeof *totals);
     EACH(number, slabs) {
         const i64 start = size * number / slabs, depth = size * (number + 1) / slabs - start;
-        const uint16_t *slab = panel + PANEL * start;
+        const uint16_t *slab = panel + halves * PANEL * start, *next = slab + halves * PANEL * depth;
         EACH(tile, tiles) {  // equally tall, because a low tile waits for its own sums
             const int top = count * tile / tiles, height = count * (tile + 1) / tiles - top;
-            const char *ahead = (const char *)(slab + PANEL * depth) + tile * pace * depth / STRETCHES;
-            multiply_any_tile(height, x + top * size + start * height, (const Words *)slab, depth, ahead, pace, totals + top);
+            const char *ahead = (const char *)next + tile * pace * halves * depth / STRETCHES;
+            multiply_any_tile(height, halves, x + top * size + start * height, (const Words *)slab,
+                              depth, ahead, pace, totals + top);
         }
     }
 }
 
-// x: [rows, size]; weights: [panels, size, VECTORS / 2, LANES, 2]; out: [rows, outputs].
+// x: [rows, size]; weights: [panels, size, vectors, LANES, the 1 or 2 in a word]; out: [rows, outputs].
 // scratch: [up to CACHED_ROWS, size]. With `adds`, the result is added to what `out` holds.
-void bfloat16_matmul(const float *x, float *scratch, const uint16_t *weights, float *out,
-                     i64 rows, i64 size, i64 outputs, i64 adds) {
+void exact_matmul(const float *x, float *scratch, const uint16_t *weights, float *out, i64 rows,
+                  i64 size, i64 outputs, i64 weight_bytes, i64 adds) {
+    const int halves = weight_bytes / 2;
     for (; rows > 0; rows -= CACHED_ROWS, x += CACHED_ROWS * size, out += CACHED_ROWS * outputs) {
         const int count = MIN(rows, CACHED_ROWS), tiles = howmany(count, TILE);
         // Each tile's inputs are transposed into one stream: as rows they would share cache sets.
@@ -66,7 +71,7 @@ void bfloat16_matmul(const float *x, float *scratch, const uint16_t *weights, fl
 #pragma omp parallel for schedule(guided) if (size * outputs > WORTH_THREADS)
         for (i64 first = 0; first < outputs; first += PANEL) {
             Lanes totals[CACHED_ROWS][VECTORS];
-            multiply_panel(scratch, weights + first * size, count, size, totals);
+            multiply_panel(scratch, weights + halves * first * size, halves, count, size, totals);
             EACH(row, count) {
                 float *to = out + row * outputs + first;
                 const float *from = (const float *)totals[row];
