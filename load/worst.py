@@ -226,6 +226,12 @@ GATEWAY = [
         route=CHAT,
     ),
     Worst(
+        "gateway: a prompt scored with the most logprobs",
+        lambda n: {"prompt": _letters(n), "echo": True, "logprobs": 256, "max_tokens": 0},
+        4000,
+        route=COMPLETIONS,
+    ),
+    Worst(
         "gateway: 128 prompts",
         lambda n: {"prompt": ["x"] * n, "max_tokens": 8, "threshold": 0},
         128,

@@ -9,6 +9,7 @@ import queue
 import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Mapping
+from functools import partial
 from typing import Any
 
 import grpc
@@ -25,6 +26,7 @@ from dllm_client._errors import (
     ServerError,
     error_for,
 )
+from dllm_client._turns import HEAVY_BYTES, in_turns
 from dllm_client._wire import READY_TIMEOUT_S, REQUEST_ID, Inputs, Outputs, as_arrays, as_values
 
 ABORT_PATIENCE_S = 2.0
@@ -104,7 +106,10 @@ class AsyncGrpcTransport:
             while not is_final:
                 result, error = await call.events.get()
                 is_final = _is_final(result, error)
-                yield _read(result, error, self._address)
+                # A prompt's scores come all at once, and reading them copies them three times.
+                may_be_large = not error and result.get_output("prompt_logprobs") is not None
+                read = partial(_read, result, error, self._address)
+                yield await in_turns(read, HEAVY_BYTES * may_be_large)
         finally:
             call.end(abort=True)
 

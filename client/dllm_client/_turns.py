@@ -33,3 +33,9 @@ def json_parts(value: object, depth: int) -> Iterator[str]:
         yield "}"
     else:
         yield json.dumps(value)
+
+
+def free_in_parts(value: object, depth: int) -> None:
+    """Empties lists and dicts this far down. Freeing a million objects at once holds the GIL."""
+    while depth and value and isinstance(value, list | dict):
+        free_in_parts(value.pop() if isinstance(value, list) else value.popitem()[1], depth - 1)

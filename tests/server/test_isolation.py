@@ -17,6 +17,7 @@ from dllm_backend import Settings
 from dllm_backend.launch.repository import write_repository
 from dllm_client import Client
 from dllm_client._limits import check_json_values
+from dllm_client._turns import free_in_parts
 from load import worst
 from load.bench.isolation import REFUSAL_BYTES, watching_memory
 from support.server import COMMAND, Server, eventually
@@ -107,6 +108,18 @@ def test_a_response_that_cannot_be_sent_ends_its_call_with_an_error():
         with pytest.raises(InferenceServerException, match="does not fit"):
             grpc_stream(server, tensors(grpc, **large))
         server.wait_until_idle()
+
+
+def test_a_large_answer_is_freed_an_entry_at_a_time():
+    left = []
+
+    class Entry:
+        def __del__(self):
+            left.append(len(entries))
+
+    entries = [Entry() for _ in range(3)]
+    free_in_parts(answer := {"choices": [{"content": entries}]}, 4)
+    assert left == [2, 1, 0] and not answer
 
 
 def test_brackets_inside_a_text_are_not_lists():

@@ -4,6 +4,7 @@ import contextlib
 import locale
 import os
 import sys
+from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
@@ -17,7 +18,14 @@ def prepare_process() -> None:
         locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
     # It also ignores PYTHONPATH, where plugins may be.
     sys.path += [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    pb_utils.serialize_byte_tensor = _serialize
     start_logging()
+
+
+def _serialize(array: Any, serialize: Any = pb_utils.serialize_byte_tensor) -> Any:
+    """Given bytes, the stub copies them into an array, and holds the GIL for 1 ms a megabyte."""
+    data = serialize(array)
+    return np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data
 
 
 def is_being_unloaded(model: str, version: int) -> bool:

@@ -16,7 +16,7 @@ from dllm_client._gateway.errors import ApiError, json_response
 from dllm_client._gateway.events import EventStream, event, logprob_bytes
 from dllm_client._gateway.upstream import Upstream
 from dllm_client._results import Completion, Sample
-from dllm_client._turns import in_turns
+from dllm_client._turns import free_in_parts, in_turns
 from dllm_client._wire import Prompt, generation_inputs
 
 DONE = "data: [DONE]\n\n"
@@ -77,6 +77,8 @@ class Choices(ABC):
     def of_chunk(self, number: int, chunk: Completion) -> Iterator[str]:
         for choice in self._choices(number, chunk):
             yield self._event([choice], self._body.stream_options.continuous_usage_stats)
+            free_in_parts(choice, 3 * bool(choice["logprobs"]))
+        _free_logprobs(chunk)
 
     async def at_end(self) -> list[str]:
         return [self._event([], True), DONE] if self._body.stream_options.include_usage else [DONE]
@@ -91,7 +93,11 @@ class Choices(ABC):
     def _whole(self, completions: list[Completion]) -> Response:
         choices = [choice for pair in enumerate(completions) for choice in self._choices(*pair)]
         whole = {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
-        return json_response(self._head | whole, depth=_depth(choices))
+        response = json_response(self._head | whole, depth=(depth := _depth(choices)))
+        free_in_parts(whole, depth)
+        for completion in completions:
+            _free_logprobs(completion)
+        return response
 
     def _choices(self, prompt: int, chunk: Completion) -> Iterator[Json]:
         self._prompt_tokens[prompt] = chunk.num_input_tokens
@@ -118,6 +124,10 @@ class Choices(ABC):
             "total_tokens": read + self._written_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
+
+
+def _free_logprobs(chunk: Completion) -> None:
+    free_in_parts([chunk.prompt_logprobs, *(sample.logprobs for sample in chunk.samples)], 2)
 
 
 def _depth(choices: list[Json]) -> int:
