@@ -2,6 +2,8 @@ PYTHON ?= python3
 GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 SGLANG_BIN := .venv-sglang/bin
+# Tests start hundreds of processes, each of which would compile the sources again without bytecode.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2
 
 .PHONY: install install-sglang serve lint test test-quick test-sglang bench load soak wheels gpu-check lock
 
@@ -38,12 +40,12 @@ lint: install
 
 test: lint .venv/lm-eval
 	tests/install-programs.sh
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
-	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= $(BIN)/pytest tests/cuda
+	$(PYTEST) --dist loadfile
+	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= $(PYTEST) tests/cuda
 
 # The tests that need no server.
 test-quick: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile tests/unit tests/engine tests/conformance
+	$(PYTEST) --dist loadfile tests/unit tests/engine tests/conformance
 
 test-sglang: install-sglang
 	$(SGLANG_BIN)/pytest --worker sglang tests/conformance tests/with_sglang

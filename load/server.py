@@ -28,11 +28,8 @@ class Server:
 
     def metric(self, name: str) -> float:
         """The sum over all labels, and all names that the pattern matches."""
-        return sum(
-            map(
-                float, re.findall(rf"^dllm_{name}{{.*}} (\S+)$", httpx.get(self.metrics).text, re.M)
-            )
-        )
+        text = httpx.get(self.metrics, verify=False).text
+        return sum(map(float, re.findall(rf"^dllm_{name}{{.*}} (\S+)$", text, re.M)))
 
 
 def family(process: psutil.Process) -> list[psutil.Process]:
@@ -42,6 +39,11 @@ def family(process: psutil.Process) -> list[psutil.Process]:
 def resident_bytes(process: psutil.Process) -> int:
     """RSS, because a process's share of common pages moves with what else is running."""
     return sum(member.memory_info().rss for member in family(process))
+
+
+def shared_regions(process: psutil.Process) -> set[str]:
+    """The files in /dev/shm that it has mapped. psutil would also count each mapping's pages."""
+    return set(re.findall(r" (/dev/shm/\S+)$", Path(f"/proc/{process.pid}/maps").read_text(), re.M))
 
 
 def free_ports(count: int) -> list[int]:
@@ -61,7 +63,7 @@ def running(command: Sequence[object], ready_url: str) -> Iterator[psutil.Proces
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + 600
-            with httpx.Client(timeout=60) as web:
+            with httpx.Client(timeout=60, verify=False) as web:
                 while not _answers(web, ready_url):
                     if process.poll() is not None or time.monotonic() > deadline:
                         raise RuntimeError(f"{command[0]} did not start")

@@ -23,7 +23,7 @@ from dllm_client._wire import READY_TIMEOUT_S, Inputs, Outputs
 class HttpTransport:
     def __init__(self, address: str, model: str, tls: bool, headers: Mapping[str, str]) -> None:
         self._url, self._ready_url = _urls(address, model, tls)
-        self._http = httpx.Client(**_options(address, headers))
+        self._http = httpx.Client(**_options(address, tls, headers))
 
     def send(self, inputs: Inputs) -> Generator[Outputs]:
         with _translated(self._url), self._http.stream("POST", self._url, json=inputs) as response:
@@ -46,7 +46,7 @@ class HttpTransport:
 class AsyncHttpTransport:
     def __init__(self, address: str, model: str, tls: bool, headers: Mapping[str, str]) -> None:
         self._url, self._ready_url = _urls(address, model, tls)
-        self._http = httpx.AsyncClient(**_options(address, headers))
+        self._http = httpx.AsyncClient(**_options(address, tls, headers))
 
     async def send(self, inputs: Inputs) -> AsyncGenerator[Outputs]:
         with _translated(self._url):
@@ -107,11 +107,12 @@ def _urls(address: str, model: str, tls: bool) -> tuple[str, str]:
     return f"{base}/generate_stream", f"{base}/ready"
 
 
-def _options(address: str, headers: Mapping[str, str]) -> dict[str, Any]:
+def _options(address: str, tls: bool, headers: Mapping[str, str]) -> dict[str, Any]:
     return {
         # A mount of None means no proxy, and the most specific mount counts.
         "mounts": {f"all://{address.partition('/')[0]}": None} if is_local(address) else None,
         "headers": dict(headers),
+        "verify": tls,  # reading the certificates takes a tenth of a second
         "timeout": httpx.Timeout(None, connect=10),  # the server's deadline bounds the rest
         "limits": httpx.Limits(max_connections=None),
     }

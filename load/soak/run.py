@@ -15,7 +15,7 @@ import psutil
 
 from dllm_client import AsyncClient, Client, DllmError
 from load.environment import ROOT
-from load.server import Server, family, free_ports, resident_bytes, serve
+from load.server import Server, family, free_ports, resident_bytes, serve, shared_regions
 from load.soak.callers import Caller
 from load.soak.cases import POOL_TOKENS, Case, make_cases
 
@@ -39,7 +39,9 @@ async def run(
         rng = random.Random(number)
         async with (
             AsyncClient(server.grpc if number % 2 else server.http) as client,
-            httpx.AsyncClient(base_url=server.http, timeout=None, trust_env=False) as web,
+            httpx.AsyncClient(
+                base_url=server.http, timeout=None, trust_env=False, verify=False
+            ) as web,
         ):
             caller = Caller(client, web, gateway, rng)
             while goes_on():
@@ -51,8 +53,8 @@ async def run(
 
     callers = asyncio.gather(*map(keep_calling, range(CALLERS)))
     while goes_on():
-        if server.process.status() == psutil.STATUS_ZOMBIE:
-            raise RuntimeError("the server has exited")
+        if any(member.status() == psutil.STATUS_ZOMBIE for member in family(server.process)):
+            raise RuntimeError("one of the server's processes has exited")
         memory.append((resident_bytes(server.process), _shared_bytes(server)))
         await asyncio.sleep(min(10, seconds / 40))
     await callers
@@ -60,9 +62,8 @@ async def run(
 
 
 def _shared_bytes(server: Server) -> int:
-    """A process that has died raises here, which ends the soak."""
-    mapped = {m.path for process in family(server.process) for m in process.memory_maps()}
-    return sum(Path(path).stat().st_size for path in mapped if path.startswith("/dev/shm/"))
+    mapped = {path for process in family(server.process) for path in shared_regions(process)}
+    return sum(Path(path).stat().st_size for path in mapped)
 
 
 def soak(

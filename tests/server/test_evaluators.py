@@ -33,9 +33,10 @@ TASK = {
 }
 TASK |= {"doc_to_text": "text", "doc_to_choice": "choices", "doc_to_target": "gold"}
 EVALUATE = """
-import json, sys, lm_eval
+import json, sys, lm_eval.tasks
 task, models = map(json.loads, sys.argv[1:])
-runs = [lm_eval.simple_evaluate(*model, [dict(task)], device="cpu") for model in models]
+options = {"device": "cpu", "task_manager": lm_eval.tasks.TaskManager(include_defaults=False)}
+runs = [lm_eval.simple_evaluate(*model, [dict(task)], **options) for model in models]
 samples = [run["samples"]["small"] for run in runs]
 print(json.dumps([[own for s in run for own in s["filtered_resps"]] for run in samples]))
 """

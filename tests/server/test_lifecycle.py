@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from dllm_client import Client, Unavailable
+from load.server import shared_regions
 from support.faults import ENDLESS
 from support.server import COMMAND, ROOT, Server, eventually, free_ports, is_alive, run_cli
 from support.wire import BAD_INPUT, SPELL, WORDS
@@ -24,7 +25,7 @@ FAULTY = "--plugins=support.faults"
 def leaving_nothing_behind(server):
     """The block must make the server exit."""
     processes = server.descendants()
-    regions = {m.path for p in processes for m in p.memory_maps() if m.path.startswith("/dev/shm")}
+    regions = {region for process in processes for region in shared_regions(process)}
     assert len(processes) >= 2 and regions
     yield
     server.process.wait(20)
@@ -36,9 +37,10 @@ def leaving_nothing_behind(server):
 
 def orphaned_regions():
     regions = set(map(str, Path("/dev/shm").glob("dllm_triton_*")))
-    return regions - {
-        m.path for p in psutil.process_iter(["memory_maps"]) for m in p.info["memory_maps"] or ()
-    }
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError):  # it has ended, or is another user's
+            regions -= shared_regions(process)
+    return regions
 
 
 @contextmanager
@@ -54,12 +56,18 @@ def a_short_and_an_endless_stream(server):
             list(endless)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_drains_and_exits_0(number):
-    with Server(FAULTY, "--shutdown-grace=3", openai=True) as server:
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+def test_a_signal_drains_and_exits_0_but_a_hang_up_under_nohup_does_not(number):
+    has_nohup = number != signal.SIGHUP
+    command = "env", f"--{'ignore' if has_nohup else 'default'}-signal=HUP", COMMAND, "serve"
+    with Server(FAULTY, "--shutdown-grace=3", command=command, openai=True) as server:
         assert "dllm-triton ready: the bundled model" in eventually(
             lambda: "curl" in server.log and server.log
         )
+        if has_nohup:
+            server.process.send_signal(signal.SIGHUP)
+            time.sleep(1)
+            assert server.is_ready() and "stopping" not in server.log
         for body, _ in BAD_INPUT[6:]:
             assert server.post(**body).status_code == 400
         listening = [
@@ -68,20 +76,7 @@ def test_a_signal_drains_and_exits_0(number):
         assert listening and all(ip.endswith("127.0.0.1") for ip in listening)
         with leaving_nothing_behind(server), a_short_and_an_endless_stream(server):
             server.process.send_signal(number)
-        assert server.process.returncode == 0, server.log
-
-
-@pytest.mark.parametrize(("disposition", "stops"), [("default", True), ("ignore", False)])
-def test_a_hang_up_stops_the_server_except_under_nohup(disposition, stops):
-    with Server(command=("env", f"--{disposition}-signal=HUP", COMMAND, "serve")) as server:
-        eventually(lambda: "curl" in server.log)
-        server.process.send_signal(signal.SIGHUP)
-        if stops:
-            assert server.process.wait(20) == 0
-        else:
-            time.sleep(1)
-            assert server.is_ready()
-        assert ("stopping" in server.log) == stops
+        assert server.process.returncode == 0 and "stopping" in server.log, server.log
 
 
 @pytest.mark.parametrize(
@@ -145,9 +140,9 @@ def test_the_wheels_server_warns_beyond_loopback(host, warns):
 @pytest.mark.parametrize("moment", ["starting", "serving"])
 def test_nothing_outlives_serve_when_it_is_killed(tmp_path, moment):
     def stubs():
-        with contextlib.suppress(psutil.NoSuchProcess):  # such as the shell that starts a stub
+        with contextlib.suppress(psutil.NoSuchProcess, OSError):  # the shell that starts a stub
             found = [p for p in server.descendants() if "triton_python" in p.name()]
-            return [m.path for p in found for m in p.memory_maps() if m.path.startswith("/dev/shm")]
+            return [region for process in found for region in shared_regions(process)]
 
     server = Server(env={"TMPDIR": str(tmp_path)})
     regions = eventually(stubs, 60)

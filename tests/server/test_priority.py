@@ -13,7 +13,7 @@ from support.server import Server, eventually, run_cli
 
 SAMPLES = {"n": 128, "temperature": 2, "seed": 1, "max_tokens": 64, "ignore_eos": True}
 SAMPLES |= {"algorithm": "faulty", "threshold": 0}
-TEXTS = [f"{number} " * 40 for number in range(2048)]
+TEXTS = [f"{number} " * 12 for number in range(2048)]
 
 
 @pytest.fixture(scope="module")

@@ -64,7 +64,7 @@ class Server:
         self.grpc = f"grpc://127.0.0.1:{self.ports['grpc']}"
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name, "log")
-        self._web = httpx.Client(timeout=60)
+        self._web = httpx.Client(timeout=60, verify=False)
         environment, env = dict(os.environ), {"PYTHONPATH": str(ROOT / "tests")} | (env or {})
         if repository:
             triton = find_tritonserver(Path(self._scratch.name))

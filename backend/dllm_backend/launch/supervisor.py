@@ -32,7 +32,7 @@ class Supervisor:
 
     def wait_until_ready(self, addresses: Addresses) -> bool:
         """False if a signal came first."""
-        with httpx.Client(trust_env=False, timeout=1) as http:
+        with _local_client() as http:
             while not self._signals:
                 exit_code = self._triton.exit_code
                 for cause in filter(None, [m.failed.text() for m in self._controls.models()]):
@@ -71,7 +71,7 @@ class Supervisor:
 
         On SIGTERM Triton takes no new HTTP connections, but serves on until the last one closes.
         """
-        with httpx.Client(trust_env=False, timeout=1) as held:
+        with _local_client() as held:
             with contextlib.suppress(httpx.HTTPError):
                 held.get(f"http://{addresses.local('http')}/v2/health/live")
             self._triton.terminate()
@@ -118,6 +118,11 @@ def longest(models: Collection[Settings], name: str) -> float:
 
 def say(text: str) -> None:
     print(f"dllm-triton: {text}", file=sys.stderr, flush=True)
+
+
+def _local_client() -> httpx.Client:
+    """Triton's HTTP port has no TLS, so no time is spent on reading certificates."""
+    return httpx.Client(trust_env=False, timeout=1, verify=False)
 
 
 def _is_dead(pid: int) -> bool:
