@@ -8,7 +8,6 @@ from typing import Any, Self
 
 from dllm_client._classify import probabilities, read_parameters
 from dllm_client._errors import ConnectionFailed, InvalidRequest
-from dllm_client._http import AsyncHttpTransport, HttpTransport
 from dllm_client._results import Completion, join
 from dllm_client._turns import in_turns
 from dllm_client._wire import Inputs, Prompt, embedding_inputs, json_bytes, own_inputs, read_chunk
@@ -30,7 +29,9 @@ class Client:
         model: str = DEFAULT_MODEL,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        from dllm_client._grpc import GrpcTransport  # 30 MB, which `serve` would hold for nothing
+        # The server imports this package too, and needs neither of these slow imports.
+        from dllm_client._grpc import GrpcTransport
+        from dllm_client._http import HttpTransport
 
         is_grpc, tls, address = _parse_url(url)
         transport = GrpcTransport if is_grpc else HttpTransport
@@ -94,6 +95,7 @@ class AsyncClient:
         headers: Mapping[str, str] | None = None,
     ) -> None:
         from dllm_client._grpc import AsyncGrpcTransport
+        from dllm_client._http import AsyncHttpTransport
 
         is_grpc, tls, address = _parse_url(url)
         transport = AsyncGrpcTransport if is_grpc else AsyncHttpTransport

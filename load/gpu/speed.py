@@ -19,6 +19,7 @@ from load.bench.local import Direct, TransformersLoop
 from load.bench.workload import Answer, Workload, figures
 from load.checkpoints import BLOCK, SDAR_1_7B, Shape, write
 from load.gpu.kernels import print_profile
+from load.gpu.products import print_products
 
 TURNS = 3
 TOP_P: dict[str, Any] = {"temperature": 1, "top_p": 0.9}
@@ -47,6 +48,8 @@ def report(shape: Shape, workloads: Sequence[Workload], device: str) -> None:
             "auto drafts": partial(ours.run, draft_states="auto"),
             "no overlap": start(overlap=False).run,
             "cuBLAS for small passes too": unfused.run,
+            "int4": start(overlap=True, quantization="int4").run,
+            **({"fp8": start(overlap=True, quantization="fp8").run} if device == "cuda" else {}),
             "transformers": TransformersLoop(model, device, torch.bfloat16).run,
         }
     calm_collector()  # as the server does
@@ -75,6 +78,7 @@ def report(shape: Shape, workloads: Sequence[Workload], device: str) -> None:
         )
     for workload, sampling in ((workloads[0], {}), (busiest, {}), (busiest, TOP_P)):
         print_profile(ours, workload.prompts(-1, shape.vocab), **sampling)
+    print_products(2 * shape.mlp, shape.hidden, device)
 
 
 def _cost_of_a_token(shape: Shape, workload: Workload) -> tuple[float, float]:

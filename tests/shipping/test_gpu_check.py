@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -14,6 +15,9 @@ def test_every_part_runs_in_the_rehearsal(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     for line in ("2 passed", "--no-overlap: 8 answers right", "2 at once: top-p", "aten::"):
         assert line in result.stdout
+    assert "2 at once: int4" in result.stdout
+    errors = dict(re.findall(r"\d  ([a-z][\w' ]+), error (\S+)%", result.stdout))
+    assert float(errors["torch's int4"]) < 1 and float(errors["torch's fp8"]) < 5
 
 
 def test_without_a_gpu_it_says_so(monkeypatch, tmp_path):
