@@ -269,11 +269,14 @@ def test_a_build_is_kept_until_its_sources_or_its_target_change(tmp_path, monkey
     header.write_text("#define ANSWER 1")
     assert answer() == 1
     (file,) = kept()
-    file.write_bytes(b"")  # as a crash may leave it
+    file.write_bytes((whole := file.read_bytes())[:5000])  # as a crash may leave it
     assert answer() == 1
     before = kept()
     assert answer() == 1
-    assert kept() == before and file.stat().st_size
+    assert kept() == before and file.stat().st_size == len(whole)
+    with monkeypatch.context() as patch:
+        patch.setattr("os.getuid", lambda: file.stat().st_uid + 1)
+        assert answer() == 1 and kept() != before
 
     header.write_text("#ifdef __AVX2__\n#define ANSWER 2\n#else\n#define ANSWER 3\n#endif")
     for target, expected in (("haswell", 2), ("x86-64", 3)):

@@ -1,15 +1,14 @@
 """Compiles the C kernels for this CPU. It takes a few seconds, so the result is kept."""
 
-import contextlib
 import ctypes
 import hashlib
 import logging
-import os
-import shutil
 import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
+
+from dllm_backend.kernels.c import builds
 
 logger = logging.getLogger(__name__)
 
@@ -61,27 +60,20 @@ def constant(library: ctypes.CDLL, name: str) -> int:
 
 
 def _load() -> ctypes.CDLL:
-    """A cache that is empty, damaged or read-only costs time and nothing else."""
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    kept = Path(caches, "dllm-triton", f"kernels-{_fingerprint()}.so")
-    with contextlib.suppress(OSError):
-        return ctypes.CDLL(str(kept))
+    sources = {file.name: file.read_bytes() for file in sorted(SOURCES.glob("*.[ch]"))}
+    # Machines may share a cache, so the name covers gcc's version and what it takes this CPU to be.
+    recipe = repr((_gcc("-###", "-E", "-"), sources))
+    name = f"kernels-{hashlib.sha256(recipe.encode()).hexdigest()[:32]}"
     with tempfile.TemporaryDirectory(prefix="dllm_kernels_") as folder:
-        built = Path(folder, "kernels.so")
-        _gcc(*sorted(SOURCES.glob("*.c")), "-lm", "-o", built)
-        with contextlib.suppress(OSError):
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            # Renamed into place, since another server may be starting.
-            os.replace(shutil.copy(built, kept.with_suffix(f".{Path(folder).name}")), kept)
-        return ctypes.CDLL(str(built))
-
-
-def _fingerprint() -> str:
-    """Machines may share a cache, so it covers gcc's version and what it takes this CPU to be."""
-    digest = hashlib.sha256(_gcc("-###", "-E", "-").encode())
-    for file in sorted(SOURCES.glob("*.[ch]")):
-        digest.update(file.read_bytes())
-    return digest.hexdigest()[:32]
+        output = Path(folder, "kernels.so")
+        if kept := builds.read(name):
+            output.write_bytes(kept)
+        else:
+            for file, text in sources.items():  # as they were named, even if they have been edited
+                Path(folder, file).write_bytes(text)
+            _gcc(*sorted(Path(folder).glob("*.c")), "-lm", "-o", output)
+            builds.write(name, output.read_bytes())
+        return ctypes.CDLL(str(output))
 
 
 def _gcc(*arguments: str | Path) -> str:
