@@ -9,7 +9,6 @@ import queue
 import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Mapping
-from functools import partial
 from typing import Any
 
 import grpc
@@ -26,7 +25,6 @@ from dllm_client._errors import (
     ServerError,
     error_for,
 )
-from dllm_client._turns import HEAVY_BYTES, in_turns
 from dllm_client._wire import READY_TIMEOUT_S, REQUEST_ID, Inputs, Outputs, as_arrays, as_values
 
 ABORT_PATIENCE_S = 2.0
@@ -96,20 +94,22 @@ class AsyncGrpcTransport:
         self._calls: set[_AsyncCall] = set()
 
     async def send(self, inputs: Inputs) -> AsyncGenerator[Outputs]:
-        call = _AsyncCall(
-            self._connected(), self._headers, *_request_and_abort(self._model, inputs)
-        )
+        request, abort = _request_and_abort(self._model, inputs)
+        if "return_prompt_logprobs" in inputs:  # gRPC stops the event loop to read a message
+            request["parameters"]["prompt_logprobs_in_parts"] = True
+        call = _AsyncCall(self._connected(), self._headers, request, abort)
         self._calls.add(call)
         call.reader.add_done_callback(lambda _: self._calls.discard(call))
         try:
-            is_final = False
+            is_final, scores = False, list[str]()
             while not is_final:
                 result, error = await call.events.get()
                 is_final = _is_final(result, error)
-                # A prompt's scores come all at once, and reading them copies them three times.
-                may_be_large = not error and result.get_output("prompt_logprobs") is not None
-                read = partial(_read, result, error, self._address)
-                yield await in_turns(read, HEAVY_BYTES * may_be_large)
+                outputs = _read(result, error, self._address)
+                scores += outputs.pop("prompt_logprobs", ())
+                if outputs or not scores:
+                    yield outputs | {"prompt_logprobs": scores}
+                    scores = []
         finally:
             call.end(abort=True)
 

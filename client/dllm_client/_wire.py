@@ -104,7 +104,7 @@ def read_chunk(outputs: Outputs) -> Completion:
         figures = json.loads(outputs["stats"][0])
         stats = Stats(**{f.name: figures[f.name] for f in fields(Stats) if f.name in figures})
     canvas = _canvas(json.loads(outputs["canvas"][0])) if outputs.get("canvas") else None
-    scores = _logprobs(outputs["prompt_logprobs"][0]) if outputs.get("prompt_logprobs") else []
+    scores = [entry for part in outputs.get("prompt_logprobs", ()) for entry in _logprobs(part)]
     return Completion(samples, outputs["num_input_tokens"][0], stats, canvas, scores)
 
 

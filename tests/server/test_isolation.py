@@ -3,6 +3,7 @@
 These check what happens, and in which order. The benchmark `isolation` times the same requests.
 """
 
+import asyncio
 import json
 import resource
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from tritonclient.utils import InferenceServerException
 
 from dllm_backend import Settings
 from dllm_backend.launch.repository import write_repository
-from dllm_client import Client
+from dllm_client import AsyncClient, Client
 from dllm_client._limits import check_json_values
 from dllm_client._turns import free_in_parts
 from load import worst
@@ -85,6 +86,25 @@ def test_others_are_answered_while_the_most_logprobs_are_written(server):
     (result,) = call.result()
     assert result.as_numpy("prompt_logprobs")[0].count(b'"logprob"') == 3999 * 257
     assert answered > 10
+
+
+def test_a_prompts_scores_come_in_parts_only_to_a_caller_that_asks(server):
+    options = {"prompt_logprobs": 256, "max_tokens": 3, "ignore_eos": True}
+    inputs = tensors(grpc, **worst.asking("x" * 300, **options), return_prompt_logprobs=True)
+    (whole,) = grpc_stream(server, inputs)
+    *ahead, last = grpc_stream(server, inputs, parameters={"prompt_logprobs_in_parts": True})
+    assert [len(result.get_response().outputs) for result in ahead] == [1, 1]
+    expected, *parts = (json.loads(r.as_numpy("prompt_logprobs")[0]) for r in (whole, *ahead, last))
+    assert [entry for part in parts for entry in part] == expected and len(expected) == 300
+
+    async def stream():
+        async with AsyncClient(server.grpc) as client:
+            return [chunk async for chunk in client.stream("x" * 300, **options)]
+
+    with Client(server.grpc) as client:
+        scores = client.generate("x" * 300, **options).prompt_logprobs
+    first, *others = asyncio.run(stream())
+    assert first.prompt_logprobs == scores and not any(c.prompt_logprobs for c in others)
 
 
 @contextmanager

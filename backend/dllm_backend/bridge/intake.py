@@ -20,6 +20,7 @@ from dllm_backend.validation import parse_fields
 from dllm_backend.wire.inputs import (
     ABORT_KEY,
     CALL_KEY,
+    IN_PARTS,
     Tensors,
     Wishes,
     is_costly,
@@ -61,11 +62,12 @@ class Intake:
 
     def admit(self, request: Any, deliver: Deliver) -> None:
         arrival, timeout = time.monotonic(), request.timeout() / 1e6 or math.inf
-        parameters, wishes, own_id = {}, Wishes(), ""
+        parameters, wishes, own_id, in_parts = {}, Wishes(), "", False
         data: MessageData
         try:
             parameters = read_parameters(request)
             own_id = take_request_id(request, parameters)
+            in_parts = parameters.get(IN_PARTS) is True and parameters.pop(IN_PARTS)
             if ABORT_KEY in parameters:
                 self._responder.abort_by_key(parameters[ABORT_KEY], request)
                 return
@@ -86,7 +88,7 @@ class Intake:
             data = refusal(error)
         request_id = self._responder.adopt(
             request,
-            Renderer(wishes, self._tokens),
+            Renderer(wishes, self._tokens, in_parts=in_parts),
             parameters.get(CALL_KEY),
             is_forwarded=is_forwarded(parameters),
             trace=Trace(self._model, own_id),

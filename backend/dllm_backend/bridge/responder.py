@@ -21,7 +21,7 @@ from dllm_backend.errors import Cancelled, RequestError, internal_error
 from dllm_backend.lane import Lane
 from dllm_backend.logs import Trace
 from dllm_backend.messages import OutgoingMessage
-from dllm_backend.wire.outputs import Arrays
+from dllm_backend.wire.outputs import Arrays, as_responses
 from dllm_client._errors import TRITONS_OWN_FAULT
 
 logger = logging.getLogger(__name__)
@@ -49,11 +49,12 @@ class _Reply:
     next_abort: float = 0.0
     unsent: deque[OutgoingMessage] = field(default_factory=deque)
     # If the first of those is heavy, two jobs follow each other. The second has the sender.
-    rendering: Future[list[Any]] | None = None
+    rendering: Future[list[list[Any]]] | None = None
     sending: Future[bool] | None = None
 
-    def tensors(self, data: object) -> list[Any]:
-        return as_tensors(self.render(data))
+    def responses(self, data: object) -> list[list[Any]]:
+        """The tensors of each."""
+        return [[]] if data is None else [*map(as_tensors, as_responses(self.render(data)))]
 
 
 class Responder:
@@ -155,7 +156,7 @@ class Responder:
         if not reply.rendering:
             if message.type == "error" or message.data is None or not self._is_heavy(message.data):
                 return False
-            reply.rendering = self._start_job(message, partial(reply.tensors, message.data))
+            reply.rendering = self._start_job(message, partial(reply.responses, message.data))
         if reply.is_abandoned:
             reply.rendering.cancel()
         if reply.rendering.done() and not reply.sending:
@@ -174,11 +175,11 @@ class Responder:
         try:
             if message.type == "error":
                 _send(reply.sender, _error_response(message.data, reply), is_final)
-            elif rendering is None:
-                tensors = [] if message.data is None else reply.tensors(message.data)
-                _send(reply.sender, pb_utils.InferenceResponse(tensors), is_final)
-            elif not rendering.cancelled():
-                _send(reply.sender, pb_utils.InferenceResponse(rendering.result()), is_final)
+            elif not (rendering and rendering.cancelled()):
+                *ahead, last = rendering.result() if rendering else reply.responses(message.data)
+                for tensors in ahead:
+                    _send(reply.sender, pb_utils.InferenceResponse(tensors), False)
+                _send(reply.sender, pb_utils.InferenceResponse(last), is_final)
             elif is_final:
                 _send(reply.sender, _error_response(Cancelled(), reply), is_final)
         except Exception as error:

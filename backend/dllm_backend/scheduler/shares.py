@@ -8,7 +8,7 @@ from dllm_backend.scheduler.sequence import RequestState, Run, Sequence
 
 # A share counts sequences, and their drafts too, since each has as many rows as a canvas.
 LEAST_SHARE = 4
-SLOW_PASS_S = 0.08  # a GPU's passes are quicker, so there a share soon grows to the whole request
+SLOW_PASS_S = 0.06  # a GPU's passes are quicker, so there a share soon grows to the whole request
 
 
 def within_shares(

@@ -20,6 +20,7 @@ JSON_INPUTS = ("messages", "tools", "embedding_request", "tokenize_request", "sa
 SWITCH_PREFIX = "return_"
 # A request with ABORT_KEY cancels those whose CALL_KEY has the same value.
 CALL_KEY, ABORT_KEY = "call_key", "abort_call_key"
+IN_PARTS = "prompt_logprobs_in_parts"  # a caller that can take them in several responses
 ID_HEADER = "x-request-id"  # a parameter, where Triton is told to forward that header
 # Set by dllm_sync. Both models are children of one tritonserver, so they agree on a name that
 # callers don't know.

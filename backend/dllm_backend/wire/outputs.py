@@ -15,15 +15,23 @@ from dllm_backend.wire.inputs import Wishes
 Arrays = Mapping[str, Any]
 
 HEAVY_NUMBERS = 4096  # writing these takes a few milliseconds
+PART_NUMBERS = 1 << 15  # about 4 MB
 
 
 def is_heavy(output: Output) -> bool:
     samples = [*output.samples, *filter(None, [output.scored_prompt])]
     numbers = 0
     for sample in samples:
-        alternatives = len(sample.logprobs[0].alternatives) if sample.logprobs else 0
-        numbers += len(sample.logprobs) * (1 + alternatives) + len(sample.embedding or ())
+        numbers += len(sample.logprobs) * _numbers_a_token(sample) + len(sample.embedding or ())
     return numbers > HEAVY_NUMBERS
+
+
+def as_responses(arrays: Arrays) -> list[Arrays]:
+    """If a prompt's scores are in parts, all but the last go ahead, each on its own."""
+    if len(parts := arrays.get("prompt_logprobs", ())) < 2:
+        return [arrays]
+    *ahead, last = ({"prompt_logprobs": part} for part in parts[:, None])
+    return [*ahead, {**arrays, **last}]
 
 
 class TokenJson:
@@ -36,11 +44,8 @@ class TokenJson:
     def spell(self, token_id: int) -> str:
         return self._bytes_of(token_id).decode(errors="replace")
 
-    def entries(self, sample: SampleOutput, first: Sequence[bytes] = ()) -> bytes:
-        """The whole is copied once, by a join of bytes, which lets go of the GIL."""
-        entries = [*first, *map(self._entry, sample.logprobs, sample.text_offsets)]
-        separated = [part for entry in entries for part in (b", ", entry)]
-        return b"".join([b"[", *separated[1:], b"]"])
+    def entries(self, sample: SampleOutput) -> list[bytes]:
+        return [*map(self._entry, sample.logprobs, sample.text_offsets)]
 
     def _entry(self, entry: TokenLogprob, text_offset: int) -> bytes:
         stop_if_cancelled()
@@ -60,16 +65,15 @@ class TokenJson:
 class Renderer:
     """Renders the responses of one request, in their order."""
 
-    def __init__(self, wishes: Wishes, tokens: TokenJson) -> None:
-        self._wishes, self._tokens = wishes, tokens
+    def __init__(self, wishes: Wishes, tokens: TokenJson, *, in_parts: bool = False) -> None:
+        self._wishes, self._tokens, self._in_parts = wishes, tokens, in_parts
 
     def __call__(self, output: Output) -> Arrays:
         samples, wanted = output.samples, self._wishes.outputs
         arrays = {"text_output": np.array([self._wishes.echo + _text(s) for s in samples], object)}
         self._wishes = Wishes(wanted - {"prompt_logprobs"})  # what is about the prompt goes once
         if "prompt_logprobs" in wanted:
-            scored = output.scored_prompt or SampleOutput()
-            arrays["prompt_logprobs"] = np.array([self._tokens.entries(scored, [b"null"])], object)
+            arrays["prompt_logprobs"] = self._scores(output.scored_prompt or SampleOutput())
         if "reasoning" in wanted:
             arrays["reasoning"] = _strings(sample.reasoning for sample in samples)
         if "tool_calls" in wanted:
@@ -87,7 +91,7 @@ class Renderer:
         if "num_output_tokens" in wanted:
             arrays["num_output_tokens"] = np.array([len(s.token_ids) for s in samples], np.uint32)
         if "logprobs" in wanted:
-            arrays["logprobs"] = np.array([*map(self._tokens.entries, samples)], object)
+            arrays["logprobs"] = _lists(map(self._tokens.entries, samples))
         if "cumulative_logprob" in wanted:
             totals = [sample.cumulative_logprob for sample in samples]
             arrays["cumulative_logprob"] = np.array(totals, np.float32)
@@ -96,6 +100,11 @@ class Renderer:
         if "stats" in wanted and output.stats:
             arrays["stats"] = _strings([json.dumps(asdict(output.stats))])
         return arrays
+
+    def _scores(self, prompt: SampleOutput) -> Any:
+        entries = [b"null", *self._tokens.entries(prompt)]
+        size = PART_NUMBERS // _numbers_a_token(prompt) if self._in_parts else len(entries)
+        return _lists(entries[start : start + size] for start in range(0, len(entries), size))
 
     def _picture(self, picture: Picture) -> dict[str, Any]:
         slots = [
@@ -108,6 +117,16 @@ class Renderer:
         ]
         head = {"offset": picture.offset, "step": picture.step, "finished": picture.finished}
         return head | {"slots": slots}
+
+
+def _numbers_a_token(sample: SampleOutput) -> int:
+    return 1 + (len(sample.logprobs[0].alternatives) if sample.logprobs else 0)
+
+
+def _lists(lists: Iterable[Sequence[bytes]]) -> Any:
+    """JSON lists. Each is copied once, by a join of bytes, which lets go of the GIL."""
+    separated = ([part for entry in entries for part in (b", ", entry)] for entries in lists)
+    return np.array([b"".join([b"[", *parts[1:], b"]"]) for parts in separated], object)
 
 
 def _text(sample: SampleOutput) -> bytes:
