@@ -14,9 +14,6 @@
 #define PANEL (VECTORS * LANES)  // a matmul's outputs whose weights lie together
 #define CACHED_ROWS 192          // a matmul's rows that share one read of the weights
 #define INT8_TILE 4              // rows whose sums stay in registers
-// A panel is multiplied a slab at a time, while the next slab is fetched. Two whole panels of a
-// wide matrix would not fit a core's cache.
-#define SLAB_BYTES (64 << 10)
 // What comes next is fetched in this many stretches side by side. A recent Xeon's core reads memory
 // a quarter to a half faster from several pages at once than from one.
 #if defined __AMX_TILE__ || defined __icelake_server__
@@ -33,6 +30,10 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 
 // Below this many elements, waking a second thread costs more than it saves.
 #define WORTH_THREADS 16384
+
+// A panel is multiplied a slab at a time, while the next slab is fetched. Two whole panels of a
+// wide matrix would not fit a core's cache.
+static inline i64 slabs_in(i64 panel_bytes) { return MAX(1, panel_bytes / (64 << 10)); }
 
 // Fetches `pace` bytes, at most 2 * PANEL, of each stretch of a slab. Returns where to go on.
 static inline const char *fetch_stretches(const char *ahead, i64 pace, i64 slab_bytes) {

@@ -36,21 +36,32 @@ multiply_any_tile(int rows, int halves, const float *x, const Words *slab, i64 s
     }
 }
 
-// x: `count` rows, in transposed tiles. totals: [count, PANEL].
+// Of a panel, only `width` outputs exist.
+static inline void store_row(float *to, const Lanes totals[VECTORS], i64 width, int adds) {
+    const float *from = (const float *)totals;
+    if (adds) EACH(o, width) to[o] += from[o];
+    else if (width == PANEL) memcpy(to, from, PANEL * sizeof *to);
+    else memcpy(to, from, width * sizeof *to);
+}
+
+// x: `count` rows, in transposed tiles. out: rows that lie `outputs` apart.
 static void multiply_panel(const float *x, const uint16_t *panel, int halves, int count, i64 size,
-                           Lanes totals[][VECTORS]) {
-    const int tiles = howmany(count, TILE), slabs = howmany(2 * halves * PANEL * size, SLAB_BYTES);
+                           float *out, i64 outputs, i64 width, int adds) {
+    const int tiles = howmany(count, TILE), slabs = slabs_in(2 * halves * PANEL * size);
     // The next slab is fetched at a pace that spreads it over this one's tiles.
     const i64 pace = howmany(2 * PANEL, tiles);
-    memset(totals, 0, count * sizeof *totals);
+    Lanes totals[CACHED_ROWS][VECTORS];
     EACH(number, slabs) {
         const i64 start = size * number / slabs, depth = size * (number + 1) / slabs - start;
         const uint16_t *slab = panel + halves * PANEL * start, *next = slab + halves * PANEL * depth;
         EACH(tile, tiles) {  // equally tall, because a low tile waits for its own sums
             const int top = count * tile / tiles, height = count * (tile + 1) / tiles - top;
             const char *ahead = (const char *)next + tile * pace * halves * depth / STRETCHES;
+            if (number == 0) memset(totals + top, 0, height * sizeof *totals);
             multiply_any_tile(height, halves, x + top * size + start * height, (const Words *)slab,
                               depth, ahead, pace, totals + top);
+            if (number == slabs - 1)
+                EACH(row, height) store_row(out + (top + row) * outputs, totals[top + row], width, adds);
         }
     }
 }
@@ -69,16 +80,8 @@ void exact_matmul(const float *x, float *scratch, const uint16_t *weights, float
             EACH(row, height) EACH(i, size) scratch[top * size + i * height + row] = x[(top + row) * size + i];
         }
 #pragma omp parallel for schedule(guided) if (size * outputs > WORTH_THREADS)
-        for (i64 first = 0; first < outputs; first += PANEL) {
-            Lanes totals[CACHED_ROWS][VECTORS];
-            multiply_panel(scratch, weights + halves * first * size, halves, count, size, totals);
-            EACH(row, count) {
-                float *to = out + row * outputs + first;
-                const float *from = (const float *)totals[row];
-                if (adds) EACH(o, MIN(PANEL, outputs - first)) to[o] += from[o];
-                else if (first + PANEL <= outputs) memcpy(to, from, sizeof *totals);
-                else memcpy(to, from, (outputs - first) * sizeof *to);
-            }
-        }
+        for (i64 first = 0; first < outputs; first += PANEL)
+            multiply_panel(scratch, weights + halves * first * size, halves, count, size, out + first,
+                           outputs, MIN(PANEL, outputs - first), adds);
     }
 }

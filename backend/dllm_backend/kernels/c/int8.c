@@ -43,7 +43,7 @@ multiply_tile(const int16_t *x, i64 width, const int8_t *slab, i64 pairs, const 
 static void multiply_panel(const int16_t *x, const int8_t *panel, int tiles, i64 pairs,
                            Integers totals[][VECTORS]) {
     // The next slab is fetched at a pace that spreads it over this one's tiles.
-    const i64 slabs = howmany(2 * PANEL * pairs, SLAB_BYTES), pace = howmany(2 * PANEL, tiles);
+    const i64 slabs = slabs_in(2 * PANEL * pairs), pace = howmany(2 * PANEL, tiles);
     memset(totals, 0, tiles * INT8_TILE * sizeof *totals);
     EACH(number, slabs) {
         const i64 start = pairs * number / slabs, depth = pairs * (number + 1) / slabs - start;
