@@ -91,7 +91,7 @@ def test_others_are_answered_while_the_most_logprobs_are_written(server):
 def test_a_prompts_scores_come_in_parts_only_to_a_caller_that_asks(server):
     options = {"prompt_logprobs": 256, "max_tokens": 3, "ignore_eos": True}
     inputs = tensors(grpc, **worst.asking("x" * 300, **options), return_prompt_logprobs=True)
-    (whole,) = grpc_stream(server, inputs)
+    (whole,) = grpc_stream(server, inputs, parameters={"prompt_logprobs_in_parts": False})
     *ahead, last = grpc_stream(server, inputs, parameters={"prompt_logprobs_in_parts": True})
     assert [len(result.get_response().outputs) for result in ahead] == [1, 1]
     expected, *parts = (json.loads(r.as_numpy("prompt_logprobs")[0]) for r in (whole, *ahead, last))

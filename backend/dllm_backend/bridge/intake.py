@@ -67,7 +67,7 @@ class Intake:
         try:
             parameters = read_parameters(request)
             own_id = take_request_id(request, parameters)
-            in_parts = parameters.get(IN_PARTS) is True and parameters.pop(IN_PARTS)
+            in_parts = isinstance(parameters.get(IN_PARTS), bool) and parameters.pop(IN_PARTS)
             if ABORT_KEY in parameters:
                 self._responder.abort_by_key(parameters[ABORT_KEY], request)
                 return

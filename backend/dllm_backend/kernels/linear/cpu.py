@@ -90,7 +90,7 @@ class Float16Linear(Linear):
 
 
 class OneDnnLinear(Linear):
-    """Without gcc or AVX2. oneDNN keeps a kernel for each number of rows, up to a GB of them."""
+    """Without gcc or AVX2. Memory grows, since oneDNN keeps a kernel for each number of rows."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._packed, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight.float(), 32), bias
