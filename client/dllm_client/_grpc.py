@@ -107,7 +107,7 @@ class AsyncGrpcTransport:
                 is_final = _is_final(result, error)
                 outputs = _read(result, error, self._address)
                 scores += outputs.pop("prompt_logprobs", ())
-                if outputs or not scores:
+                if outputs or not scores:  # else it is a part that has gone ahead of its response
                     yield outputs | {"prompt_logprobs": scores}
                     scores = []
         finally:

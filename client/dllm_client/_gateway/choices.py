@@ -77,7 +77,7 @@ class Choices(ABC):
     def of_chunk(self, number: int, chunk: Completion) -> Iterator[str]:
         for choice in self._choices(number, chunk):
             yield self._event([choice], self._body.stream_options.continuous_usage_stats)
-            free_in_parts(choice, 3 * bool(choice["logprobs"]))
+            free_in_parts(choice, 3 * bool(choice["logprobs"]))  # down to a token's entry
         _free_logprobs(chunk)
 
     async def at_end(self) -> list[str]:
