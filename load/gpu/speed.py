@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from dllm_backend.kernels.linear import dense
+from dllm_backend.kernels.linear import cuda
 from dllm_backend.scheduler.collector import calm_collector
 from load.bench.local import Direct, TransformersLoop
 from load.bench.workload import Answer, Workload, figures
@@ -39,7 +39,7 @@ def report(shape: Shape, workloads: Sequence[Workload], device: str) -> None:
         start = partial(Direct, model, max_total_tokens=pool, device=device)
         started, ours = time.perf_counter(), start(overlap=True)
         print(f"Loaded and warm in {time.perf_counter() - started:.0f} s")
-        with mock.patch.object(dense, "FUSED_ROWS", 0):  # for the graphs that it captures now
+        with mock.patch.object(cuda, "FUSED_ROWS", 0):  # for the graphs that it captures now
             unfused = start(overlap=True)
         systems: dict[str, Callable[[list[list[int]], int], list[Answer]]] = {
             "ours": ours.run,

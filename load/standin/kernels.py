@@ -1,7 +1,7 @@
 """What each Triton kernel does, in plain torch, from the same arguments."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +9,19 @@ from torch import Tensor
 
 from dllm_backend.kernels.linear.quantized import Code, QuantizedWeight
 from dllm_backend.kernels.noise import plain_noise_keys
+from dllm_backend.kernels.routing import plain_mix, plain_route
 from dllm_backend.kernels.rowwise import plain_rotate_
 from dllm_backend.kernels.sampling import plain_sample
 from dllm_backend.kernels.tiles import TILE_FIELDS
-from dllm_backend.kernels.triton import attention, experts, linear, narrow, rowwise, sampling
+from dllm_backend.kernels.triton import (
+    attention,
+    linear,
+    matmul,
+    routing,
+    rowwise,
+    sampling,
+    weights,
+)
 
 
 def _attend(
@@ -67,54 +76,49 @@ def _rotate(
         pool[slots] = x[:, -stored:]
 
 
-def _linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    gain: Tensor | None,
-    eps: float,
-    out: Tensor,
-    gates: bool,
-    adds: bool,
-) -> None:
-    result = F.linear(x if gain is None else F.rms_norm(x, x.shape[1:], gain, eps), weight, bias)
+def _widen(*operands: Any, like: Tensor) -> Tensor:
+    codes, scales, zeros, row_scales, (bits, mantissa_bits, group) = operands
+    if scales is None:
+        return cast(Tensor, codes)
+    code, inputs = Code(bits, mantissa_bits), like.shape[1]
+    weight = QuantizedWeight(code, inputs, group, codes, scales, row_scales, zeros)
+    return weight.widen().to(like.dtype)
+
+
+def _linear(x: Tensor, *arguments: Any) -> None:
+    *operands, bias, gain, eps, out, gates, adds = arguments
+    normed = x if gain is None else F.rms_norm(x, x.shape[1:], gain, eps)
+    result = F.linear(normed, _widen(*operands, like=x), bias)
     if gates:
         _silu_gated(result, out)
     else:
         out.copy_(result + out if adds else result)
 
 
-def _grouped_matmul(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    return torch.cat(list(map(F.linear, x.split(counts.tolist()), weights)))
+def _matmul(x: Tensor, *arguments: Any) -> None:
+    *operands, bias, counts, out = arguments
+    weight = _widen(*operands, like=x)
+    if counts is None:
+        out.copy_(F.linear(x, weight, bias))
+    else:
+        torch.cat(list(map(F.linear, x.split(counts.tolist()), weight)), out=out)
 
 
-def _narrow_matmul(
-    x: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None,
-    row_scales: Tensor,
-    bias: Tensor | None,
-    counts: Tensor | None,
-    out: Tensor,
-    bits: int,
-    mantissa_bits: int,
-    group: int,
-) -> None:
-    code = Code(bits, mantissa_bits)
-    weight = QuantizedWeight(code, x.shape[1], group, codes, scales, row_scales, zeros).widen()
-    weight = weight.to(x.dtype)
-    out.copy_(F.linear(x, weight, bias) if counts is None else _grouped_matmul(x, weight, counts))
+def _widen_into(*arguments: Any) -> None:
+    *operands, out = arguments
+    out.copy_(_widen(*operands, like=out))
 
 
 PLAIN: dict[Any, Callable[..., Any]] = {
     attention.paged_attention: _attend,
-    experts.grouped_matmul: _grouped_matmul,
     linear.fused_linear: _linear,
-    narrow.narrow_matmul: _narrow_matmul,
+    matmul.matmul: _matmul,
+    routing.mix: plain_mix,
+    routing.route: plain_route,
     rowwise.rms_norm: _rms_norm,
     rowwise.rotate_: _rotate,
     rowwise.silu_gated: _silu_gated,
     sampling.noise_keys: plain_noise_keys,
     sampling.sample: lambda *inputs: tuple(plain_sample(*inputs)),
+    weights.widen: _widen_into,
 }

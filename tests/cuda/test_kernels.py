@@ -5,14 +5,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dllm_backend.kernels import rowwise, tiles
+from dllm_backend.kernels import routing, rowwise, tiles
 from dllm_backend.kernels.attention import BucketedAttention, Rows
-from dllm_backend.kernels.linear.dense import CudaLinear
-from dllm_backend.kernels.linear.quantized import stack
+from dllm_backend.kernels.experts import StackedLinear
+from dllm_backend.kernels.linear import Precision, cuda, make_head, make_linear
+from dllm_backend.kernels.linear.quantized import stack, widen
+from dllm_backend.kernels.linear.rounding import quantize
 from dllm_backend.kernels.noise import noise_keys, plain_noise_keys
 from dllm_backend.kernels.triton.attention import TiledAttention
-from dllm_backend.kernels.triton.experts import grouped_matmul
-from dllm_backend.kernels.triton.narrow import multiply
 from dllm_backend.kernels.triton.sampling import sample
 from support import sampler
 from support.narrow import LAYOUTS, random_weight
@@ -108,29 +108,29 @@ def test_norm_rotation_and_the_cache_store_in_one_kernel(pairs, is_normed, dtype
     torch.testing.assert_close(out.float(), expected, atol=tolerance, rtol=0)
 
 
+def check_layer(weight, bias, rows, dtype, **tolerances):
+    """Alone, and with each of its neighbours."""
+    (outputs, inputs), wide = weight.shape, widen(weight).float()
+    x, residual = noise(rows, inputs, dtype=dtype), noise(rows, outputs, dtype=dtype)
+    layer = make_linear(weight, bias, Precision(DEVICE, dtype))
+    norm = rowwise.RmsNorm(noise(inputs, dtype=dtype), 0.1)
+    normed = F.rms_norm(x.float(), [inputs], norm.weight.float(), 0.1)
+    bias = None if bias is None else bias.float()
+    plain, after_norm = (F.linear(v, wide, bias) for v in (x.float(), normed))
+    gate, up = after_norm.chunk(2, 1)
+    layer.add_to(summed := residual.clone(), x)
+    outs = [layer(x), layer.after_norm(x, norm), layer.gated_after_norm(x, norm), summed]
+    expected = [plain, after_norm, F.silu(gate) * up, residual + plain]
+    torch.testing.assert_close([out.float() for out in outs], expected, **tolerances)
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
 @pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 40, 22), (16, 2048, 64), (17, 70, 8)])
 def test_linear_layers_with_their_neighbours(rows, inputs, outputs, has_bias, dtype, tolerance):
-    x, weight = (
-        noise(rows, inputs, dtype=dtype),
-        noise(outputs, inputs, dtype=dtype) / inputs**0.5 / 2,
-    )
-    bias, norm = (
-        noise(outputs, dtype=dtype) / 4 * has_bias,
-        rowwise.RmsNorm(noise(inputs, dtype=dtype), 0.1),
-    )
-    layer, residual = (
-        CudaLinear(weight, bias if has_bias else None),
-        noise(rows, outputs, dtype=dtype),
-    )
-    normed = F.rms_norm(x.float(), [inputs], norm.weight.float(), 0.1)
-    plain, after_norm = (F.linear(v, weight.float(), bias.float()) for v in (x.float(), normed))
-    gate, up = after_norm.chunk(2, 1)
-    layer.add_to(summed := residual.clone(), x)
-    outs = [layer.after_norm(x, norm), layer.gated_after_norm(x, norm), summed]
-    expected = [after_norm, F.silu(gate) * up, residual + plain]
-    torch.testing.assert_close([out.float() for out in outs], expected, atol=tolerance, rtol=0)
+    weight = noise(outputs, inputs, dtype=dtype) / inputs**0.5 / 2
+    bias = noise(outputs, dtype=dtype) / 4 if has_bias else None
+    check_layer(weight, bias, rows, dtype, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("size", [64, 2200])
@@ -185,7 +185,7 @@ def test_grouped_matmuls(counts, dtype, tolerance):
     expected = [
         rows.float() @ w.float().T for rows, w in zip(x.split(counts), weights, strict=True)
     ]
-    out = grouped_matmul(x, weights, torch.tensor(counts, device=DEVICE))
+    out = StackedLinear(weights)(x, torch.tensor(counts, device=DEVICE))
     torch.testing.assert_close(out.float(), torch.cat(expected), atol=tolerance, rtol=0)
 
 
@@ -195,8 +195,8 @@ def test_narrow_matmuls_dense_and_grouped(layout, dtype, tolerance):
     weights = [random_weight(layout, 70, 328, seed).to(DEVICE) for seed in range(3)]
     for counts in ([3, 0, 2], [70, 1, 0]):
         x, bias = noise(sum(counts), 328, dtype=dtype), noise(70, dtype=dtype)
-        dense = multiply(x, weights[0], bias)
-        grouped = multiply(x, stack(weights), None, torch.tensor(counts, device=DEVICE))
+        dense = make_linear(weights[0], bias, Precision(DEVICE, dtype))(x)
+        grouped = StackedLinear(stack(weights))(x, torch.tensor(counts, device=DEVICE))
         parts = [own.float() @ w.widen().T for own, w in zip(x.split(counts), weights, strict=True)]
         expected = [F.linear(x.float(), weights[0].widen(), bias.float()), torch.cat(parts)]
         torch.testing.assert_close(
@@ -205,3 +205,56 @@ def test_narrow_matmuls_dense_and_grouped(layout, dtype, tolerance):
             atol=tolerance,
             rtol=0.01 * (dtype != torch.float32),
         )
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_narrow_layers_with_their_neighbours(layout, dtype, tolerance):
+    weight = random_weight(layout, 22, 1096).to(DEVICE)
+    weight.row_scales.div_(2 * weight.widen().norm(dim=1))  # as large as the wide layers' above
+    check_layer(weight, noise(22, dtype=dtype) / 4, 5, dtype, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.half, HALF])
+@pytest.mark.parametrize("rows", [8, 40, cuda.WIDENED_ROWS])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_code_is_widened_and_rounded_at_most_twice(layout, rows, dtype):
+    """Rows of an identity matrix pick the weights out, so no sum hides a small one's error."""
+    weight = random_weight(layout, 70, 136).to(DEVICE)
+    picked = torch.arange(rows, device=DEVICE) * 19 % 136
+    x = torch.eye(136, device=DEVICE, dtype=dtype)[picked]
+    out, limits = make_linear(weight, None, Precision(DEVICE, dtype))(x), torch.finfo(dtype)
+    least = 2 * limits.smallest_normal * limits.eps
+    share = limits.eps + torch.finfo(torch.float32).eps  # `widen` rounds twice too
+    torch.testing.assert_close(out.float(), weight.widen().T[picked], rtol=share, atol=least)
+
+
+def test_a_quantized_head_gives_logits_that_are_not_rounded():
+    weight, x = random_weight("fp8 by row", 70, 328).to(DEVICE), noise(3, 328, dtype=HALF)
+    logits = make_head(weight, Precision(DEVICE, HALF))(x)
+    torch.testing.assert_close(logits, x.float() @ weight.widen().T, atol=1e-4, rtol=1e-4)
+
+
+def test_fp8_inputs_are_scaled_row_by_row():
+    """Each row is FP8 values times a step of its own, so rounding it loses nothing."""
+    weight, bias = quantize(noise(48, 400) / 20, "fp8"), noise(48, dtype=HALF)
+    x = (noise(20, 400) * 100).clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    x[:, 0], x[0] = 448, 0
+    x = (x * 2.0 ** torch.arange(-15, 5, device=DEVICE)[:, None]).to(HALF)
+    expected = x.float() @ weight.widen().T
+    error = (cuda.Fp8Linear(weight, None)(x) - expected).norm(dim=1)
+    assert (error <= 0.005 * expected.norm(dim=1)).all()
+    assert torch.equal(cuda.Fp8Linear(weight, bias)(x)[0], bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+@pytest.mark.parametrize(("rows", "choices", "size"), [(1, 1, 8), (3, 8, 1100), (350, 3, 8)])
+def test_routing_and_mixing(rows, choices, size, dtype):
+    shares, chosen = noise(rows, 11).topk(choices)
+    counts, sources, places = routing.route(chosen, 12)
+    experts, order = chosen.flatten().sort(stable=True)
+    assert torch.equal(counts, experts.bincount(minlength=12))
+    assert torch.equal(sources, order // choices)
+    answers = noise(rows, choices, size, dtype=dtype)
+    mixed = routing.mix(answers.flatten(0, 1)[order], places, shares)
+    torch.testing.assert_close(mixed, (answers * shares[..., None]).sum(1).to(dtype))

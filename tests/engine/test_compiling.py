@@ -3,9 +3,12 @@
 import pytest
 import torch
 
+from dllm_backend.kernels.experts import StackedLinear
+from dllm_backend.kernels.linear import cuda
 from dllm_backend.kernels.linear.quantized import stack
+from dllm_backend.kernels.rowwise import RmsNorm
 from dllm_backend.kernels.tiles import MOST_SPLIT_TILES
-from dllm_backend.kernels.triton import attention, experts, linear, narrow, rowwise, sampling
+from dllm_backend.kernels.triton import attention, routing, rowwise, sampling
 from support.compiling import compiled_for
 from support.narrow import random_weight
 
@@ -56,33 +59,50 @@ def test_attention_and_rotation(compiled, family):
     check(compiled, 2)
 
 
+def layer(weight, bias=None):
+    return cuda.make_cuda_linear(weight, bias, may_round=False)
+
+
 @pytest.mark.parametrize(("hidden", "fused", "mlp"), [(2048, 4096, 6144), (3584, 4608, 18944)])
 def test_a_layers_other_kernels(compiled, hidden, fused, mlp):
-    x, gain, inner = half(4, hidden), half(hidden), half(4, mlp)
-    linear.fused_linear(
-        x, half(fused, hidden), half(fused), gain, 1e-6, half(4, fused), False, False
-    )
-    linear.fused_linear(x, half(2 * mlp, hidden), None, gain, 1e-6, inner, True, False)
-    linear.fused_linear(inner, half(hidden, mlp), None, None, 0.0, x, False, True)
-    rowwise.rms_norm(x, gain, 1e-6, half(4, hidden))
+    x, norm, inner = half(4, hidden), RmsNorm(half(hidden), 1e-6), half(4, mlp)
+    layer(half(fused, hidden), half(fused)).after_norm(x, norm)
+    layer(half(2 * mlp, hidden)).gated_after_norm(half(16, hidden), norm)
+    layer(half(hidden, mlp)).add_to(x, inner)
+    rowwise.rms_norm(x, norm.weight, 1e-6, half(4, hidden))
     rowwise.silu_gated(half(4, 2 * mlp), inner)
     check(compiled, 5)
 
 
-@pytest.mark.parametrize("rows", [32, 8192])
+@pytest.mark.parametrize("rows", [32, 8192, 32768])
 def test_experts(compiled, rows):
-    experts.grouped_matmul(half(rows, 2048), half(256, 1024, 2048), longs(256))
+    StackedLinear(half(256, 1024, 2048))(half(rows, 2048), longs(256))
     check(compiled, 1)
+
+
+def test_routing_and_mixing(compiled):
+    routing.route(longs(32, 8), longs(256), longs(256), longs(32, 8))
+    routing.mix(half(256, 2048), longs(32, 8), torch.empty(32, 8), half(32, 2048))
+    check(compiled, 2)
 
 
 @pytest.mark.parametrize("layout", ["int4", "int8 with zeros", "fp8 by row", "fp4"])
 def test_narrow_matmuls(compiled, layout):
     """At the widths of DiffusionGemma's experts, which are no multiples of 128."""
     weight = random_weight(layout, 2816, 704)
-    for rows in (4, 256):
-        narrow.multiply(half(rows, 704), weight, half(2816))
-    narrow.multiply(half(32, 704), stack([weight] * 2), None, longs(128))
-    check(compiled, 3)
+    layer(weight).gated_after_norm(half(16, 704), RmsNorm(half(704), 1e-6))
+    for rows in (4, 256, cuda.WIDENED_ROWS):
+        layer(weight, half(2816))(half(rows, 704))
+    StackedLinear(stack([weight] * 2))(half(32, 704), longs(128))
+    check(compiled, 5)
+
+
+@pytest.mark.parametrize("capability", [89, 90])
+def test_rounding_to_fp8(capability):
+    codes = torch.empty(32, 18944, dtype=torch.float8_e4m3fn)
+    with compiled_for(capability) as kernels:
+        rowwise.round_to_fp8(half(32, 18944), codes, torch.empty(32, 1))
+    check(kernels, 1)
 
 
 @pytest.mark.parametrize("vocab_size", [151936, 262144])

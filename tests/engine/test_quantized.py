@@ -143,7 +143,7 @@ def test_the_setting_rounds_while_loading(name, on_cuda):
         Engine(quantization=name, **SMALL) as engine,
     ):
         assert engine.one(user("spell 1207")).samples[0].text == "one thousand two hundred seven"
-        assert not on_cuda or "dllm::narrow_matmul" in [k.name for k in recorder.last_replayed]
+        assert not on_cuda or "dllm::fused_linear" in [k.name for k in recorder.last_replayed]
 
 
 def rewrite(folder, changes):

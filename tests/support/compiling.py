@@ -12,6 +12,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from dllm_backend.kernels.triton import chaining
+
 
 @dataclass
 class Compiled:
@@ -38,7 +40,10 @@ def compiled_for(capability):
             Compiled(binary.name, capability, binary.metadata.shared, spilled, binary.asm)
         )
 
-    with mock.patch.object(JITFunction, "run", compile_instead):
+    with (
+        mock.patch.object(JITFunction, "run", compile_instead),
+        mock.patch.object(chaining, "capability", return_value=divmod(capability, 10)),
+    ):
         yield kernels
 
 

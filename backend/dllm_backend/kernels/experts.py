@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dllm_backend.kernels.choice import uses_triton
 from dllm_backend.kernels.linear import Linear, Precision, make_fused
-from dllm_backend.kernels.linear.quantized import Matrix, QuantizedWeight, join_rows, stack, widen
+from dllm_backend.kernels.linear.quantized import Matrix, join_rows, stack, widen
 
 
 class GroupedLinear(ABC):
@@ -20,24 +20,16 @@ class GroupedLinear(ABC):
 class StackedLinear(GroupedLinear):
     """One kernel for all experts."""
 
-    def __init__(self, weights: Tensor) -> None:
+    def __init__(self, weights: Matrix) -> None:
         self._weights = weights
 
     def __call__(self, x: Tensor, counts: Tensor) -> Tensor:
-        from dllm_backend.kernels.triton.experts import grouped_matmul
+        from dllm_backend.kernels.triton.matmul import matmul
+        from dllm_backend.kernels.triton.weights import operands
 
-        out: Tensor = grouped_matmul(x, self._weights, counts)
+        out = x.new_empty(len(x), self._weights.shape[-2])
+        matmul(x.contiguous(), *operands(self._weights), None, counts, out)
         return out
-
-
-class NarrowStackedLinear(GroupedLinear):
-    def __init__(self, weights: QuantizedWeight) -> None:
-        self._weights = weights
-
-    def __call__(self, x: Tensor, counts: Tensor) -> Tensor:
-        from dllm_backend.kernels.triton.narrow import multiply
-
-        return multiply(x, self._weights, None, counts)
 
 
 class JoinedGroupedLinear(GroupedLinear):
@@ -75,5 +67,5 @@ def make_grouped_linear(experts: Iterable[Sequence[Matrix]], precision: Precisio
 def _stacked(weights: Sequence[Matrix], precision: Precision) -> GroupedLinear:
     """One kernel reads one format, so experts that differ in theirs are widened."""
     if narrow := stack(weights):
-        return NarrowStackedLinear(narrow)
+        return StackedLinear(narrow)
     return StackedLinear(torch.stack([widen(weight).to(precision.dtype) for weight in weights]))

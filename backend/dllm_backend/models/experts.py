@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dllm_backend.kernels.experts import make_grouped_linear
 from dllm_backend.kernels.linear.quantized import Matrix
+from dllm_backend.kernels.routing import mix, route
 from dllm_backend.models.layers import Activation, gated
 from dllm_backend.models.weights import Weights
 
@@ -40,9 +40,6 @@ class Experts:
 
     def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         """x: [rows, hidden]; chosen and their shares: [rows, k]."""
-        experts, order = chosen.flatten().sort(stable=True)
-        counts = experts.new_zeros(self._count).index_add_(0, experts, torch.ones_like(experts))
-        routed = x.index_select(0, order // chosen.shape[1])
-        routed = self._down(gated(self._gate_up(routed, counts), self._activation), counts)
-        unsorted = torch.empty_like(routed).index_copy_(0, order, routed).view(*chosen.shape, -1)
-        return unsorted.mul_(shares[..., None].to(x.dtype)).sum(1)
+        counts, sources, places = route(chosen, self._count)
+        inner = gated(self._gate_up(x.index_select(0, sources), counts), self._activation)
+        return mix(self._down(inner, counts), places, shares)

@@ -11,7 +11,7 @@ from dllm_backend.kernels.c import library
 from dllm_backend.kernels.choice import uses_triton
 from dllm_backend.kernels.linear import amx, cpu, narrow
 from dllm_backend.kernels.linear.base import AsFloat32, Joined, Linear
-from dllm_backend.kernels.linear.dense import CudaLinear, DenseLinear, Float32Head
+from dllm_backend.kernels.linear.dense import DenseLinear, Float32Head
 from dllm_backend.kernels.linear.quantized import Matrix, QuantizedWeight, join_rows
 from dllm_backend.kernels.linear.rounding import quantize
 
@@ -42,9 +42,10 @@ def make_linear(weight: Matrix, bias: Tensor | None, precision: Precision) -> Li
     bias = None if bias is None else bias.to(precision.device, precision.dtype)
     if not uses_triton(precision.device):
         return _for_cpu(weight, bias, precision)
-    if isinstance(weight := precision.convert(weight), Tensor):
-        return CudaLinear(weight, bias)
-    return narrow.CudaNarrowLinear(weight, bias)
+    from dllm_backend.kernels.linear.cuda import make_cuda_linear  # imports triton
+
+    may_round = (precision.quantization, precision.dtype) == ("fp8", torch.bfloat16)
+    return make_cuda_linear(precision.convert(weight), bias, may_round=may_round)
 
 
 def make_fused(parts: Sequence[Matrix], bias: Tensor | None, precision: Precision) -> Linear:
@@ -59,9 +60,13 @@ def make_head(weight: Matrix, precision: Precision) -> Linear:
     """Gives float32. Rounded to bfloat16, logits near 20 would tie within an eighth."""
     if precision.dtype == torch.float32:
         return make_linear(weight, None, precision.for_vocabulary())
-    if isinstance(weight, QuantizedWeight):
+    if isinstance(weight, Tensor):
+        return Float32Head(weight.to(precision.device, precision.dtype))
+    if not uses_triton(precision.device):
         return AsFloat32(make_linear(weight, None, replace(precision, dtype=torch.float32)))
-    return Float32Head(weight.to(precision.device, precision.dtype))
+    from dllm_backend.kernels.linear.cuda import NarrowHead
+
+    return NarrowHead(weight.to(precision.device))
 
 
 def make_tied(table: Tensor, precision: Precision) -> tuple[Callable[[Tensor], Tensor], Linear]:

@@ -22,13 +22,6 @@ class PlainNarrowLinear(Linear):
         return F.linear(x, self._weight.widen().to(x.dtype), self._bias)
 
 
-class CudaNarrowLinear(PlainNarrowLinear):
-    def __call__(self, x: Tensor) -> Tensor:
-        from dllm_backend.kernels.triton.narrow import multiply
-
-        return multiply(x, self._weight, self._bias)
-
-
 class CpuNarrowLinear(Linear):
     """With narrow.c: float32 arithmetic on the weights' exact values."""
 

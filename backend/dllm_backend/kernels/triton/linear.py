@@ -1,60 +1,97 @@
 """A matmul of a few rows, with the norm before it and the gating or the residual after it.
 
-A program takes all the rows and a few outputs, so that every multiprocessor streams weights.
+A program takes all the rows and a few outputs, so that every multiprocessor streams weights. Each
+of its warps takes a part of the inputs.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-DEPTH_BYTES = 512  # of each weight row, a turn
-WIDE = 4096  # up to this many outputs, only 16 a program make enough programs
+from dllm_backend.kernels.triton import chaining
+from dllm_backend.kernels.triton.weights import (
+    Weights,
+    format_of,
+    load_weights,
+    prefetch_weights,
+    scale_outputs,
+)
+
+PREFETCHED_BYTES = 16 << 20  # more would push what the kernel ahead still needs out of the cache
+
+
+class Tile(NamedTuple):
+    warps: int
+    columns: int  # with gating, half are gates and half are ups
+    depth: int  # inputs a warp, a turn
+    stages: int
+
+
+def choose_tile(outputs: int, inputs: int, bits: int, x: Tensor) -> Tile:
+    if x.element_size() == 4:
+        return Tile(4, 16, 32, 2)
+    columns = 16 if outputs < 4096 else 32
+    return Tile(4 if outputs > 8192 else 8, columns, 64 if bits == 16 else 128, 3)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def linear_kernel(
-    x: tl.tensor,  # [rows, INPUTS]
-    weight: tl.tensor,  # [OUTPUTS, INPUTS]; with GATES, that many gates and then that many ups
+    x: tl.tensor,  # [rows, inputs]
+    weights: Weights,  # with GATES, OUTPUTS gates and then that many ups
     bias: tl.tensor,  # or None
-    gain: tl.tensor,  # [INPUTS]: the norm's, or None for no norm
+    gain: tl.tensor,  # [inputs]: the norm's, or None for no norm
     out: tl.tensor,  # [rows, OUTPUTS]
     rows: int,
     eps: float,
-    INPUTS: tl.constexpr,
+    FORMAT: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GATES: tl.constexpr,
     ADDS: tl.constexpr,
+    PREFETCHED: tl.constexpr,  # inputs
     ROWS: tl.constexpr,
+    WARPS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    row = tl.arange(0, ROWS)[:, None]
-    column = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    total, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
-    squares = tl.zeros([ROWS, DEPTH], tl.float32)
-    for start in tl.range(0, INPUTS, DEPTH, num_stages=4):
+    own: tl.constexpr = COLUMNS // 2 if GATES else COLUMNS
+    first, lane, row = tl.program_id(0) * own, tl.arange(0, COLUMNS), tl.arange(0, ROWS)
+    output = tl.minimum(first + lane % own, OUTPUTS - 1) + lane // own * OUTPUTS
+    chaining.start_next(CHAINED)
+    if CHAINED:
+        prefetch_weights(weights, output, FORMAT, PREFETCHED)
+    chaining.await_inputs(CHAINED)
+
+    # The weights are the left operand, since a tensor core takes 16 rows but only 8 columns.
+    sums = tl.zeros([WARPS, COLUMNS, ROWS], tl.float32)
+    squares = tl.zeros([WARPS, ROWS, DEPTH // 8], tl.float32)
+    for turn in tl.range(0, FORMAT.inputs, WARPS * DEPTH, num_stages=STAGES):
+        start = turn + tl.arange(0, WARPS)[:, None, None] * DEPTH
+        left = load_weights(
+            weights, output[None, :, None], start, FORMAT, DEPTH, x.dtype.element_ty
+        )
         k = start + tl.arange(0, DEPTH)
-        left = tl.load(x + row * INPUTS + k[None, :], (row < rows) & (k < INPUTS)[None, :], 0.0)
+        exists = (row < rows)[None, :, None] & (k < FORMAT.inputs)
+        right = tl.load(x + row[None, :, None] * FORMAT.inputs + k, exists, 0.0)
         if gain is not None:
-            wide = left.to(tl.float32)
-            squares += wide * wide
-            left = (wide * tl.load(gain + k[None, :], (k < INPUTS)[None, :], 0.0)).to(left.dtype)
-        address = weight + column * INPUTS + k[:, None]
-        exists = (column < OUTPUTS) & (k < INPUTS)[:, None]
-        total = tl.dot(left, tl.load(address, exists, 0.0), total, input_precision="ieee")
-        if GATES:
-            right = tl.load(address + OUTPUTS * INPUTS, exists, 0.0)
-            up = tl.dot(left, right, up, input_precision="ieee")
+            wide = tl.reshape(right.to(tl.float32), [WARPS, ROWS, DEPTH // 8, 8])
+            squares += tl.sum(wide * wide, 3)
+            right *= tl.load(gain + k, k < FORMAT.inputs, 0.0)
+        sums = tl.dot(left, tl.permute(right, 0, 2, 1), sums, input_precision="ieee")
+
+    total = scale_outputs(tl.sum(sums, 0), weights, output[:, None], FORMAT)
     if gain is not None:  # a row's norm is one number, so it can be applied after the sums
-        scale = tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)[:, None]
-        total, up = total * scale, up * scale
+        total *= tl.rsqrt(tl.sum(tl.sum(squares, 2), 0) / FORMAT.inputs + eps)[None, :]
     if bias is not None:
-        total += tl.load(bias + column, column < OUTPUTS, 0.0)
-        if GATES:
-            up += tl.load(bias + OUTPUTS + column, column < OUTPUTS, 0.0)
+        total += tl.load(bias + output)[:, None]
     if GATES:
-        total *= tl.sigmoid(total) * up
+        gate, up = tl.split(tl.permute(tl.reshape(total, [2, own, ROWS]), 1, 2, 0))
+        total = gate * tl.sigmoid(gate) * up
+    column = first + tl.arange(0, own)[:, None]
     place, is_real = out + row * OUTPUTS + column, (row < rows) & (column < OUTPUTS)
     if ADDS:
         total += tl.load(place, is_real, 0.0)
@@ -65,7 +102,11 @@ def linear_kernel(
 @torch.library.custom_op("dllm::fused_linear", mutates_args=["out"])
 def fused_linear(
     x: Tensor,
-    weight: Tensor,
+    codes: Tensor,
+    scales: Tensor | None,
+    zeros: Tensor | None,
+    row_scales: Tensor | None,
+    coding: list[int],
     bias: Tensor | None,
     gain: Tensor | None,
     eps: float,
@@ -73,11 +114,14 @@ def fused_linear(
     gates: bool,
     adds: bool,
 ) -> None:
-    assert x.is_contiguous() and weight.is_contiguous() and out.is_contiguous()
-    (rows, inputs), outputs = x.shape, out.shape[1]
-    columns = 16 if gates or outputs <= WIDE else 32
-    depth = min(DEPTH_BYTES // x.element_size(), max(16, triton.next_power_of_2(inputs)))
-    linear_kernel[(triton.cdiv(outputs, columns),)](
-        *(x, weight, bias, gain, out, rows, eps, inputs, outputs, gates, adds),
-        *(max(16, triton.next_power_of_2(rows)), columns, depth),
+    assert x.is_contiguous() and out.is_contiguous()
+    (rows, inputs), weights = x.shape, Weights(codes, scales, zeros, row_scales)
+    format = format_of(codes, coding, inputs)
+    tile = choose_tile(len(codes), inputs, format.bits, x)
+    prefetched = min(inputs, inputs * PREFETCHED_BYTES // codes.nbytes)
+    linear_kernel[(triton.cdiv(len(codes), tile.columns),)](
+        *(x, weights, bias, gain, out, rows, eps, format, out.shape[1], gates, adds, prefetched),
+        *(max(8, triton.next_power_of_2(rows)), *tile),
+        num_warps=tile.warps,
+        **chaining.launch_options(x),
     )

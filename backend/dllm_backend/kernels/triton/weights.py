@@ -1,0 +1,193 @@
+"""How a kernel reads a matrix, whatever its format. Narrow codes are widened in registers.
+
+A card can spend only about four instructions on a 4-bit weight before they outlast its memory. So
+codes are moved into the bits of 16-bit floats, two at a time, and never converted from integers.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dllm_backend.kernels.linear.quantized import Matrix
+from dllm_backend.kernels.triton import chaining
+
+WIDENED_OUTPUTS, WIDENED_INPUTS = 16, 512  # of a program
+
+
+class Weights(NamedTuple):
+    """A `QuantizedWeight`'s tensors. A matrix that is not quantized has only `codes`."""
+
+    codes: Tensor
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+    row_scales: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Format:
+    """What a kernel is compiled for."""
+
+    bits: int
+    mantissa_bits: int
+    group: int
+    inputs: int
+    stride: int  # between two outputs' codes
+    groups: int
+    converts_fp8: bool  # the card has an instruction for it
+
+
+def operands(
+    matrix: Matrix,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, list[int]]:
+    """As a torch operator can take it: the `Weights`, and the bits, mantissa bits and group."""
+    if isinstance(matrix, Tensor):
+        return matrix, None, None, None, [8 * matrix.itemsize, 0, matrix.shape[-1]]
+    tensors = matrix.codes, matrix.scales, matrix.zeros, matrix.row_scales
+    return *tensors, [*matrix.code, matrix.group]
+
+
+def format_of(codes: Tensor, coding: list[int], inputs: int) -> Format:
+    assert codes.is_contiguous()
+    (bits, mantissa_bits, group), converts_fp8 = coding, chaining.capability(codes) >= (8, 9)
+    groups = triton.cdiv(inputs, group)
+    return Format(bits, mantissa_bits, group, inputs, codes.shape[-1], groups, converts_fp8)
+
+
+@triton.jit
+def _widen_nibbles(byte: tl.tensor, IS_FLOAT: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+    """[..., n] -> [..., n, 2], exactly."""
+    fraction: tl.constexpr = HALF.fp_mantissa_width
+    pair = byte.to(tl.uint32) * 0x1001 & 0x000F000F  # a code in each half
+    if IS_FLOAT:
+        # Its magnitude goes astride the exponent's end, and its sign to the top.
+        pair = (pair & 0x00070007) << fraction - 1 | (pair & 0x00080008) << 12
+    else:  # the last bit of this power of two counts one
+        pair |= 0x00010001 * (HALF.exponent_bias + fraction << fraction)
+    halves = tl.join(pair.to(tl.uint16), (pair >> 16).to(tl.uint16)).to(HALF, bitcast=True)
+    if IS_FLOAT:
+        return halves * tl.full([], 2.0 ** (HALF.exponent_bias - 1), HALF)
+    return halves - tl.full([], (1 << fraction) + 8, HALF)
+
+
+@triton.jit
+def _widen_fp8(byte: tl.tensor, CONVERTS: tl.constexpr) -> tl.tensor:
+    """To float32."""
+    if CONVERTS:  # straight to bfloat16, it would take an instruction a quarter as fast
+        return byte.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
+    signed = byte.to(tl.int8, bitcast=True).to(tl.uint32)
+    return (signed << 20 & 0x87F00000).to(tl.float32, bitcast=True) * 2.0**120
+
+
+@triton.jit
+def _load_scales(
+    weights: Weights, place: tl.tensor, exists: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tensor:
+    scales = tl.load(weights.scales + place, exists, 0)
+    if scales.dtype == tl.uint8:
+        scales = _widen_fp8(scales, FORMAT.converts_fp8)
+    return scales
+
+
+@triton.jit
+def load_weights(
+    weights: Weights,
+    output: tl.tensor,  # [..., 1]
+    start: tl.tensor,  # the first input, a multiple of DEPTH
+    FORMAT: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TYPE: tl.constexpr,
+) -> tl.tensor:
+    """[..., DEPTH], each rounded once. `scale_outputs` applies the scales of whole rows."""
+    per_code: tl.constexpr = 2 if FORMAT.bits == 4 else 1
+    k = start // per_code + tl.arange(0, DEPTH // per_code)
+    values = tl.load(weights.codes + output * FORMAT.stride + k, k < FORMAT.stride, 0)
+    if weights.scales is not None:
+        if FORMAT.bits == 4:
+            half: tl.constexpr = TYPE if TYPE.is_bf16() else tl.float16
+            widened = _widen_nibbles(values, FORMAT.mantissa_bits > 0, half)
+        elif FORMAT.mantissa_bits:
+            widened = _widen_fp8(values, FORMAT.converts_fp8)
+        else:
+            widened = (values.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (
+                2**23 + 128
+            )
+
+        run: tl.constexpr = min(FORMAT.group & -FORMAT.group, DEPTH)  # inputs that share a scale
+        outputs: tl.constexpr = values.shape[:-1]
+        widened = tl.reshape(widened, outputs + [DEPTH // run, run])  # noqa: RUF005
+        group = (start // run + tl.arange(0, DEPTH // run)) // (FORMAT.group // run)
+        place, exists = output * FORMAT.groups + group, group < FORMAT.groups
+        if weights.zeros is not None:
+            zeros = tl.load(weights.zeros + place, exists, 0).to(tl.int32) - (1 << FORMAT.bits - 1)
+            widened -= tl.expand_dims(zeros.to(widened.dtype), -1)
+        if FORMAT.groups > 1:
+            scales = _load_scales(weights, place, exists, FORMAT)
+            stored: tl.constexpr = weights.scales.dtype.element_ty
+            is_exact: tl.constexpr = widened.dtype == TYPE and (
+                stored == TYPE or stored == tl.uint8
+            )
+            product: tl.constexpr = TYPE if is_exact else tl.float32
+            widened = widened.to(product) * tl.expand_dims(scales.to(product), -1)
+        values = tl.reshape(widened.to(TYPE), outputs + [DEPTH])  # noqa: RUF005
+    return values
+
+
+@triton.jit
+def scale_outputs(
+    sums: tl.tensor, weights: Weights, output: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tensor:
+    """sums: float32 [outputs, n]. output: [outputs, 1]."""
+    if weights.scales is not None:
+        scales = tl.load(weights.row_scales + output)
+        if FORMAT.groups == 1:
+            scales *= _load_scales(weights, output, True, FORMAT).to(tl.float32)
+        sums *= scales
+    return sums
+
+
+@triton.jit
+def prefetch_weights(
+    weights: Weights, output: tl.tensor, FORMAT: tl.constexpr, INPUTS: tl.constexpr
+) -> None:
+    """The first INPUTS of each output, and all of its scales."""
+    if weights.scales is not None:
+        scale_bytes: tl.constexpr = weights.scales.dtype.element_ty.itemsize
+        chaining.prefetch(weights.scales + output * FORMAT.groups, FORMAT.groups * scale_bytes)
+    chaining.prefetch(weights.codes + output * FORMAT.stride, INPUTS * FORMAT.bits // 8)
+
+
+@triton.jit
+def widening_kernel(
+    weights: Weights,
+    out: tl.tensor,  # [OUTPUTS, inputs]
+    FORMAT: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    output = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    output, start = tl.minimum(output, OUTPUTS - 1), tl.program_id(0) * DEPTH
+    values = load_weights(weights, output, start, FORMAT, DEPTH, tl.float32)
+    k = start + tl.arange(0, DEPTH)
+    values = scale_outputs(values, weights, output, FORMAT)
+    tl.store(out + output * FORMAT.inputs + k, values, k < FORMAT.inputs)
+
+
+@torch.library.custom_op("dllm::widen", mutates_args=["out"])
+def widen(
+    codes: Tensor,
+    scales: Tensor | None,
+    zeros: Tensor | None,
+    row_scales: Tensor | None,
+    coding: list[int],
+    out: Tensor,
+) -> None:
+    outputs, inputs = out.shape
+    widening_kernel[triton.cdiv(inputs, WIDENED_INPUTS), triton.cdiv(outputs, WIDENED_OUTPUTS)](
+        *(Weights(codes, scales, zeros, row_scales), out, format_of(codes, coding, inputs)),
+        *(outputs, WIDENED_OUTPUTS, WIDENED_INPUTS),
+    )
