@@ -18,7 +18,8 @@ class Routes(NamedTuple):
 
 def route(chosen: Tensor, experts: int) -> Routes:
     """chosen: [rows, k]."""
-    routes = Routes(*map(chosen.new_empty, (experts, chosen.numel(), chosen.shape)))
+    shapes = [experts], [chosen.numel()], chosen.shape
+    routes = Routes(*(chosen.new_empty(shape) for shape in shapes))
     if uses_triton(chosen.device):
         from dllm_backend.kernels.triton import routing as in_triton
 

@@ -21,10 +21,10 @@ WIDENED_OUTPUTS, WIDENED_INPUTS = 16, 512  # of a program
 class Weights(NamedTuple):
     """A `QuantizedWeight`'s tensors. A matrix that is not quantized has only `codes`."""
 
-    codes: Tensor
-    scales: Tensor | None = None
-    zeros: Tensor | None = None
-    row_scales: Tensor | None = None
+    codes: tl.tensor
+    scales: tl.tensor  # or None
+    zeros: tl.tensor  # or None
+    row_scales: tl.tensor  # or None
 
 
 @dataclass(frozen=True)
