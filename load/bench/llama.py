@@ -11,8 +11,6 @@ import torch
 from numpy.typing import NDArray
 from safetensors.torch import load_file
 
-# Our setting `quantization`, and llama.cpp's format of the same size.
-PEER_FORMATS = {"none": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 MOST_ROWS = 512
 
 

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -18,7 +18,7 @@ from dllm_backend.check.reference import Reference
 from dllm_backend.workers.runner import choose_precision
 from load.bench.isolated import Isolated
 from load.bench.limits import Limits
-from load.bench.llama import PEER_FORMATS, LlamaCpp, write_gguf
+from load.bench.llama import LlamaCpp, write_gguf
 from load.bench.quality import SMOLLM
 from load.bench.report import spread
 from load.bench.servers import Ours
@@ -26,8 +26,25 @@ from load.bench.workload import LONG_PROMPT, Workload, figures
 from load.checkpoints import BLOCK, SDAR_1_7B, write
 
 CASES = Workload("4 rows", 1, 4, 16), Workload("32 rows", 8, 4, 12), LONG_PROMPT
-WEIGHT_BYTES = {"none": (2, 2), "int8": (1, 1), "int4": (0.5 + 2 / 32, 1)}  # a layer's, the head's
 PASSAGES, PASSAGE_TOKENS = 8, 256
+
+
+class Pairing(NamedTuple):
+    """Our settings, and llama.cpp's format of the same size."""
+
+    quantization: str
+    dtype: str
+    peer_format: str
+    layer_bytes: float  # a weight
+    head_bytes: float
+
+
+PAIRINGS = {
+    "default": Pairing("none", "float32", "BF16", 2, 2),
+    "bfloat16": Pairing("none", "bfloat16", "BF16", 2, 2),
+    "int8": Pairing("int8", "float32", "Q8_0", 1, 1),
+    "int4": Pairing("int4", "float32", "Q4_0", 0.5 + 2 / 32, 1),
+}
 
 
 def speed(repeats: int) -> dict[str, Any]:
@@ -36,16 +53,17 @@ def speed(repeats: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         model = write(SDAR_1_7B, Path(folder, "model"))
         gguf_file = write_gguf(model, Path(folder, "BF16.gguf"))
-        for quantization, peer_format in PEER_FORMATS.items():
+        for label, pairing in PAIRINGS.items():
+            quantization, dtype, peer_format, *_ = pairing
             with contextlib.ExitStack() as stack:
                 peer = Isolated(stack, LlamaCpp, gguf_file, peer_format)
                 peer.call("pass_s", BLOCK, BLOCK, 1)
                 limits = Isolated(stack, Limits)
-                ours = Ours(stack, model, f"--quantization={quantization}")
+                ours = Ours(stack, model, f"--quantization={quantization}", f"--dtype={dtype}")
                 for turn, case in [(turn, case) for turn in range(repeats) for case in CASES]:
-                    own = times[f"{quantization} against {peer_format}, {case.name}"]
+                    own = times[f"{label} against {peer_format}, {case.name}"]
                     our_s, peer_s = _pass_times(ours, peer, case, turn)
-                    read, operations = _work(case, quantization)
+                    read, operations = _work(case, pairing)
                     peak = limits.call("float32_operations_per_s")
                     for name, value in (
                         ("of_bandwidth", read / our_s / limits.call("bytes_per_s")),
@@ -55,14 +73,14 @@ def speed(repeats: int) -> dict[str, Any]:
                         ("ratio", peer_s / our_s),
                     ):
                         own[name].append(value)
-                    print(quantization, case.name, our_s, peer_s, file=sys.stderr)
+                    print(label, case.name, our_s, peer_s, file=sys.stderr)
     return {case: {name: spread(x) for name, x in own.items()} for case, own in times.items()}
 
 
-def _work(case: Workload, quantization: str) -> tuple[float, float]:
+def _work(case: Workload, pairing: Pairing) -> tuple[float, float]:
     """The bytes of weights that our mean pass reads, and the operations of its products."""
     *layers, head = (outputs * inputs for outputs, inputs in SDAR_1_7B.products())
-    layer_bytes, head_bytes = WEIGHT_BYTES[quantization]
+    layer_bytes, head_bytes = pairing.layer_bytes, pairing.head_bytes
     rows, scored = (BLOCK + 1) * case.requests, (BLOCK + 1) / 2 * case.requests
     if case is LONG_PROMPT:
         rows, scored = case.prompt, 1
@@ -104,10 +122,10 @@ def drift() -> dict[str, dict[str, float]]:
     result = {}
     with tempfile.TemporaryDirectory() as folder:
         gguf_file = write_gguf(checkpoint.weight_files().folder, Path(folder, "BF16.gguf"))
-        for quantization, peer_format in PEER_FORMATS.items():
-            precision = choose_precision(Settings(quantization=quantization))
+        for label, (quantization, dtype, peer_format, *_) in PAIRINGS.items():
+            precision = choose_precision(Settings(quantization=quantization, dtype=dtype))
             ours = OurLayers(reference, settings, precision)
-            result[quantization] = compare([ours.logits(tokens, causal) for tokens in passages])
+            result[label] = compare([ours.logits(tokens, causal) for tokens in passages])
             with contextlib.ExitStack() as stack:
                 peer = Isolated(stack, LlamaCpp, gguf_file, peer_format)
                 result[peer_format] = compare(

@@ -77,6 +77,26 @@ def test_rotation(c, share, weight):
     torch.testing.assert_close(x, expected.float())
 
 
+def test_bfloat16_activations_are_computed_in_float32_and_rounded_once(c):
+    rows, angles = straddling_rows(), noise(len(straddling_rows().positions), 8)
+    x, gains = (noise(len(angles), 8, 24) * 3).bfloat16(), noise(8, 24).bfloat16()
+    x[0, 7, 0], x[1, 7, 0] = torch.nan, torch.inf
+
+    def run(x, gains, pool):
+        rowwise.rotate_(c, turned := x.clone(), angles.cos(), angles.sin(), gains, 0.1)
+        normed = rowwise.rms_norm(c, x.flatten(1), gains.flatten(), 0.1)
+        attended = PagedAttention(c, rows, [pool])(0, x[:, :4], x[:, 4:], 0.3)
+        return [turned, normed, rowwise.silu_gated(c, x.flatten(1)), attended, pool]
+
+    inputs = x, gains, noise(36 * 15, 4, 24).bfloat16()
+    expected = [out.bfloat16() for out in run(*(tensor.float() for tensor in inputs))]
+    outs = run(*inputs)
+    torch.testing.assert_close(outs, expected, equal_nan=True)
+    # The sums' order may differ, which tips a rounding now and then. Cutting off would tip half.
+    for out, right in zip(outs, expected, strict=True):
+        assert out.isclose(right, 0, 0, equal_nan=True).float().mean() > 0.999
+
+
 def test_gating_over_the_whole_range_of_the_exponential(c):
     gate = torch.cat([torch.linspace(-80, 80, 40001), torch.tensor([-1e30, 1e30, torch.nan])])
     up = noise(len(gate))
@@ -117,6 +137,21 @@ def test_exact_products_are_float32s_whatever_the_batch(c, kind, dtype, rows, si
     residual = noise(rows, outputs)
     multiply.add_to(summed := residual.clone(), x)
     assert torch.equal(summed, residual + out)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 5, 7, 193])
+@pytest.mark.parametrize(("size", "outputs"), [(2, 1), (2150, 70)])
+def test_bfloat16_inputs_are_summed_in_float32_whatever_the_batch(c, rows, size, outputs):
+    weight, bias = noise(outputs, size).bfloat16(), noise(outputs).bfloat16()
+    x = noise(rows, size + 2).bfloat16()[:, 2:]
+    head, layer = (cpu.PairedLinear(c, weight, bias, gives) for gives in (torch.float32, x.dtype))
+    assert torch.equal(head.weight_rows(torch.arange(outputs).flip(0)), weight.flip(0))
+    out, expected = head(x), F.linear(x.double(), weight.double(), bias.double()).float()
+    torch.testing.assert_close(out, expected, atol=5e-4, rtol=0)
+    assert all(torch.equal(out[row], head(x[row, None])[0]) for row in range(rows))
+    residual = noise(rows, outputs).bfloat16()
+    layer.add_to(summed := residual.clone(), x)
+    assert torch.equal(summed, residual + out.bfloat16())
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float32", "int8"])

@@ -12,6 +12,7 @@ from dllm_backend.errors import StartupError
 from dllm_backend.kernels.c import library
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+C_TYPES = torch.float32, torch.bfloat16
 
 
 def uses_triton(device: torch.device) -> bool:
@@ -20,7 +21,7 @@ def uses_triton(device: torch.device) -> bool:
 
 
 def c_kernels(like: torch.Tensor) -> CDLL | None:
-    is_plain = like.is_cpu and like.dtype is torch.float32 and not IS_INTERPRETED
+    is_plain = like.is_cpu and like.dtype in C_TYPES and not IS_INTERPRETED
     return library.build() if is_plain else None
 
 

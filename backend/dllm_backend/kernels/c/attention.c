@@ -24,9 +24,9 @@ typedef struct {
 } Plan;
 
 typedef struct {
-    const float *q, *pool;
-    float *out;
-    i64 q_stride, heads, kv_heads, size, window;
+    const char *q, *pool;
+    char *out;
+    i64 q_stride, heads, kv_heads, size, window, bytes;  // the last of each element of those three
     float scale;
 } Layer;
 
@@ -61,19 +61,20 @@ static inline int count_vectors(const Plan *plan, const Layer *layer, Tile tile)
 static inline __attribute__((always_inline)) void
 attend_vectors(int vectors, const Plan *plan, const Layer *layer, Tile tile, i64 part, i64 parts,
                Pair *restrict softmax) {
-    const i64 size = layer->size, values = layer->kv_heads * size;  // a value's distance from its key
-    const float *keys = layer->pool + tile.kv_head * size;
+    const i64 size = layer->size, bytes = layer->bytes;
+    const i64 values = layer->kv_heads * size * bytes;  // a value's distance from its key
+    const char *keys = layer->pool + tile.kv_head * size * bytes;
     const i64 *slots = plan->slots + plan->first_keys[tile.segment];
     const int step = KEYS(vectors);
     Lanes q[size][vectors];
+    float room[MOST_KEYS][size];
     Pair *sums = softmax + SUMS, best, total = {0};
     Integers from[2] = {0}, until[2] = {0};
     int32_t seen_from = INT32_MAX, seen_until = 0;
     EACH(v, vectors) EACH(lane, LANES) {
         i64 row, head;
         locate(plan, layer, tile, v * LANES + lane, &row, &head);
-        const float *own = layer->q + row * layer->q_stride + head * size;
-        EACH(i, size) q[i][v][lane] = own[i];
+        EACH(i, size) q[i][v][lane] = load_one(layer->q, row * layer->q_stride + head * size + i, bytes);
         from[v][lane] = layer->window ? MAX(plan->window_end[row] - layer->window, 0) : 0;
         until[v][lane] = plan->visible_until[row];
         seen_from = MIN(from[v][lane], seen_from);
@@ -85,18 +86,20 @@ attend_vectors(int vectors, const Plan *plan, const Layer *layer, Tile tile, i64
     EACH(v, vectors) best[v] = (Lanes){0} - 1e30f;  // not -inf: a lane may see none of the first keys
 
     for (int32_t key = start; key < end; key += step) {
-        const float *k[MOST_KEYS], *later[MOST_KEYS];
+        const char *stored[MOST_KEYS], *later[MOST_KEYS];
+        const float *k[MOST_KEYS];  // the keys, and then their values
         Lanes scores[2][MOST_KEYS] = {0};
         Pair fade;
         EACH(j, step) {  // spare keys repeat the last: an unwritten slot may hold NaN
-            k[j] = keys + slots[MIN(key + j, end - 1)] * 2 * values;
+            stored[j] = keys + slots[MIN(key + j, end - 1)] * 2 * values;
+            k[j] = widened(stored[j], size, bytes, room[j]);
             later[j] = keys + slots[MIN(key + 2 * step + j, end - 1)] * 2 * values;
         }
         // The weights have pushed the pool out of the caches, so later keys and values are asked
         // for, a line each at a time: all at once, they would stall the core. Into L2, because
         // into L1 a long context takes a third longer.
         for (i64 line = 0; line < size; line += CACHE_LINE) {
-            EACH(j, step) __builtin_prefetch(later[j] + line, 0, 2);
+            EACH(j, step) __builtin_prefetch(later[j] + line * bytes, 0, 2);
             for (i64 i = line; i < MIN(size, line + CACHE_LINE); i++)
                 EACH(j, step) EACH(v, vectors) scores[v][j] += q[i][v] * k[j][i];
         }
@@ -112,12 +115,13 @@ attend_vectors(int vectors, const Plan *plan, const Layer *layer, Tile tile, i64
             total[v] *= fade[v];
             EACH(j, step) total[v] += scores[v][j] = exp_lanes(scores[v][j] - top);
         }
+        EACH(j, step) k[j] = widened(stored[j] + values, size, bytes, room[j]);
         for (i64 line = 0; line < size; line += CACHE_LINE) {
-            EACH(j, step) __builtin_prefetch(later[j] + values + line, 0, 2);
+            EACH(j, step) __builtin_prefetch(later[j] + values + line * bytes, 0, 2);
             for (i64 i = line; i < MIN(size, line + CACHE_LINE); i++) {
                 Pair sum;
                 EACH(v, vectors) sum[v] = sums[i][v] * fade[v];
-                EACH(j, step) EACH(v, vectors) sum[v] += scores[v][j] * k[j][values + i];
+                EACH(j, step) EACH(v, vectors) sum[v] += scores[v][j] * k[j][i];
                 EACH(v, vectors) sums[i][v] = sum[v];
             }
         }
@@ -144,7 +148,8 @@ static void finish_tile(const Plan *plan, const Layer *layer, Tile tile, i64 par
         EACH(lane, LANES) {
             i64 row, head;
             locate(plan, layer, tile, v * LANES + lane, &row, &head);
-            EACH(i, size) layer->out[(row * layer->heads + head) * size + i] = own[SUMS + i][v][lane];
+            const i64 start = (row * layer->heads + head) * size;
+            EACH(i, size) store_one(layer->out, start + i, layer->bytes, own[SUMS + i][v][lane]);
         }
     }
 }
@@ -161,17 +166,17 @@ static i64 count_parts(const Plan *plan, i64 tiles, i64 size) {
 }
 
 // q: [rows, heads, size]; kv: [rows, 2 * kv_heads, size]; pool: [slots, 2 * kv_heads, size].
-void attend(const Plan *plan, const float *q, i64 q_stride, const float *kv, i64 kv_stride,
-            float *pool, float *out, i64 heads, i64 kv_heads, i64 size, i64 window, float scale) {
-    const Layer layer = {q, pool, out, q_stride, heads, kv_heads, size, window, scale};
-    const i64 *first_rows = plan->first_rows, width = 2 * kv_heads * size, group = heads / kv_heads;
+void attend(const Plan *plan, const char *q, i64 q_stride, const char *kv, i64 kv_stride, char *pool,
+            char *out, i64 heads, i64 kv_heads, i64 size, i64 window, i64 bytes, float scale) {
+    const Layer layer = {q, pool, out, q_stride, heads, kv_heads, size, window, bytes, scale};
+    const i64 *first_rows = plan->first_rows, width = 2 * kv_heads * size * bytes, group = heads / kv_heads;
     const i64 tiles = kv_heads * howmany(first_rows[1] * group, TILE), parts = count_parts(plan, tiles, size);
     Pair shared[parts > 1 ? tiles * parts : 1][SUMS + size];
 #pragma omp parallel
     {
 #pragma omp for
         for (i64 row = 0; row < first_rows[plan->segments]; row++)
-            memcpy(pool + plan->write_slots[row] * width, kv + row * kv_stride, width * sizeof *kv);
+            memcpy(pool + plan->write_slots[row] * width, kv + row * kv_stride * bytes, width);
         if (parts > 1) {
 #pragma omp for collapse(2) schedule(dynamic)
             EACH(n, tiles) EACH(part, parts) {

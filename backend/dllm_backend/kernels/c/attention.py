@@ -45,6 +45,6 @@ class PagedAttention(Attention):
         assert q.dtype == kv.dtype == pool.dtype and heads % (width // 2) == 0
         out = q.new_empty(rows, heads * size)
         inputs = q.data_ptr(), q.stride(0), kv.data_ptr(), kv.stride(0), pool.data_ptr()
-        sizes = heads, width // 2, size, window
+        sizes = heads, width // 2, size, window, q.itemsize
         self._c.attend(ctypes.byref(self._plan), *inputs, out.data_ptr(), *sizes, scale)
         return out

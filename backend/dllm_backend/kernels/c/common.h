@@ -21,6 +21,12 @@
 #else
 #define STRETCHES 1
 #endif
+// Into which cache: 3 is L1, which is about 4% faster on a Zen 5, and 2 is L2.
+#if defined __SSE4A__ && defined __AVX512BW__
+#define LOCALITY 3
+#else
+#define LOCALITY 2
+#endif
 #define EACH(index, count) for (int index = 0; index < count; index++)
 
 typedef int64_t i64;
@@ -38,7 +44,7 @@ static inline i64 slabs_in(i64 panel_bytes) { return MAX(1, panel_bytes / (64 <<
 // Fetches `pace` bytes, at most 2 * PANEL, of each stretch of a slab. Returns where to go on.
 static inline const char *fetch_stretches(const char *ahead, i64 pace, i64 slab_bytes) {
     EACH(s, STRETCHES) EACH(half, VECTORS / 2)
-        __builtin_prefetch(ahead + s * (slab_bytes / STRETCHES) + half * pace / 2, 0, 2);
+        __builtin_prefetch(ahead + s * (slab_bytes / STRETCHES) + half * pace / 2, 0, LOCALITY);
     return ahead + pace;
 }
 
@@ -51,6 +57,27 @@ static inline Lanes load_bfloat16(const void *values) {
     Halves halves;
     memcpy(&halves, values, sizeof halves);
     return (Lanes)(__builtin_convertvector(halves, Words) << 16);
+}
+
+// Activations are float32 or bfloat16, of `bytes` each. Either way the arithmetic is float32.
+static inline float load_one(const void *values, i64 index, i64 bytes) {
+    if (bytes == 4) return ((const float *)values)[index];
+    union { uint32_t bits; float value; } wide = {(uint32_t)((const uint16_t *)values)[index] << 16};
+    return wide.value;
+}
+
+static inline void store_one(void *values, i64 index, i64 bytes, float value) {
+    union { float value; uint32_t bits; } wide = {value};
+    const uint32_t nearest_even = wide.bits + 0x7fff + (wide.bits >> 16 & 1), nan = 0x7fc00000;
+    if (bytes == 4) ((float *)values)[index] = value;
+    else ((uint16_t *)values)[index] = (value == value ? nearest_even : nan) >> 16;
+}
+
+// The values as float32: where they lie if they are that already, and otherwise in `room`.
+static inline const float *widened(const void *values, i64 count, i64 bytes, float *room) {
+    if (bytes == 4) return values;
+    for (i64 i = 0; i < count; i++) room[i] = load_one(values, i, 2);
+    return room;
 }
 
 // Writes the panel that starts at output `first` into a row, each output times its scale.

@@ -1,14 +1,41 @@
-// float32 inputs times float32 or bfloat16 weights, which are the upper halves of float32s.
+// Products that round neither their inputs nor their weights, and are summed in float32.
 // Each output is summed in one order, so a row's result does not depend on its batch.
 #include "common.h"
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#endif
 
 #define TILE 6  // the most rows whose sums stay in registers
 
-// Adds to `totals`. x: [size, rows]. `rows` and `halves`, of which a weight has 1 or 2, are constants
-// wherever this is inlined. `pace` bytes from `ahead` are fetched for each half, on average.
+// Inputs are float32, and weights bfloat16 or float32. With PAIRS both are bfloat16, and every two
+// neighbours count as one element of four bytes.
+enum { BFLOAT16, FLOAT32, PAIRS };
+
+// A bfloat16 is the upper half of a float32. This many halves make an element of the weights.
+static inline int halves_of(int kind) { return kind == BFLOAT16 ? 1 : 2; }
+
+static inline Lanes half_of(Words words, int which) {
+    return (Lanes)(which ? words & 0xffff0000 : words << 16);
+}
+
+static inline Lanes add_pairs(Lanes sums, const float *x, Words weights) {
+    uint32_t pair;
+    memcpy(&pair, x, sizeof pair);
+    const Words inputs = (Words){} + pair;
+#ifdef __AVX512BF16__  // twice the products of an FMA. It reads a value below 1e-38 as 0.
+    return _mm512_dpbf16_ps(sums, (__m512bh)inputs, (__m512bh)weights);
+#else
+    EACH(which, 2) sums += half_of(inputs, which) * half_of(weights, which);
+    return sums;
+#endif
+}
+
+// Adds to `totals`. x: [size, rows]. `rows` and `kind` are constants wherever this is inlined.
+// `pace` bytes from `ahead` are fetched for each half, on average.
 static inline __attribute__((always_inline)) void
-multiply_tile(int rows, int halves, const float *x, const Words *slab, i64 size, const char *ahead,
+multiply_tile(int rows, int kind, const float *x, const Words *slab, i64 size, const char *ahead,
               i64 pace, Lanes totals[][VECTORS]) {
+    const int halves = halves_of(kind);
     Lanes sums[TILE][VECTORS];
     EACH(row, rows) EACH(v, VECTORS) sums[row][v] = totals[row][v];
 #pragma GCC unroll 4
@@ -18,21 +45,26 @@ multiply_tile(int rows, int halves, const float *x, const Words *slab, i64 size,
         Lanes weights[VECTORS];
         EACH(v, VECTORS) {
             Words words = slab[i * (VECTORS * halves / 2) + v * halves / 2];
-            weights[v] = (Lanes)(halves == 2 ? words : v % 2 ? words & 0xffff0000 : words << 16);
+            weights[v] = kind == BFLOAT16 ? half_of(words, v % 2) : (Lanes)words;
         }
-        EACH(row, rows) EACH(v, VECTORS) sums[row][v] += x[i * rows + row] * weights[v];
+#pragma GCC unroll 6
+        EACH(row, rows) EACH(v, VECTORS) {
+            if (kind == PAIRS) sums[row][v] = add_pairs(sums[row][v], x + i * rows + row, (Words)weights[v]);
+            else sums[row][v] += x[i * rows + row] * weights[v];
+        }
     }
     EACH(row, rows) EACH(v, VECTORS) totals[row][v] = sums[row][v];
 }
 
 // Not inlined, so that its loops have the registers to themselves.
 static __attribute__((noinline)) void
-multiply_any_tile(int rows, int halves, const float *x, const Words *slab, i64 size,
+multiply_any_tile(int rows, int kind, const float *x, const Words *slab, i64 size,
                   const char *ahead, i64 pace, Lanes totals[][VECTORS]) {
 #pragma GCC unroll 6
     for (int n = 1; n <= TILE; n++) {
-        if (n == rows && halves == 1) multiply_tile(n, 1, x, slab, size, ahead, pace, totals);
-        if (n == rows && halves == 2) multiply_tile(n, 2, x, slab, size, ahead, pace, totals);
+        if (n == rows && kind == BFLOAT16) multiply_tile(n, BFLOAT16, x, slab, size, ahead, pace, totals);
+        if (n == rows && kind == FLOAT32) multiply_tile(n, FLOAT32, x, slab, size, ahead, pace, totals);
+        if (n == rows && kind == PAIRS) multiply_tile(n, PAIRS, x, slab, size, ahead, pace, totals);
     }
 }
 
@@ -45,8 +77,9 @@ static inline void store_row(float *to, const Lanes totals[VECTORS], i64 width, 
 }
 
 // x: `count` rows, in transposed tiles. out: rows that lie `outputs` apart.
-static void multiply_panel(const float *x, const uint16_t *panel, int halves, int count, i64 size,
+static void multiply_panel(const float *x, const uint16_t *panel, int kind, int count, i64 size,
                            float *out, i64 outputs, i64 width, int adds) {
+    const int halves = halves_of(kind);
     const int tiles = howmany(count, TILE), slabs = slabs_in(2 * halves * PANEL * size);
     // The next slab is fetched at a pace that spreads it over this one's tiles.
     const i64 pace = howmany(2 * PANEL, tiles);
@@ -58,7 +91,7 @@ static void multiply_panel(const float *x, const uint16_t *panel, int halves, in
             const int top = count * tile / tiles, height = count * (tile + 1) / tiles - top;
             const char *ahead = (const char *)next + tile * pace * halves * depth / STRETCHES;
             if (number == 0) memset(totals + top, 0, height * sizeof *totals);
-            multiply_any_tile(height, halves, x + top * size + start * height, (const Words *)slab,
+            multiply_any_tile(height, kind, x + top * size + start * height, (const Words *)slab,
                               depth, ahead, pace, totals + top);
             if (number == slabs - 1)
                 EACH(row, height) store_row(out + (top + row) * outputs, totals[top + row], width, adds);
@@ -69,8 +102,8 @@ static void multiply_panel(const float *x, const uint16_t *panel, int halves, in
 // x: [rows, size]; weights: [panels, size, vectors, LANES, the 1 or 2 in a word]; out: [rows, outputs].
 // scratch: [up to CACHED_ROWS, size]. With `adds`, the result is added to what `out` holds.
 void exact_matmul(const float *x, float *scratch, const uint16_t *weights, float *out, i64 rows,
-                  i64 size, i64 outputs, i64 weight_bytes, i64 adds) {
-    const int halves = weight_bytes / 2;
+                  i64 size, i64 outputs, i64 kind, i64 adds) {
+    const int halves = halves_of(kind);
     for (; rows > 0; rows -= CACHED_ROWS, x += CACHED_ROWS * size, out += CACHED_ROWS * outputs) {
         const int count = MIN(rows, CACHED_ROWS), tiles = howmany(count, TILE);
         // Each tile's inputs are transposed into one stream: as rows they would share cache sets.
@@ -81,7 +114,7 @@ void exact_matmul(const float *x, float *scratch, const uint16_t *weights, float
         }
 #pragma omp parallel for schedule(guided) if (size * outputs > WORTH_THREADS)
         for (i64 first = 0; first < outputs; first += PANEL)
-            multiply_panel(scratch, weights + halves * first * size, halves, count, size, out + first,
+            multiply_panel(scratch, weights + halves * first * size, kind, count, size, out + first,
                            outputs, MIN(PANEL, outputs - first), adds);
     }
 }

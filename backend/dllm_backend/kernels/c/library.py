@@ -20,15 +20,15 @@ TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 SIGNATURES = {
     "amx_bfloat16_matmul": "ppppiiii",
     "amx_int8_matmul": "pppppiiif",
-    "attend": "ppipippiiiif",
+    "attend": "ppipippiiiiif",
     "exact_matmul": "ppppiiiii",
     "int4_matmul": "ppppppiii",
     "narrow_matmul": "ppppppiiiiiiii",
     "int8_matmul": "pppppiiif",
-    "rms_norm": "pppiif",
-    "rotate": "pipppiiiif",
+    "rms_norm": "pppiiif",
+    "rotate": "pipppiiiiif",
     "sample": "ppppppppiii",
-    "silu_gated": "ppii",
+    "silu_gated": "ppiii",
 }
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 def rms_norm(c: CDLL, x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out, shape = torch.empty_like(x), x.shape
-    assert x.is_contiguous() and shape[1:] == weight.shape
-    c.rms_norm(x.data_ptr(), out.data_ptr(), weight.data_ptr(), *shape, eps)
+    assert x.is_contiguous()
+    c.rms_norm(x.data_ptr(), out.data_ptr(), _gains(weight, x), *shape, x.itemsize, eps)
     return out
 
 
@@ -18,19 +18,17 @@ def rotate_(
 ) -> None:
     shape, (stride, *within), (angles, pairs) = x.shape, x.stride(), cos.shape
     assert within == [shape[2], 1] and angles == shape[0] and 2 * pairs <= shape[2]
-    gains = _address(weight, shape[1:])
-    c.rotate(x.data_ptr(), stride, cos.data_ptr(), sin.data_ptr(), gains, *shape, pairs, eps)
+    tables = cos.data_ptr(), sin.data_ptr(), None if weight is None else _gains(weight, x)
+    c.rotate(x.data_ptr(), stride, *tables, *shape, pairs, x.itemsize, eps)
 
 
 def silu_gated(c: CDLL, gate_and_up: Tensor) -> Tensor:
     x, (rows, both) = gate_and_up.contiguous(), gate_and_up.shape
     out = x.new_empty(rows, both // 2)
-    c.silu_gated(x.data_ptr(), out.data_ptr(), rows, both // 2)
+    c.silu_gated(x.data_ptr(), out.data_ptr(), rows, both // 2, x.itemsize)
     return out
 
 
-def _address(optional: Tensor | None, shape: torch.Size) -> int | None:
-    if optional is None:
-        return None
-    assert optional.shape == shape and optional.is_contiguous() and optional.dtype is torch.float32
-    return optional.data_ptr()
+def _gains(weight: Tensor, x: Tensor) -> int:
+    assert weight.shape == x.shape[1:] and weight.is_contiguous() and weight.dtype is x.dtype
+    return weight.data_ptr()

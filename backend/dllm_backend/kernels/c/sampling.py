@@ -13,7 +13,8 @@ def sample(
 ) -> tuple[Tensor, Tensor, Tensor]:
     (rows, size), threads = logits.shape, torch.get_num_threads()
     assert mask_logit.shape == keys.shape == (rows,) and sampling.shape == (rows, 4)
-    assert mask_logit.dtype is sampling.dtype is torch.float32 and keys.dtype is torch.int32
+    assert logits.dtype is mask_logit.dtype is sampling.dtype is torch.float32
+    assert keys.dtype is torch.int32
     scratch = logits.new_empty(threads, size + constant(c, "lanes"))
     inputs = logits, mask_logit, sampling, keys, scratch
     draw = logits.new_empty(rows, dtype=torch.long), logits.new_empty(rows), logits.new_empty(rows)

@@ -61,7 +61,8 @@ def make_head(weight: Matrix, precision: Precision) -> Linear:
     if precision.dtype == torch.float32:
         return make_linear(weight, None, precision.for_vocabulary())
     if isinstance(weight, Tensor):
-        return Float32Head(weight.to(precision.device, precision.dtype))
+        weight = weight.to(precision.device, precision.dtype)
+        return _paired(weight, None, torch.float32) or Float32Head(weight)
     if not uses_triton(precision.device):
         return AsFloat32(make_linear(weight, None, replace(precision, dtype=torch.float32)))
     from dllm_backend.kernels.linear.cuda import NarrowHead
@@ -80,12 +81,11 @@ def make_tied(table: Tensor, precision: Precision) -> tuple[Callable[[Tensor], T
 def _for_cpu(weight: Matrix, bias: Tensor | None, precision: Precision) -> Linear:
     c, is_float32 = library.build(), precision.dtype == torch.float32
     if isinstance(weight, Tensor):
+        if precision.quantization == "none" and is_float32:
+            return _wide_for_cpu(weight, bias)
         if precision.quantization == "none":
-            return (
-                _wide_for_cpu(weight, bias)
-                if is_float32
-                else DenseLinear(weight.to(precision.dtype), bias)
-            )
+            weight = weight.to(precision.dtype)
+            return _paired(weight, bias, weight.dtype) or DenseLinear(weight, bias)
         if precision.quantization == "int8" and is_float32 and not c:
             return cpu.FbgemmInt8Linear(weight.contiguous(), bias)
         weight = quantize(weight, precision.quantization)
@@ -98,9 +98,20 @@ def _for_cpu(weight: Matrix, bias: Tensor | None, precision: Precision) -> Linea
     return narrow.CpuNarrowLinear(c, weight, bias)
 
 
+def _paired(weight: Tensor, bias: Tensor | None, gives: torch.dtype) -> Linear | None:
+    """None where torch's matmul is the better one, as it is with AMX."""
+    c = None if uses_triton(weight.device) else library.build()
+    if c and _has_avx() and not library.has_amx(c) and cpu.PairedLinear.can_hold(weight):
+        return cpu.PairedLinear(c, weight, bias, gives)
+    return None
+
+
+def _has_avx() -> bool:
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
 def _wide_for_cpu(weight: Tensor, bias: Tensor | None) -> Linear:
-    weight, c = weight.contiguous(), library.build()
-    has_avx = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    weight, c, has_avx = weight.contiguous(), library.build(), _has_avx()
     if weight.dtype == torch.bfloat16 and has_avx and c:
         return amx.bfloat16_kind(c)(c, weight, bias)
     if cpu.Float16Linear.can_hold(weight):

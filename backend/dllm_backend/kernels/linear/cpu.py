@@ -15,6 +15,8 @@ from dllm_backend.kernels.linear.base import Linear
 from dllm_backend.kernels.linear.quantized import INT8, QuantizedWeight
 from dllm_backend.kernels.linear.rounding import LEAST_PEAK
 
+BFLOAT16, FLOAT32, PAIRS = range(3)  # exact.c's kinds of product
+
 
 class ExactLinear(Linear):
     """Weights that a C kernel multiplies by float32 inputs without rounding either."""
@@ -50,6 +52,7 @@ class PanelLinear(ExactLinear):
         super().__init__(c, weight, bias)
         lanes, panel = constant(c, "lanes"), constant(c, "panel")
         self._cached_rows = constant(c, "cached_rows")
+        self._kind = BFLOAT16 if weight.dtype == torch.bfloat16 else FLOAT32
         count, in_word = -(-self._outputs // panel), 4 // weight.itemsize
         vectors = panel // lanes // in_word
         self._panels = weight.new_empty(count, self._inputs, vectors, lanes, in_word)
@@ -67,7 +70,33 @@ class PanelLinear(ExactLinear):
         rows, inputs = x.shape
         scratch = x.new_empty(min(rows, self._cached_rows), inputs)
         addresses = x.data_ptr(), scratch.data_ptr(), self._panels.data_ptr(), out.data_ptr()
-        self._c.exact_matmul(*addresses, rows, inputs, self._outputs, self._panels.itemsize, adds)
+        self._c.exact_matmul(*addresses, rows, inputs, self._outputs, self._kind, adds)
+
+
+class PairedLinear(PanelLinear):
+    """bfloat16 weights and inputs, which some processors multiply two at a time.
+
+    It is a float32 matrix to its parent, of half as many inputs.
+    """
+
+    @staticmethod
+    def can_hold(weight: Tensor) -> bool:
+        is_even = weight.shape[1] % 2 == 0
+        return weight.dtype == torch.bfloat16 and is_even and weight.is_contiguous()
+
+    def __init__(self, c: CDLL, weight: Tensor, bias: Tensor | None, gives: torch.dtype) -> None:
+        super().__init__(c, weight.view(torch.float32), bias)
+        self._kind, self._gives = PAIRS, gives
+
+    def weight_rows(self, outputs: Tensor) -> Tensor:
+        return super().weight_rows(outputs).view(torch.bfloat16)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        assert x.dtype is torch.bfloat16
+        return super().__call__(x.contiguous().view(torch.float32)).to(self._gives)
+
+    def add_to(self, residual: Tensor, x: Tensor) -> None:
+        residual.add_(self(x))
 
 
 class Float16Linear(Linear):
