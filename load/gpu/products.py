@@ -1,7 +1,8 @@
-"""One matrix times a few rows or many: our narrow kernel beside torch's own, and bfloat16."""
+"""One matrix times a few rows or many: our layers beside torch's own kernels."""
 
 import timeit
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,11 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dllm_backend.kernels.linear import Precision, make_linear
+from dllm_backend.kernels.linear.cuda import Fp8Linear
 from dllm_backend.kernels.linear.quantized import QuantizedWeight
 from dllm_backend.kernels.linear.rounding import quantize
+from dllm_backend.workers.graphs import CudaRecorder
 
 Product = Callable[[Tensor], Tensor]
 ROWS = 4, 16, 64, 256, 2048
+COPIES, REPLAYS = 12, 10  # the copies outgrow the L2 cache, as a model's layers do
 
 
 def print_products(outputs: int, inputs: int, device: str) -> None:
@@ -21,21 +25,26 @@ def print_products(outputs: int, inputs: int, device: str) -> None:
     weight = torch.randn(outputs, inputs, device=device).bfloat16()
     int4, fp8 = quantize(weight, "int4"), quantize(weight, "fp8")
     ours = partial(make_linear, bias=None, precision=Precision(weight.device, weight.dtype))
-    products: dict[str, tuple[Product, Tensor]] = {
-        "bfloat16": (ours(weight), weight.float()),
-        "our int4": (ours(int4), int4.widen()),
-        "torch's int4": (_torchs_int4(int4), int4.widen()),
-        "our fp8": (ours(fp8), fp8.widen()),
+    makers: dict[str, tuple[Callable[[], Product], Tensor]] = {
+        "our bfloat16": (lambda: ours(weight.clone()), weight.float()),
+        "torch's bfloat16": (lambda: partial(F.linear, weight=weight.clone()), weight.float()),
+        "our int4": (lambda: ours(_copy(int4)), int4.widen()),
+        "torch's int4": (lambda: _torchs_int4(int4), int4.widen()),
+        "our fp8": (lambda: ours(_copy(fp8)), fp8.widen()),
     }
-    if weight.is_cpu or torch.cuda.get_device_capability() >= (8, 9):
-        products["torch's fp8"] = partial(_torchs_fp8, fp8), fp8.widen()
+    if Fp8Linear.can_hold(fp8):  # rounding the inputs is part of its time, and of its error
+        makers["torch's fp8"] = lambda: Fp8Linear(_copy(fp8), None), fp8.widen()
     print(f"A [{outputs}, {inputs}] matrix, in us at {', '.join(map(str, ROWS))} rows")
     batches = [torch.randn(rows, inputs, device=device).bfloat16() for rows in ROWS]
-    for name, (multiply, widened) in products.items():
-        expected = F.linear(batches[0].float(), widened)
-        error = (multiply(batches[0]) - expected).norm() / expected.norm()
-        times = " ".join(f"{_microseconds(multiply, x):8.1f}" for x in batches)
+    for name, (make, widened) in makers.items():
+        copies, expected = [make() for _ in range(COPIES)], F.linear(batches[0].float(), widened)
+        error = (copies[0](batches[0]) - expected).norm() / expected.norm()
+        times = " ".join(f"{_microseconds(copies, x):8.1f}" for x in batches)
         print(f"{times}  {name}, error {error:.1%}")
+
+
+def _copy(weight: QuantizedWeight) -> QuantizedWeight:
+    return replace(weight, codes=weight.codes.clone(), scales=weight.scales.clone())
 
 
 def _torchs_int4(weight: QuantizedWeight) -> Product:
@@ -50,16 +59,14 @@ def _torchs_int4(weight: QuantizedWeight) -> Product:
     return lambda x: torch._weight_int4pack_mm(x, packed, weight.group, with_zeros)
 
 
-def _torchs_fp8(weight: QuantizedWeight, x: Tensor) -> Tensor:
-    """It needs FP8 inputs too, so their rounding is part of its time and its error."""
-    steps = x.abs().amax(1, keepdim=True).float() / torch.finfo(torch.float8_e4m3fn).max
-    left, right = (x / steps).to(torch.float8_e4m3fn), weight.codes.view(torch.float8_e4m3fn).T
-    return torch._scaled_mm(left, right, steps, weight.scales.view(1, -1), out_dtype=x.dtype)
+def _microseconds(copies: list[Product], x: Tensor) -> float:
+    def work() -> list[Tensor]:
+        return [multiply(x) for multiply in copies]
 
+    replay = work if x.is_cpu else CudaRecorder().record(work)
 
-def _microseconds(multiply: Product, x: Tensor) -> float:
-    if x.is_cpu:
-        return 1e6 * timeit.timeit(partial(multiply, x), number=1)
-    from triton.testing import do_bench  # it empties the L2 cache first, as a pass would
+    def replays() -> None:
+        outputs = [replay() for _ in range(REPLAYS)]
+        outputs[-1][-1][0, 0].item()  # which waits for the device
 
-    return 1000 * float(do_bench(partial(multiply, x), return_mode="median"))
+    return 1e6 * sorted(timeit.repeat(replays, number=1, repeat=3))[1] / REPLAYS / COPIES

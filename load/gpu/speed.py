@@ -9,11 +9,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
-from dllm_backend.kernels.linear import cuda
 from dllm_backend.scheduler.collector import calm_collector
 from load.bench.local import Direct, TransformersLoop
 from load.bench.workload import Answer, Workload, figures
@@ -39,15 +37,12 @@ def report(shape: Shape, workloads: Sequence[Workload], device: str) -> None:
         start = partial(Direct, model, max_total_tokens=pool, device=device)
         started, ours = time.perf_counter(), start(overlap=True)
         print(f"Loaded and warm in {time.perf_counter() - started:.0f} s")
-        with mock.patch.object(cuda, "FUSED_ROWS", 0):  # for the graphs that it captures now
-            unfused = start(overlap=True)
         systems: dict[str, Callable[[list[list[int]], int], list[Answer]]] = {
             "ours": ours.run,
             "top-p": partial(ours.run, **TOP_P),
             "3 drafts": partial(ours.run, draft_states=3),
             "auto drafts": partial(ours.run, draft_states="auto"),
             "no overlap": start(overlap=False).run,
-            "cuBLAS for small passes too": unfused.run,
             "int4": start(overlap=True, quantization="int4").run,
             **({"fp8": start(overlap=True, quantization="fp8").run} if device == "cuda" else {}),
             "transformers": TransformersLoop(model, device, torch.bfloat16).run,

@@ -17,7 +17,7 @@ def test_every_part_runs_in_the_rehearsal(tmp_path):
         assert line in result.stdout
     assert "2 at once: int4" in result.stdout
     errors = dict(re.findall(r"\d  ([a-z][\w' ]+), error (\S+)%", result.stdout))
-    assert float(errors["torch's int4"]) < 1 and float(errors["torch's fp8"]) < 5
+    assert len(errors) == 5 and max(map(float, errors.values())) < 1
 
 
 def test_without_a_gpu_it_says_so(monkeypatch, tmp_path):
