@@ -17,6 +17,8 @@ OPTIONS: list[dict[str, Any]] = [
     {"regex": "(one|two| ){1,9}"},
 ]
 CASES = list(itertools.product(CHATS, OPTIONS))
+# The default pool would take most of a card that the tests are using too.
+SETTINGS = "--dtype=float32", "--max-batch-tokens=256", "--max-total-tokens=4096"
 
 
 def check(device: str) -> None:
@@ -24,9 +26,7 @@ def check(device: str) -> None:
     outputs = engine.answer(*engine.load(Settings(device="cpu")), requests)
     expected = [output.samples[0].token_ids for output in outputs]
     for overlap in ("--overlap", "--no-overlap"):
-        with serve(
-            "--device", device, "--dtype=float32", "--max-batch-tokens=256", overlap
-        ) as server:
+        with serve("--device", device, *SETTINGS, overlap) as server:
             for url in (server.http, server.grpc):
                 if (tokens := _ask_all(url)) != expected:
                     sys.exit(f"{url} with {overlap} gave {tokens}, and the CPU {expected}")
