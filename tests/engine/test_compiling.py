@@ -97,6 +97,17 @@ def test_narrow_matmuls(compiled, layout):
     check(compiled, 5)
 
 
+@pytest.mark.parametrize("outputs", [2048, 8224])
+@pytest.mark.parametrize("layout", ["int4 with zeros", "int8 with zeros"])
+def test_the_largest_narrow_tiles_fit_the_smallest_shared_memory(layout, outputs):
+    """A matrix must be this wide for its loop to hold several turns at once."""
+    narrow, norm = layer(random_weight(layout, outputs, 3072)), RmsNorm(half(3072), 1e-6)
+    with compiled_for(89) as kernels:
+        for rows in (8, cuda.FUSED_ROWS):
+            narrow.after_norm(half(rows, 3072), norm)
+    check(kernels, 2)
+
+
 @pytest.mark.parametrize("capability", [89, 90])
 def test_rounding_to_fp8(capability):
     codes = torch.empty(32, 18944, dtype=torch.float8_e4m3fn)

@@ -33,8 +33,8 @@ class Tile(NamedTuple):
 def choose_tile(outputs: int, inputs: int, bits: int, x: Tensor) -> Tile:
     if x.element_size() == 4:
         return Tile(4, 16, 32, 2)
-    columns = 16 if outputs < 4096 else 32
-    return Tile(4 if outputs > 8192 else 8, columns, 64 if bits == 16 else 128, 3)
+    depth = 128 if bits == 4 and len(x) <= 8 else 64  # many cards have 99 KB of shared memory
+    return Tile(4, 32, depth, 3) if outputs > 8192 else Tile(8, 16, depth, 3)
 
 
 @triton.jit(do_not_specialize=["rows"])
