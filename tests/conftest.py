@@ -11,11 +11,17 @@ if importlib.util.find_spec("sglang"):
 from dllm_client import Client
 from support import checkpoints
 from support.engine import Engine
-from support.server import Server
+from support.server import Server, wait_for_stopped_servers
 
 
 def pytest_addoption(parser):
     parser.addoption("--worker", default="torch", help="The worker for tests/conformance.")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def every_server_exits():
+    yield
+    wait_for_stopped_servers()
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Real servers on loopback, for tests to talk to."""
 
+import contextlib
 import os
 import re
 import signal
@@ -17,6 +18,7 @@ from load.server import free_ports
 
 ROOT = Path(__file__).parents[2]
 COMMAND = Path(sys.executable).with_name("dllm-triton")
+_stopping = []
 
 
 def dead_proxy():
@@ -43,6 +45,13 @@ def is_alive(process):
 def run_cli(*arguments, **options):
     command = [COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+def wait_for_stopped_servers():
+    """Fails if one of them hangs."""
+    with contextlib.ExitStack() as stack:
+        while _stopping:
+            stack.callback(_stopping.pop().wait)
 
 
 class Server:
@@ -91,11 +100,17 @@ class Server:
         return self
 
     def __exit__(self, *exception):
-        self.stop()
+        """tritonserver idles for 3 s before it exits, which the next test need not wait for."""
+        self._web.close()
+        self.process.send_signal(signal.SIGTERM)
+        _stopping.append(self)
 
     def stop(self):
         self._web.close()
         self.process.send_signal(signal.SIGTERM)
+        return self.wait()
+
+    def wait(self):
         try:
             return self.process.wait(20)
         finally:
