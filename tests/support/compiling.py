@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from dllm_backend.kernels.triton import chaining
+from dllm_backend.kernels import choice
 
 
 @dataclass
@@ -42,7 +42,7 @@ def compiled_for(capability):
 
     with (
         mock.patch.object(JITFunction, "run", compile_instead),
-        mock.patch.object(chaining, "capability", return_value=divmod(capability, 10)),
+        mock.patch.object(choice, "has_fp8", return_value=capability >= 89),
     ):
         yield kernels
 

@@ -20,6 +20,10 @@ def uses_triton(device: torch.device) -> bool:
     return device.type != "cpu" or IS_INTERPRETED
 
 
+def has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def c_kernels(like: torch.Tensor) -> CDLL | None:
     is_plain = like.is_cpu and like.dtype in C_TYPES and not IS_INTERPRETED
     return library.build() if is_plain else None

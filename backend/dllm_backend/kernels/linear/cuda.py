@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dllm_backend.kernels import choice
 from dllm_backend.kernels.linear.base import Linear
 from dllm_backend.kernels.linear.dense import DenseLinear
 from dllm_backend.kernels.linear.quantized import FP8, Matrix, QuantizedWeight
 from dllm_backend.kernels.rowwise import RmsNorm
-from dllm_backend.kernels.triton import chaining
 from dllm_backend.kernels.triton.linear import fused_linear
 from dllm_backend.kernels.triton.matmul import matmul
 from dllm_backend.kernels.triton.rowwise import round_to_fp8
@@ -90,7 +90,7 @@ class Fp8Linear(Linear):
     def can_hold(weight: QuantizedWeight) -> bool:
         is_aligned = all(size % 16 == 0 for size in weight.shape)
         is_by_row = weight.code == FP8 and weight.scales.shape[1] == 1
-        return is_by_row and is_aligned and chaining.capability(weight.codes) >= (8, 9)
+        return is_by_row and is_aligned and choice.has_fp8(weight.codes.device)
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None) -> None:
         self._columns, self._bias = weight.codes.view(torch.float8_e4m3fn).T, bias

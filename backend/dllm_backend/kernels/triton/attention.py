@@ -13,7 +13,6 @@ from torch import Tensor
 from dllm_backend.kernels import tiles as tiling
 from dllm_backend.kernels.attention import Attention
 from dllm_backend.kernels.rowwise import RmsNorm, Rotation
-from dllm_backend.kernels.triton import chaining
 from dllm_backend.kernels.triton.rowwise import rotate_
 
 NARROW_CANVAS = 4  # the grid has a program for this many rows; more tiles than that take turns
@@ -93,9 +92,7 @@ def attention_kernel(
     SHARED: tl.constexpr,  # heads a program, all on one key head, so that they share its reads
     PADDED_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
-    chaining.start_next(CHAINED)
     # A lane is one row and one head. Spare lanes repeat the last row or the last head.
     lane, dim = tl.arange(0, ROWS * SHARED), tl.arange(0, PADDED_SIZE)[None, :]
     group: tl.constexpr = HEADS // KV_HEADS
@@ -109,6 +106,7 @@ def attention_kernel(
         own_start, own_end = tl.load(tile + 5).to(tl.int32), tl.load(tile + 6).to(tl.int32)
         distance = tl.load(tile + 7).to(tl.int32)
         row = tl.load(tile).to(tl.int32) + tl.minimum(lane // SHARED, count - 1)
+        query = tl.load(q + (row * q_stride + head * SIZE)[:, None] + dim, dim < SIZE, 0.0)
         until = tl.load(visible_until + row).to(tl.int32)
         since = tl.load(window_end + row).to(tl.int32) - window
         since = tl.where(window > 0, tl.maximum(since, 0), 0)
@@ -116,8 +114,6 @@ def attention_kernel(
         span = tl.cdiv(last - first, parts * KEYS) * KEYS
         end = tl.minimum(first + (part + 1) * span, last)
 
-        chaining.await_inputs(CHAINED)  # the plan was written before the first layer
-        query = tl.load(q + (row * q_stride + head * SIZE)[:, None] + dim, dim < SIZE, 0.0)
         top = tl.full([ROWS * SHARED], -1e30, tl.float32)  # not -inf: a lane may see no key
         total = tl.zeros([ROWS * SHARED], tl.float32)
         mixed = tl.zeros([ROWS * SHARED, PADDED_SIZE], tl.float32)
@@ -191,5 +187,4 @@ def paged_attention(
         num_warps=4 if lanes * padded <= 4096 else 8,
         num_stages=3,
         maxnreg=255,  # left to itself, the assembler spills to stay at 128
-        **chaining.launch_options(q),
     )

@@ -11,16 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dllm_backend.kernels.triton import chaining
-from dllm_backend.kernels.triton.weights import (
-    Weights,
-    format_of,
-    load_weights,
-    prefetch_weights,
-    scale_outputs,
-)
-
-PREFETCHED_BYTES = 16 << 20  # more would push what the kernel ahead still needs out of the cache
+from dllm_backend.kernels.triton.weights import Weights, format_of, load_weights, scale_outputs
 
 
 class Tile(NamedTuple):
@@ -50,21 +41,15 @@ def linear_kernel(
     OUTPUTS: tl.constexpr,
     GATES: tl.constexpr,
     ADDS: tl.constexpr,
-    PREFETCHED: tl.constexpr,  # inputs
     ROWS: tl.constexpr,
     WARPS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
     own: tl.constexpr = COLUMNS // 2 if GATES else COLUMNS
     first, lane, row = tl.program_id(0) * own, tl.arange(0, COLUMNS), tl.arange(0, ROWS)
     output = tl.minimum(first + lane % own, OUTPUTS - 1) + lane // own * OUTPUTS
-    chaining.start_next(CHAINED)
-    if CHAINED:
-        prefetch_weights(weights, output, FORMAT, PREFETCHED)
-    chaining.await_inputs(CHAINED)
 
     # The weights are the left operand, since a tensor core takes 16 rows but only 8 columns.
     sums = tl.zeros([WARPS, COLUMNS, ROWS], tl.float32)
@@ -118,10 +103,8 @@ def fused_linear(
     (rows, inputs), weights = x.shape, Weights(codes, scales, zeros, row_scales)
     format = format_of(codes, coding, inputs)
     tile = choose_tile(len(codes), inputs, format.bits, x)
-    prefetched = min(inputs, inputs * PREFETCHED_BYTES // codes.nbytes)
     linear_kernel[(triton.cdiv(len(codes), tile.columns),)](
-        *(x, weights, bias, gain, out, rows, eps, format, out.shape[1], gates, adds, prefetched),
+        *(x, weights, bias, gain, out, rows, eps, format, out.shape[1], gates, adds),
         *(max(8, triton.next_power_of_2(rows)), *tile),
         num_warps=tile.warps,
-        **chaining.launch_options(x),
     )

@@ -5,8 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dllm_backend.kernels.triton import chaining
-
 TILE = 1024  # elements a program, where a row can be cut
 MOST_FP8 = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
 LEAST_PEAK = tl.constexpr(1e-12)  # a row of zeros still needs a step
@@ -20,10 +18,7 @@ def norm_kernel(
     eps: float,
     SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
-    chaining.start_next(CHAINED)
-    chaining.await_inputs(CHAINED)
     dim = tl.arange(0, PADDED_SIZE)
     place, is_real = tl.program_id(0).to(tl.int64) * SIZE + dim, dim < SIZE
     gain = tl.load(weight + dim, is_real).to(tl.float32)
@@ -39,9 +34,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
     rows, size = x.shape
     padded = triton.next_power_of_2(size)
     warps = min(8, max(1, padded // 256))
-    norm_kernel[(rows,)](
-        x, weight, out, eps, size, padded, num_warps=warps, **chaining.launch_options(x)
-    )
+    norm_kernel[(rows,)](x, weight, out, eps, size, padded, num_warps=warps)
 
 
 @triton.jit
@@ -60,10 +53,7 @@ def rotation_kernel(
     PAIRS: tl.constexpr,
     OWN_HEADS: tl.constexpr,
     LANES: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
-    chaining.start_next(CHAINED)
-    chaining.await_inputs(CHAINED)
     # A lane holds a pair. Elements that don't turn are paired among themselves, at an angle of 0.
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)[None, :]
     head = (tl.program_id(1) * OWN_HEADS + tl.arange(0, OWN_HEADS))[:, None]
@@ -108,16 +98,11 @@ def rotate_(
     rotation_kernel[rows, triton.cdiv(heads, own_heads)](
         *(x, cos, sin, weight, pool, slots, x.stride(0), eps),
         *(heads, kv_heads, size, cos.shape[1], own_heads, lanes),
-        **chaining.launch_options(x),
     )
 
 
 @triton.jit
-def gating_kernel(
-    x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr
-) -> None:
-    chaining.start_next(CHAINED)
-    chaining.await_inputs(CHAINED)
+def gating_kernel(x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
     row, dim = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     gate = tl.load(x + row * 2 * SIZE + dim, dim < SIZE, 0.0).to(tl.float32)
     up = tl.load(x + row * 2 * SIZE + SIZE + dim, dim < SIZE, 0.0).to(tl.float32)
@@ -127,9 +112,7 @@ def gating_kernel(
 @torch.library.custom_op("dllm::silu_gated", mutates_args=["out"])
 def silu_gated(gate_and_up: Tensor, out: Tensor) -> None:
     rows, size = out.shape
-    gating_kernel[rows, triton.cdiv(size, TILE)](
-        gate_and_up, out, size, TILE, **chaining.launch_options(out)
-    )
+    gating_kernel[rows, triton.cdiv(size, TILE)](gate_and_up, out, size, TILE)
 
 
 @triton.jit
@@ -139,9 +122,7 @@ def rounding_kernel(
     steps: tl.tensor,  # [rows]
     SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
-    chaining.await_inputs(CHAINED)
     row, dim = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_SIZE)
     values = tl.load(x + row * SIZE + dim, dim < SIZE, 0.0).to(tl.float32)
     step = tl.maximum(tl.max(tl.abs(values), 0), LEAST_PEAK) / MOST_FP8
@@ -153,6 +134,4 @@ def rounding_kernel(
 def round_to_fp8(x: Tensor, codes: Tensor, steps: Tensor) -> None:
     padded = triton.next_power_of_2(x.shape[1])
     warps = min(16, max(1, padded // 512))
-    rounding_kernel[(len(x),)](
-        x, codes, steps, x.shape[1], padded, num_warps=warps, **chaining.launch_options(x)
-    )
+    rounding_kernel[(len(x),)](x, codes, steps, x.shape[1], padded, num_warps=warps)

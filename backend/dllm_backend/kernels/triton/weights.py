@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dllm_backend.kernels import choice
 from dllm_backend.kernels.linear.quantized import Matrix
-from dllm_backend.kernels.triton import chaining
 
 WIDENED_OUTPUTS, WIDENED_INPUTS = 16, 512  # of a program
 
@@ -52,7 +52,7 @@ def operands(
 
 def format_of(codes: Tensor, coding: list[int], inputs: int) -> Format:
     assert codes.is_contiguous()
-    (bits, mantissa_bits, group), converts_fp8 = coding, chaining.capability(codes) >= (8, 9)
+    (bits, mantissa_bits, group), converts_fp8 = coding, choice.has_fp8(codes.device)
     groups = triton.cdiv(inputs, group)
     return Format(bits, mantissa_bits, group, inputs, codes.shape[-1], groups, converts_fp8)
 
@@ -147,17 +147,6 @@ def scale_outputs(
             scales *= _load_scales(weights, output, True, FORMAT).to(tl.float32)
         sums *= scales
     return sums
-
-
-@triton.jit
-def prefetch_weights(
-    weights: Weights, output: tl.tensor, FORMAT: tl.constexpr, INPUTS: tl.constexpr
-) -> None:
-    """The first INPUTS of each output, and all of its scales."""
-    if weights.scales is not None:
-        scale_bytes: tl.constexpr = weights.scales.dtype.element_ty.itemsize
-        chaining.prefetch(weights.scales + output * FORMAT.groups, FORMAT.groups * scale_bytes)
-    chaining.prefetch(weights.codes + output * FORMAT.stride, INPUTS * FORMAT.bits // 8)
 
 
 @triton.jit
