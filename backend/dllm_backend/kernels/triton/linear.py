@@ -21,7 +21,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-def choose_tile(outputs: int, inputs: int, bits: int, x: Tensor) -> Tile:
+def choose_tile(outputs: int, bits: int, x: Tensor) -> Tile:
     if x.element_size() == 4:
         return Tile(4, 16, 32, 2)
     depth = 128 if bits == 4 and len(x) <= 8 else 64  # many cards have 99 KB of shared memory
@@ -102,7 +102,7 @@ def fused_linear(
     assert x.is_contiguous() and out.is_contiguous()
     (rows, inputs), weights = x.shape, Weights(codes, scales, zeros, row_scales)
     format = format_of(codes, coding, inputs)
-    tile = choose_tile(len(codes), inputs, format.bits, x)
+    tile = choose_tile(len(codes), format.bits, x)
     linear_kernel[(triton.cdiv(len(codes), tile.columns),)](
         *(x, weights, bias, gain, out, rows, eps, format, out.shape[1], gates, adds),
         *(max(8, triton.next_power_of_2(rows)), *tile),

@@ -17,7 +17,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-def choose_tile(rows: int, experts: int, outputs: int, bits: int, x: Tensor) -> Tile:
+def choose_tile(rows: int, experts: int, x: Tensor) -> Tile:
     height = min(128, max(16, triton.next_power_of_2(triton.cdiv(rows, experts))))
     if x.element_size() == 4:
         return Tile(min(height, 64), 64, 32, 2)
@@ -95,7 +95,7 @@ def matmul(
     assert x.is_contiguous() and out.is_contiguous()
     (rows, inputs), outputs, experts = x.shape, out.shape[1], 1 if counts is None else len(counts)
     weights, format = Weights(codes, scales, zeros, row_scales), format_of(codes, coding, inputs)
-    tile = choose_tile(rows, experts, outputs, format.bits, x)
+    tile = choose_tile(rows, experts, x)
     most_tiles = min(rows, (rows - 1) // tile.rows + experts)
     matmul_kernel[most_tiles, triton.cdiv(outputs, tile.columns)](
         *(x, weights, bias, counts, out, rows, experts, format, triton.next_power_of_2(experts)),
