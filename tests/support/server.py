@@ -18,7 +18,7 @@ from load.server import free_ports
 
 ROOT = Path(__file__).parents[2]
 COMMAND = Path(sys.executable).with_name("dllm-triton")
-_stopping = []
+_stopping = []  # servers that were asked to stop, and that nobody has waited for
 
 
 def dead_proxy():
@@ -101,14 +101,16 @@ class Server:
 
     def __exit__(self, *exception):
         """tritonserver idles for 3 s before it exits, which the next test need not wait for."""
-        self._web.close()
-        self.process.send_signal(signal.SIGTERM)
+        self._ask_to_stop()
         _stopping.append(self)
 
     def stop(self):
+        self._ask_to_stop()
+        return self.wait()
+
+    def _ask_to_stop(self):
         self._web.close()
         self.process.send_signal(signal.SIGTERM)
-        return self.wait()
 
     def wait(self):
         try:

@@ -78,6 +78,7 @@ def _widen_fp8(byte: tl.tensor, CONVERTS: tl.constexpr) -> tl.tensor:
     """To float32."""
     if CONVERTS:  # straight to bfloat16, it would take an instruction a quarter as fast
         return byte.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
+    # The sign, exponent and mantissa move to float32's places, whose exponent's bias is 120 more.
     signed = byte.to(tl.int8, bitcast=True).to(tl.uint32)
     return (signed << 20 & 0x87F00000).to(tl.float32, bitcast=True) * 2.0**120
 
@@ -111,7 +112,7 @@ def load_weights(
             widened = _widen_nibbles(values, FORMAT.mantissa_bits > 0, half)
         elif FORMAT.mantissa_bits:
             widened = _widen_fp8(values, FORMAT.converts_fp8)
-        else:
+        else:  # 0x4B000000 is the float 2**23, whose last bit counts one
             widened = (values.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (
                 2**23 + 128
             )
