@@ -1,12 +1,14 @@
 """Runs a vision tower a matrix product at a time, so that steps can run in between."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from dllm_backend.errors import Cancelled, StartupError
 from dllm_backend.kernels.linear import Precision
+from dllm_backend.kernels.linear.cpu import onednn_linear
 from dllm_backend.kernels.linear.quantized import widen
 from dllm_backend.models.stored import MISMATCH, StoredTensors
 from dllm_backend.models.vision import ImageProcessor, Piece
@@ -38,6 +40,8 @@ class Tower:
                 )
             loaded[name] = tensor.to(precision.dtype) if tensor.is_floating_point() else tensor
         module.load_state_dict(loaded, assign=True)
+        if (precision.device.type, precision.dtype) == ("cpu", torch.float32):
+            _multiply_with_onednn(module)
         return cls(module.to(precision.device).eval(), precision)
 
     @torch.inference_mode()
@@ -60,3 +64,13 @@ class Tower:
         finally:
             for hook in hooks:
                 hook.remove()
+
+
+def _multiply_with_onednn(module: nn.Module) -> None:
+    """torch's usual float32 matmul is MKL's, which has a third of the speed on AMD's processors.
+
+    Our own kernels would need a packed copy of the weights, since a tower may read them itself.
+    """
+    for layer in module.modules():
+        if type(layer) is nn.Linear and torch.backends.mkldnn.is_available():
+            layer.__dict__["forward"] = partial(onednn_linear, weight=layer.weight, bias=layer.bias)

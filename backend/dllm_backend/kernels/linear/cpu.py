@@ -125,9 +125,13 @@ class OneDnnLinear(Linear):
         self._packed, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight.float(), 32), bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        multiply = torch.ops.mkldnn._linear_pointwise.default
-        out: Tensor = multiply(x, self._packed, self._bias, "none", [], "")
-        return out
+        return onednn_linear(x, self._packed, self._bias)
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """As `F.linear`. The weight may be packed."""
+    out: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return out
 
 
 class Int8Linear(Linear):
