@@ -21,6 +21,7 @@ from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family, ModelInfo
 from dllm_backend.models.vision import ImageProcessor
 from dllm_backend.request import Output
+from dllm_backend.scheduler.collector import collector_paused
 from dllm_backend.settings import BUNDLED_MODELS, Settings
 from dllm_backend.text.builder import RequestBuilder
 from dllm_backend.text.prompt_reader import PromptReader
@@ -46,10 +47,11 @@ def load(settings: Settings) -> tuple[Worker, RequestBuilder]:
     """Cheap checks come first, so that a mistake is reported before any weights are fetched."""
     logger.info("loading %s", settings.model or "the bundled model")
     checkpoint, catalog = open_checkpoint(settings), Catalog(settings.plugins)
-    info, tokenizer = describe(checkpoint, settings, catalog.find(Family).values())
-    images = find_images(
-        checkpoint, info, tokenizer, settings, catalog.find(ImageProcessor).values()
-    )
+    with collector_paused():  # transformers imports most of itself only now
+        info, tokenizer = describe(checkpoint, settings, catalog.find(Family).values())
+        images = find_images(
+            checkpoint, info, tokenizer, settings, catalog.find(ImageProcessor).values()
+        )
     if not isinstance(images, str):
         info = replace(info, images=images)
     try:

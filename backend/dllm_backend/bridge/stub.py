@@ -10,6 +10,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from dllm_backend.logs import start_logging
+from dllm_backend.scheduler.collector import collect_seldom
 
 
 def prepare_process() -> None:
@@ -20,6 +21,7 @@ def prepare_process() -> None:
     sys.path += [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     pb_utils.serialize_byte_tensor = _serialize
     start_logging()
+    collect_seldom()
 
 
 def _serialize(array: Any, serialize: Any = pb_utils.serialize_byte_tensor) -> Any:

@@ -1,6 +1,8 @@
 """The `dllm-triton` command."""
 
 import argparse
+import atexit
+import gc
 import importlib.metadata
 import logging
 import shlex
@@ -13,10 +15,10 @@ from typing import Any, get_args
 from dllm_backend.errors import StartupError
 from dllm_backend.launch.addresses import Addresses
 from dllm_backend.launch.repository import SETTINGS_FILE, TEMPLATE, write_repository
-from dllm_backend.launch.serve import serve
 from dllm_backend.local import LocalEngine
 from dllm_backend.logs import start_logging
 from dllm_backend.repository import DEFAULT_NAME, SYNC_SUFFIX, settings_files
+from dllm_backend.scheduler.collector import collect_seldom, collector_paused
 from dllm_backend.settings import Settings, load_settings
 from dllm_client._cli import Commands, run_command
 from dllm_client._commands import add_client_commands, add_gateway_command, port_number
@@ -29,6 +31,8 @@ DEFAULT_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
 
 def main() -> int:
     logging.basicConfig(format="dllm-triton: %(message)s")
+    collect_seldom()
+    atexit.register(gc.freeze)  # or Python would walk all of torch, several times, on its way out
     arguments, triton_arguments = sys.argv[1:], []
     if arguments[:1] == ["serve"] and "--" in arguments:
         split = arguments.index("--")
@@ -139,6 +143,8 @@ def _refuse_settings(args: argparse.Namespace, reason: str) -> None:
 
 
 def _serve(args: argparse.Namespace) -> None:
+    from dllm_backend.launch.serve import serve  # imports httpx, which would slow every command
+
     ports = {endpoint: getattr(args, f"{endpoint}_port") for endpoint in DEFAULT_PORTS}
     if args.openai_port:
         ports["openai"] = args.openai_port
@@ -174,14 +180,16 @@ def _open_target(args: argparse.Namespace) -> Iterator[Target]:
 
 
 def _check(args: argparse.Namespace) -> int:
-    from dllm_backend.check.command import check  # imports torch
+    with collector_paused():
+        from dllm_backend.check.command import check  # imports torch
 
     args.model = args.checked
     return int(not check(_settings_for_here(args, "warning"), args.prompt, args.max_tokens))
 
 
 def _gsm8k(args: argparse.Namespace) -> None:
-    from dllm_backend.check.gsm8k import score  # imports torch
+    with collector_paused():
+        from dllm_backend.check.gsm8k import score  # imports torch
 
     args.model = args.checked
     settings = _settings_for_here(args, "info")  # a score is of these settings, so they are shown

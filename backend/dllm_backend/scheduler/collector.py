@@ -20,4 +20,8 @@ def collector_paused() -> Iterator[None]:
 def calm_collector() -> None:
     """Call it once everything is loaded."""
     gc.freeze()  # a full collection would walk all of torch and transformers, mid-stream
+    collect_seldom()
+
+
+def collect_seldom() -> None:
     gc.set_threshold(20_000)  # above what a large step makes and frees again
