@@ -3,12 +3,14 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import httpx
 import pytest
 
-from dllm_client import AsyncClient
+from dllm_client import AsyncClient, Client
 from support.engine import user
+from support.faults import ENDLESS
 from support.server import Server, eventually, run_cli
 
 SAMPLES = {"n": 128, "temperature": 2, "seed": 1, "max_tokens": 64, "ignore_eos": True}
@@ -71,12 +73,16 @@ def test_embeddings_make_way(small, priority):
 def test_a_batch_of_2000_prompts_outlasts_a_full_queue(small, tmp_path):
     source, target = tmp_path / "in.txt", tmp_path / "out.jsonl"
     source.write_text("".join(f"parity {number % 10}\n" for number in range(2000)))
-    files = ["--input", source, "--output", target]
-    slow = ["-p", "algorithm=faulty", "-p", "delay=0.1", "--concurrency=400"]  # so that it fills
-    assert run_cli("generate", "--url", small.grpc, *files, *slow).returncode == 0
+    flags = ["--input", source, "--output", target, "--concurrency=400"]
+    with ThreadPoolExecutor(1) as thread, Client(small.grpc) as client:
+        # Passes are slow until the queue has overflowed, however slowly the batch is sent.
+        with closing(client.stream("x", **ENDLESS | {"delay": 1})) as brake:
+            next(brake)
+            batch = thread.submit(run_cli, "generate", "--url", small.grpc, *flags)
+            eventually(lambda: small.metric("requests_total", "queue_full"), 60)
+        assert batch.result().returncode == 0
     lines = target.read_text().splitlines()
     assert ['"text": "odd"' in line for line in lines] == [False, True] * 1000
-    assert small.metric("requests_total", "queue_full") > 0
 
 
 def test_one_call_to_the_gateway_leaves_room_for_others(server):
