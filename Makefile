@@ -3,7 +3,7 @@ GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 SGLANG_BIN := .venv-sglang/bin
 # Tests start hundreds of processes, each of which would compile the sources again without bytecode.
-PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3
 
 .PHONY: install install-sglang serve lint test test-quick test-sglang bench load soak wheels gpu-check lock
 
@@ -40,7 +40,7 @@ lint: install
 
 test: lint .venv/lm-eval
 	tests/install-programs.sh
-	$(PYTEST) --dist loadfile
+	$(PYTEST) --dist loadfile --no-loadscope-reorder
 	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= $(PYTEST) tests/cuda
 
 # The tests that need no server.

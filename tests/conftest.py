@@ -2,8 +2,10 @@ import importlib.util
 
 import pytest
 
+from dllm_backend.scheduler.collector import calm_collector, collect_seldom
 from dllm_backend.workers.sglang import cpu
 
+collect_seldom()
 pytest.register_assert_rewrite("support")
 if importlib.util.find_spec("sglang"):
     cpu.adapt()  # before transformers' models import the torchvision that SGLang brings
@@ -16,6 +18,10 @@ from support.server import Server, wait_for_stopped_servers
 
 def pytest_addoption(parser):
     parser.addoption("--worker", default="torch", help="The worker for tests/conformance.")
+
+
+def pytest_collection_finish():
+    calm_collector()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,7 +15,7 @@ import psutil
 
 from dllm_client import AsyncClient, Client, DllmError
 from load.environment import ROOT
-from load.server import Server, family, free_ports, resident_bytes, serve, shared_regions
+from load.server import Server, family, free_ports, serve, shared_regions
 from load.soak.callers import Caller
 from load.soak.cases import POOL_TOKENS, Case, make_cases
 
@@ -53,16 +53,17 @@ async def run(
 
     callers = asyncio.gather(*map(keep_calling, range(CALLERS)))
     while goes_on():
-        if any(member.status() == psutil.STATUS_ZOMBIE for member in family(server.process)):
+        members = family(server.process)
+        if any(member.status() == psutil.STATUS_ZOMBIE for member in members):
             raise RuntimeError("one of the server's processes has exited")
-        memory.append((resident_bytes(server.process), _shared_bytes(server)))
+        memory.append((sum(m.memory_info().rss for m in members), _shared_bytes(members)))
         await asyncio.sleep(min(10, seconds / 40))
     await callers
     return outcomes, memory
 
 
-def _shared_bytes(server: Server) -> int:
-    mapped = {path for process in family(server.process) for path in shared_regions(process)}
+def _shared_bytes(members: list[psutil.Process]) -> int:
+    mapped = {path for process in members for path in shared_regions(process)}
     return sum(Path(path).stat().st_size for path in mapped)
 
 

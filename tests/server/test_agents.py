@@ -3,7 +3,6 @@
 import json
 
 import anthropic
-import httpx
 import openai
 import pydantic
 import pydantic_ai
@@ -243,7 +242,7 @@ def test_an_error_inside_a_stream_is_raised(server):
     ],
 )
 def test_refusals_name_their_cause(agent_server, path, body, named):
-    response = httpx.post(
+    response = agent_server._web.post(
         f"{agent_server.openai}/{path}", json=body, headers={"x-request-id": "r1"}
     )
     assert (response.status_code, response.headers["x-request-id"]) == (400, "r1")

@@ -5,6 +5,7 @@ import openai
 import pytest
 import torch
 import transformers
+from torch.utils.mkldnn import to_mkldnn
 
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.families.smolvlm import SmolVlmImages
@@ -51,6 +52,7 @@ def test_smolvlm_sees_what_the_openai_sdk_sends(processor):
     assert again.usage.prompt_tokens_details.cached_tokens >= 320
 
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
+    to_mkldnn(model.model.vision_model.encoder)  # on AMD's processors, twice as fast
     chat = user([{"type": "image"}, {"type": "text", "text": "Describe it."}])
     text = processor.apply_chat_template(chat, add_generation_prompt=True)
     inputs = processor(text=text, images=[strip("red")], return_tensors="pt")

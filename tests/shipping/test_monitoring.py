@@ -54,14 +54,15 @@ def ask(server, tmp_path_factory):
     command += [f"--storage.tsdb.path={folder}/data", f"--web.listen-address=127.0.0.1:{port}"]
 
     def query(expression):
-        reply = httpx.get(f"{url}/api/v1/query", params={"query": expression}, trust_env=False)
+        reply = web.get("/api/v1/query", params={"query": expression})
         return [float(row["value"][1]) for row in reply.raise_for_status().json()["data"]["result"]]
 
     def has_seen_work():
         client.generate(user("spell 123456"), algorithm="fixed_steps", draft_states=3)
         return any(query("increase(dllm_drafts_accepted_total[1m] offset 1s)"))
 
-    with running(command, f"{url}/-/ready"), Client(server.grpc) as client:
+    web = httpx.Client(base_url=url, trust_env=False)
+    with running(command, f"{url}/-/ready"), web, Client(server.grpc) as client:
         eventually(has_seen_work, 60)
         yield query
 

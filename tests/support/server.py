@@ -27,7 +27,7 @@ def dead_proxy():
     return {"http_proxy": address, "https_proxy": address, "no_proxy": "", "NO_PROXY": ""}
 
 
-def eventually(condition, seconds=10, every=0.02):
+def eventually(condition, seconds=10, every=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
