@@ -67,10 +67,11 @@ class Tower:
 
 
 def _multiply_with_onednn(module: nn.Module) -> None:
-    """torch's usual float32 matmul is MKL's, which has a third of the speed on AMD's processors.
+    """torch's usual float32 matmul is MKL's, which has a third of the speed on a Zen 5.
 
     Our own kernels would need a packed copy of the weights, since a tower may read them itself.
     """
     for layer in module.modules():
         if type(layer) is nn.Linear and torch.backends.mkldnn.is_available():
-            layer.__dict__["forward"] = partial(onednn_linear, weight=layer.weight, bias=layer.bias)
+            forward = partial(onednn_linear, weight=layer.weight, bias=layer.bias)
+            layer.forward = forward  # type: ignore[method-assign]
