@@ -3,6 +3,7 @@ GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 SGLANG_BIN := .venv-sglang/bin
 # Tests start hundreds of processes, each of which would compile the sources again without bytecode.
+# Three workers fill two cores, since many tests wait for a server.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3
 
 .PHONY: install install-sglang serve lint test test-quick test-sglang bench load soak wheels gpu-check lock

@@ -15,7 +15,7 @@ import psutil
 
 from dllm_client import AsyncClient, Client, DllmError
 from load.environment import ROOT
-from load.server import Server, family, free_ports, serve, shared_regions
+from load.server import Server, family, free_ports, resident_bytes, serve, shared_regions
 from load.soak.callers import Caller
 from load.soak.cases import POOL_TOKENS, Case, make_cases
 
@@ -56,7 +56,7 @@ async def run(
         members = family(server.process)
         if any(member.status() == psutil.STATUS_ZOMBIE for member in members):
             raise RuntimeError("one of the server's processes has exited")
-        memory.append((sum(m.memory_info().rss for m in members), _shared_bytes(members)))
+        memory.append((resident_bytes(server.process), _shared_bytes(members)))
         await asyncio.sleep(min(10, seconds / 40))
     await callers
     return outcomes, memory

@@ -52,7 +52,7 @@ def test_smolvlm_sees_what_the_openai_sdk_sends(processor):
     assert again.usage.prompt_tokens_details.cached_tokens >= 320
 
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
-    to_mkldnn(model.model.vision_model.encoder)  # on AMD's processors, twice as fast
+    to_mkldnn(model.model.vision_model.encoder)  # torch's usual matmul is slow on a Zen 5
     chat = user([{"type": "image"}, {"type": "text", "text": "Describe it."}])
     text = processor.apply_chat_template(chat, add_generation_prompt=True)
     inputs = processor(text=text, images=[strip("red")], return_tensors="pt")

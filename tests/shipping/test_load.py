@@ -12,6 +12,9 @@ from support import families, pictures
 from support.faults import ENDLESS
 from support.server import ROOT, eventually
 
+# A soak ends after a count of requests, which takes minutes on a slow and busy machine.
+pytestmark = pytest.mark.timeout(900)
+
 
 def locust(server, *arguments):
     command = [sys.executable, "-m", "locust", "-f", ROOT / "load/locustfile.py", "--headless"]

@@ -24,4 +24,5 @@ def calm_collector() -> None:
 
 
 def collect_seldom() -> None:
+    """A process that is ours alone calls it first, which spares its imports many collections."""
     gc.set_threshold(20_000)  # above what a large step makes and frees again
