@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 
 import pytest
@@ -22,6 +23,10 @@ def pytest_addoption(parser):
 
 def pytest_collection_finish():
     calm_collector()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton 3.9 reports its frozen objects as leaks at exit
 
 
 @pytest.fixture(scope="session", autouse=True)

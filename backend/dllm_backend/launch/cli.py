@@ -1,8 +1,6 @@
 """The `dllm-triton` command."""
 
 import argparse
-import atexit
-import gc
 import importlib.metadata
 import logging
 import shlex
@@ -32,7 +30,6 @@ DEFAULT_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
 def main() -> int:
     logging.basicConfig(format="dllm-triton: %(message)s")
     collect_seldom()
-    atexit.register(gc.freeze)  # or Python would walk all of torch, several times, on its way out
     arguments, triton_arguments = sys.argv[1:], []
     if arguments[:1] == ["serve"] and "--" in arguments:
         split = arguments.index("--")
