@@ -79,6 +79,17 @@ def test_a_signal_drains_and_exits_0_but_a_hang_up_under_nohup_does_not(number):
         assert server.process.returncode == 0 and "stopping" in server.log, server.log
 
 
+def test_a_signal_drains_what_triton_took_before_serve_saw_it_ready():
+    server = Server(FAULTY, "--shutdown-grace=3")
+    eventually(lambda: len(server.descendants()) >= 2, 60)
+    server.process.send_signal(signal.SIGSTOP)
+    with server, leaving_nothing_behind(server), a_short_and_an_endless_stream(server):
+        assert "dllm-triton ready" not in server.log
+        server.process.send_signal(signal.SIGTERM)
+        server.process.send_signal(signal.SIGCONT)
+    assert server.process.returncode == 0, server.log
+
+
 @pytest.mark.parametrize(
     ("death", "cause"),
     [

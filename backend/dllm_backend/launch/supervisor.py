@@ -40,11 +40,11 @@ class Supervisor:
                 if exit_code is not None:
                     sys.stderr.write(self._triton.read_log())
                     raise StartupError(f"tritonserver exited with status {exit_code}; see above")
-                with contextlib.suppress(httpx.HTTPError):
-                    if http.get(f"http://{addresses.local('http')}/v2/health/ready").is_success:
-                        return True
+                if _is_ready(http, addresses):
+                    return True
                 time.sleep(0.05)
-        return False
+            # Triton may have taken requests since we last asked, and those must be drained.
+            return _is_ready(http, addresses)
 
     def watch(self, addresses: Addresses, models: Collection[Settings]) -> None:
         delay_s, grace_s = longest(models, "shutdown_delay"), longest(models, "shutdown_grace")
@@ -123,6 +123,13 @@ def say(text: str) -> None:
 def _local_client() -> httpx.Client:
     """Triton's HTTP port has no TLS, so no time is spent on reading certificates."""
     return httpx.Client(trust_env=False, timeout=1, verify=False)
+
+
+def _is_ready(http: httpx.Client, addresses: Addresses) -> bool:
+    try:
+        return http.get(f"http://{addresses.local('http')}/v2/health/ready").is_success
+    except httpx.HTTPError:
+        return False
 
 
 def _is_dead(pid: int) -> bool:
