@@ -30,14 +30,14 @@ static inline Lanes add_pairs(Lanes sums, const float *x, Words weights) {
 #endif
 }
 
-// Adds to `totals`. x: [size, rows]. `rows` and `kind` are constants wherever this is inlined.
-// `pace` bytes from `ahead` are fetched for each half, on average.
+// Adds to `totals`, which the first slab sets. x: [size, rows]. `rows` and `kind` are constants
+// wherever this is inlined. `pace` bytes from `ahead` are fetched for each half, on average.
 static inline __attribute__((always_inline)) void
 multiply_tile(int rows, int kind, const float *x, const Words *slab, i64 size, const char *ahead,
-              i64 pace, Lanes totals[][VECTORS]) {
+              i64 pace, int is_first, Lanes totals[][VECTORS]) {
     const int halves = halves_of(kind);
     Lanes sums[TILE][VECTORS];
-    EACH(row, rows) EACH(v, VECTORS) sums[row][v] = totals[row][v];
+    EACH(row, rows) EACH(v, VECTORS) sums[row][v] = is_first ? (Lanes){} : totals[row][v];
 #pragma GCC unroll 4
     for (i64 i = 0; i < size; i++) {
         if (i % STRETCHES == 0)
@@ -59,12 +59,13 @@ multiply_tile(int rows, int kind, const float *x, const Words *slab, i64 size, c
 // Not inlined, so that its loops have the registers to themselves.
 static __attribute__((noinline)) void
 multiply_any_tile(int rows, int kind, const float *x, const Words *slab, i64 size,
-                  const char *ahead, i64 pace, Lanes totals[][VECTORS]) {
+                  const char *ahead, i64 pace, int is_first, Lanes totals[][VECTORS]) {
 #pragma GCC unroll 6
     for (int n = 1; n <= TILE; n++) {
-        if (n == rows && kind == BFLOAT16) multiply_tile(n, BFLOAT16, x, slab, size, ahead, pace, totals);
-        if (n == rows && kind == FLOAT32) multiply_tile(n, FLOAT32, x, slab, size, ahead, pace, totals);
-        if (n == rows && kind == PAIRS) multiply_tile(n, PAIRS, x, slab, size, ahead, pace, totals);
+        if (n != rows) continue;
+        if (kind == BFLOAT16) multiply_tile(n, BFLOAT16, x, slab, size, ahead, pace, is_first, totals);
+        if (kind == FLOAT32) multiply_tile(n, FLOAT32, x, slab, size, ahead, pace, is_first, totals);
+        if (kind == PAIRS) multiply_tile(n, PAIRS, x, slab, size, ahead, pace, is_first, totals);
     }
 }
 
@@ -90,13 +91,20 @@ static void multiply_panel(const float *x, const uint16_t *panel, int kind, int 
         EACH(tile, tiles) {  // equally tall, because a low tile waits for its own sums
             const int top = count * tile / tiles, height = count * (tile + 1) / tiles - top;
             const char *ahead = (const char *)next + tile * pace * halves * depth / STRETCHES;
-            if (number == 0) memset(totals + top, 0, height * sizeof *totals);
             multiply_any_tile(height, kind, x + top * size + start * height, (const Words *)slab,
-                              depth, ahead, pace, totals + top);
+                              depth, ahead, pace, number == 0, totals + top);
             if (number == slabs - 1)
                 EACH(row, height) store_row(out + (top + row) * outputs, totals[top + row], width, adds);
         }
     }
+}
+
+// [rows, size] -> [size, rows]. Each height has its own loop, whose stores are then consecutive.
+static void transpose_tile(const float *restrict x, int rows, i64 size, float *restrict to) {
+#pragma GCC unroll 6
+    for (int n = 1; n <= TILE; n++)
+        if (n == rows)
+            for (i64 i = 0; i < size; i++) EACH(row, n) to[i * n + row] = x[row * size + i];
 }
 
 // x: [rows, size]; weights: [panels, size, vectors, LANES, the 1 or 2 in a word]; out: [rows, outputs].
@@ -110,7 +118,7 @@ void exact_matmul(const float *x, float *scratch, const uint16_t *weights, float
 #pragma omp parallel for if (tiles > 2 && count * size > WORTH_THREADS)
         EACH(tile, tiles) {
             const i64 top = count * tile / tiles, height = count * (tile + 1) / tiles - top;
-            EACH(row, height) EACH(i, size) scratch[top * size + i * height + row] = x[(top + row) * size + i];
+            transpose_tile(x + top * size, height, size, scratch + top * size);
         }
 #pragma omp parallel for schedule(guided) if (size * outputs > WORTH_THREADS)
         for (i64 first = 0; first < outputs; first += PANEL)
