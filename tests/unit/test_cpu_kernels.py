@@ -84,9 +84,10 @@ def test_bfloat16_activations_are_computed_in_float32_and_rounded_once(c):
 
     def run(x, gains, pool):
         rowwise.rotate_(c, turned := x.clone(), angles.cos(), angles.sin(), gains, 0.1)
+        rowwise.rotate_(c, plain := x.clone(), angles.cos(), angles.sin(), None, 0.1)
         normed = rowwise.rms_norm(c, x.flatten(1), gains.flatten(), 0.1)
         attended = PagedAttention(c, rows, [pool])(0, x[:, :4], x[:, 4:], 0.3)
-        return [turned, normed, rowwise.silu_gated(c, x.flatten(1)), attended, pool]
+        return [turned, plain, normed, rowwise.silu_gated(c, x.flatten(1)), attended, pool]
 
     inputs = x, gains, noise(36 * 15, 4, 24).bfloat16()
     expected = [out.bfloat16() for out in run(*(tensor.float() for tensor in inputs))]

@@ -1,49 +1,75 @@
 // A stride is the distance between rows, in elements of `bytes`. Within a row they are contiguous.
 #include "common.h"
 
-static inline float norm_scale(const void *x, i64 size, i64 bytes, float eps) {
+// These loops vectorize only where `bytes` is a constant, so each is inlined once for each width.
+#define FOR_A_WIDTH static inline __attribute__((always_inline))
+
+FOR_A_WIDTH float norm_scale(const void *x, i64 size, i64 bytes, float eps) {
     float squares = 0;
 #pragma omp simd reduction(+ : squares)
     for (i64 i = 0; i < size; i++) squares += load_one(x, i, bytes) * load_one(x, i, bytes);
     return 1 / sqrtf(squares / size + eps);
 }
 
-// x, out: [rows, size].
-void rms_norm(const char *x, void *out, const void *weight, i64 rows, i64 size, i64 bytes, float eps) {
-#pragma omp parallel for if (rows * size > WORTH_THREADS)
-    for (i64 start = 0; start < rows * size; start += size) {
-        const float scale = norm_scale(x + start * bytes, size, bytes, eps);
+FOR_A_WIDTH float normed(const void *x, const void *weight, i64 index, i64 bytes, float scale) {
+    return load_one(x, index, bytes) * scale * load_one(weight, index, bytes);
+}
+
+FOR_A_WIDTH void norm_row(const void *x, void *out, const void *weight, i64 size, i64 bytes, float eps) {
+    const float scale = norm_scale(x, size, bytes, eps);
 #pragma omp simd
-        for (i64 i = 0; i < size; i++)
-            store_one(out, start + i, bytes, load_one(x, start + i, bytes) * scale * load_one(weight, i, bytes));
+    for (i64 i = 0; i < size; i++) store_one(out, i, bytes, normed(x, weight, i, bytes, scale));
+}
+
+// x, out: [rows, size].
+void rms_norm(const char *x, char *out, const void *weight, i64 rows, i64 size, i64 bytes, float eps) {
+#pragma omp parallel for if (rows * size > WORTH_THREADS)
+    for (i64 start = 0; start < rows * size * bytes; start += size * bytes) {
+        if (bytes == 4) norm_row(x + start, out + start, weight, size, 4, eps);
+        else norm_row(x + start, out + start, weight, size, 2, eps);
     }
 }
 
+FOR_A_WIDTH void store_turned(void *x, i64 i, i64 pairs, i64 bytes, float a, float b, float cos, float sin) {
+    store_one(x, i, bytes, a * cos - b * sin);
+    store_one(x, pairs + i, bytes, b * cos + a * sin);
+}
+
+// It has two loops, since one that tested `weight` would not vectorize.
+FOR_A_WIDTH void rotate_head(void *x, const float *cos, const float *sin, const void *weight,
+                             i64 size, i64 pairs, i64 bytes, float eps) {
+    if (!weight) {
+#pragma omp simd
+        for (i64 i = 0; i < pairs; i++) {
+            const float a = load_one(x, i, bytes), b = load_one(x, pairs + i, bytes);
+            store_turned(x, i, pairs, bytes, a, b, cos[i], sin[i]);
+        }
+        return;
+    }
+    const float scale = norm_scale(x, size, bytes, eps);
+#pragma omp simd
+    for (i64 i = 0; i < pairs; i++) {
+        const float a = normed(x, weight, i, bytes, scale), b = normed(x, weight, pairs + i, bytes, scale);
+        store_turned(x, i, pairs, bytes, a, b, cos[i], sin[i]);
+    }
+    for (i64 i = 2 * pairs; i < size; i++) store_one(x, i, bytes, normed(x, weight, i, bytes, scale));
+}
+
 // x: [rows, heads, size], turned in place; cos, sin: [rows, pairs]; weight: [heads, size] or null.
-void rotate(char *x, i64 stride, const float *cos, const float *sin, const void *weight, i64 rows,
+void rotate(char *x, i64 stride, const float *cos, const float *sin, const char *weight, i64 rows,
             i64 heads, i64 size, i64 pairs, i64 bytes, float eps) {
 #pragma omp parallel for if (rows * heads * size > WORTH_THREADS)
     for (i64 row = 0; row < rows; row++)
         for (i64 head = 0; head < heads; head++) {
             char *own = x + (row * stride + head * size) * bytes;
+            const char *gains = weight ? weight + head * size * bytes : NULL;
             const float *c = cos + row * pairs, *s = sin + row * pairs;
-            const float scale = weight ? norm_scale(own, size, bytes, eps) : 1;
-            float wide[size];
-            for (i64 i = 0; i < size; i++) wide[i] = load_one(own, i, bytes) * scale;
-            if (weight)
-                for (i64 i = 0; i < size; i++) wide[i] *= load_one(weight, head * size + i, bytes);
-#pragma omp simd
-            for (i64 i = 0; i < pairs; i++) {
-                float a = wide[i], b = wide[pairs + i];
-                wide[i] = a * c[i] - b * s[i];
-                wide[pairs + i] = b * c[i] + a * s[i];
-            }
-            for (i64 i = 0; i < size; i++) store_one(own, i, bytes, wide[i]);
+            if (bytes == 4) rotate_head(own, c, s, gains, size, pairs, 4, eps);
+            else rotate_head(own, c, s, gains, size, pairs, 2, eps);
         }
 }
 
-// It vectorizes only where `bytes` is a constant.
-static inline __attribute__((always_inline)) void gate_row(const void *x, void *out, i64 size, i64 bytes) {
+FOR_A_WIDTH void gate_row(const void *x, void *out, i64 size, i64 bytes) {
 #pragma omp simd
     for (i64 i = 0; i < size; i++) {
         const float gate = load_one(x, i, bytes), up = load_one(x, size + i, bytes);
