@@ -5,6 +5,7 @@ These check what happens, and in which order. The benchmark `isolation` times th
 
 import asyncio
 import json
+import queue
 import resource
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -63,13 +64,18 @@ def test_the_others_are_answered(wide, name):
 
 
 def test_others_are_answered_while_a_large_schema_is_compiled(wide):
-    case, answered = CASES["a schema of 250,000 characters"], 0
-    with ThreadPoolExecutor() as pool:
-        call = pool.submit(wide.post, **case.make(case.size))
-        eventually(lambda: wide.metric("requests_waiting") or call.done())
-        while wide.metric("requests_waiting"):
-            answered += wide.post(**worst.asking()).is_success
-    assert call.result().is_success and answered > 3
+    """One stream fixes the order of arrival. A gauge may be too old to show so short a job."""
+    case, events = CASES["a schema of 250,000 characters"], queue.Queue()
+    large, small = tensors(grpc, **case.make(case.size)), tensors(grpc, **worst.asking())
+    with grpc.InferenceServerClient(wide.grpc.removeprefix("grpc://")) as client:
+        client.start_stream(lambda result, error: events.put(error or result.get_response().id))
+        client.async_stream_infer("dllm", large, request_id="large")
+        answered = []
+        while "large" not in answered:
+            client.async_stream_infer("dllm", small, request_id="small")
+            answered.append(event := events.get(timeout=60))
+            assert event in ("small", "large")
+    assert answered.count("small") > 3
 
 
 def test_others_are_answered_while_the_most_logprobs_are_written(server):
