@@ -69,11 +69,7 @@ soak: install
 
 # What a GPU machine with torch and transformers usually lacks.
 wheels:
-	$(PYTHON) -m pip download --quiet --dest .wheels --no-deps --only-binary :all: \
-	  --constraint requirements/constraints.txt --python-version $(GPU_PYTHON) \
-	  $(foreach glibc,2_35 2_31 2_28 2_17,--platform manylinux_$(glibc)_x86_64) \
-	  nvidia-pytriton numpy tritonclient grpcio protobuf ml-dtypes python-rapidjson llguidance pillow \
-	  pydantic pydantic-core annotated-types typing-inspection typing-extensions
+	$(PYTHON) -m load.gpu.packages $(GPU_PYTHON)
 
 # Needs no package index, and leaves the machine's Python as it is.
 gpu-check:

@@ -1,12 +1,10 @@
-"""A throwaway environment: a checkout and some wheels, in front of the packages at hand."""
+"""A throwaway environment: a checkout and an archive, in front of the packages at hand."""
 
 import site
-import subprocess
-import sys
 import sysconfig
+import tarfile
 import tomllib
 import venv
-from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -15,16 +13,16 @@ HIDDEN = ["scipy", "sklearn", "pandas"]
 COMMAND = "import sys\nfrom dllm_backend.launch.cli import main\nsys.exit(main())\n"
 
 
-def make_environment(folder: Path, root: Path, wheels: Sequence[Path] = ()) -> Path:
+def make_environment(folder: Path, root: Path, archive: Path | None = None) -> Path:
     """Returns its interpreter. tritonserver ignores PYTHONPATH, so that would not do."""
     venv.create(folder, symlinks=True)
     python, packages = (
         folder / "bin/python",
         Path(sysconfig.get_path("purelib", "venv", {"base": folder})),
     )
-    if wheels:
-        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"]
-        subprocess.check_call([*install, "--no-compile", "--target", packages, *wheels])
+    if archive:
+        with tarfile.open(archive) as files:
+            files.extractall(packages, filter="data")
     paths = [root / "backend", root / "client", *site.getsitepackages()]
     lines = [*map(str, paths), f"import sys; sys.modules.update(dict.fromkeys({HIDDEN}))"]
     (packages / "dllm.pth").write_text("\n".join(lines), "utf-8")

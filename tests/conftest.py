@@ -3,7 +3,7 @@ import importlib.util
 
 import pytest
 
-from dllm_backend.scheduler.collector import calm_collector, collect_seldom
+from dllm_backend.collector import calm_collector, collect_seldom
 from dllm_backend.workers.sglang import cpu
 
 collect_seldom()

@@ -165,6 +165,10 @@ class Worker(Protocol):
     def death(self) -> Future[str]:
         """Gets the cause if the worker fails for good. Its passes may then never end."""
 
+    @property
+    def kernel_fallbacks(self) -> int:
+        """How many fast paths failed their checks at start-up."""
+
     def submit(self, batch: list[Segment], *, follows: bool) -> Future[Results]:
         """Starts one pass. Passes run in the order of submission, and two at most are unread.
 

@@ -8,7 +8,7 @@ from functools import partial
 from dllm_backend.algorithms.base import Algorithm
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.linear import Precision
+from dllm_backend.kernels.selection import Kernels
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family, ModelInfo
 from dllm_backend.models.identify import find_block_size, find_family, setting_name
@@ -98,7 +98,7 @@ def summary(
     info: ModelInfo,
     tokenizer: Tokenizer,
     algorithm: Algorithm,
-    precision: Precision,
+    kernels: Kernels,
     capacity: Capacity,
     no_images: str | None,
 ) -> str:
@@ -111,6 +111,7 @@ def summary(
     quantized = "" if settings.quantization == "none" else f", weights in {settings.quantization}"
     cache = settings.approximate_cache
     lossy = "" if cache == "none" else f", with the lossy {cache} cache"
+    precision = kernels.target
     dtype = str(precision.dtype).removeprefix("torch.")
     given = [
         f"{key} {brief(getattr(settings, key))} ({settings._origins.get(key, 'argument')})"
@@ -127,6 +128,7 @@ def summary(
         "mask token": tokens([info.mask_token_id]),
         "stop tokens": tokens(info.stop_token_ids),
         "worker": f"{settings.worker} on {precision.device} in {dtype}{quantized}",
+        "kernels": f"\n  {'':15}".join(kernels.summary()),
         "context": f"{capacity.max_model_len} tokens, KV pool of {capacity.total_tokens} tokens",
         "settings": ", ".join(given) or "none given",
     }

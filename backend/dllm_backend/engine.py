@@ -12,21 +12,23 @@ from dllm_backend.algorithms.base import Algorithm
 from dllm_backend.algorithms.registry import AlgorithmRegistry
 from dllm_backend.algorithms.traits import traits_of
 from dllm_backend.batch import Worker
+from dllm_backend.collector import collector_paused
 from dllm_backend.describe import describe, find_images, naming_missing_keys, summary
 from dllm_backend.discovery import Catalog
 from dllm_backend.driver import Session
 from dllm_backend.errors import InvalidRequest, RequestError, StartupError
 from dllm_backend.images.encoder import ImageEncoder
+from dllm_backend.kernels.target import Precision
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family, ModelInfo
 from dllm_backend.models.vision import ImageProcessor
 from dllm_backend.request import Output
-from dllm_backend.scheduler.collector import collector_paused
 from dllm_backend.settings import BUNDLED_MODELS, Settings
 from dllm_backend.text.builder import RequestBuilder
 from dllm_backend.text.prompt_reader import PromptReader
 from dllm_backend.text.prompts import InputProcessor
-from dllm_backend.workers.runner import Runner, choose_precision
+from dllm_backend.workers.device import choose_precision
+from dllm_backend.workers.runner import Runner
 from dllm_backend.workers.torch_runner import TorchRunner
 from dllm_backend.workers.worker import ThreadedWorker
 
@@ -34,16 +36,20 @@ logger = logging.getLogger(__name__)
 
 
 def load_runner(
-    checkpoint: Checkpoint, info: ModelInfo, settings: Settings, death: Future[str]
+    checkpoint: Checkpoint,
+    info: ModelInfo,
+    settings: Settings,
+    precision: Precision,
+    death: Future[str],
 ) -> Runner:
     if settings.worker == "torch":
-        return TorchRunner(checkpoint, info, settings, choose_precision(settings))
+        return TorchRunner(checkpoint, info, settings, precision)
     from dllm_backend.workers.sglang.runner import SglangRunner
 
-    return SglangRunner(checkpoint, info, settings, choose_precision(settings), death)
+    return SglangRunner(checkpoint, info, settings, precision, death)
 
 
-def load(settings: Settings) -> tuple[Worker, RequestBuilder]:
+def load(settings: Settings) -> tuple[ThreadedWorker, RequestBuilder]:
     """Cheap checks come first, so that a mistake is reported before any weights are fetched."""
     logger.info("loading %s", settings.model or "the bundled model")
     checkpoint, catalog = open_checkpoint(settings), Catalog(settings.plugins)
@@ -65,12 +71,15 @@ def load(settings: Settings) -> tuple[Worker, RequestBuilder]:
         )
     except ValueError as error:
         raise StartupError(str(error)) from None
+    precision = choose_precision(settings)
     try:
         with naming_missing_keys(checkpoint):
-            worker = ThreadedWorker(partial(load_runner, checkpoint, info, settings), settings)
+            worker = ThreadedWorker(
+                partial(load_runner, checkpoint, info, settings, precision), settings
+            )
     except torch.OutOfMemoryError as error:
         raise StartupError(f"{checkpoint.name} does not fit the device's memory") from error
-    capacity, precision = worker.capacity, choose_precision(settings)
+    capacity = worker.capacity
     encoder: ImageEncoder | str = (
         images if isinstance(images, str) else "the checkpoint has no tower"
     )
@@ -80,9 +89,9 @@ def load(settings: Settings) -> tuple[Worker, RequestBuilder]:
     reader = PromptReader(info, capacity, tokenizer, processors, encoder, settings.max_images)
     build_request = RequestBuilder(info, capacity, reader, algorithms, settings)
     _warm_up(worker, build_request, algorithms, settings)
-    no_images = encoder if isinstance(encoder, str) else None
+    no_images, kernels = encoder if isinstance(encoder, str) else None, worker.runner.kernels
     logger.info(
-        "%s", summary(settings, info, tokenizer, algorithms.default, precision, capacity, no_images)
+        "%s", summary(settings, info, tokenizer, algorithms.default, kernels, capacity, no_images)
     )
     return worker, build_request
 
@@ -104,7 +113,7 @@ def answer(
 
 
 def _warm_up(
-    worker: Worker, build: RequestBuilder, algorithms: AlgorithmRegistry, settings: Settings
+    worker: ThreadedWorker, build: RequestBuilder, algorithms: AlgorithmRegistry, settings: Settings
 ) -> None:
     denoises = traits_of(type(algorithms.default)).denoises
     parameters = {
@@ -112,9 +121,12 @@ def _warm_up(
         "diffusion_max_steps": 2 if denoises else None,
         "draft_states": settings.draft_states,
     }
+    request = {"input_ids": [0], "sampling_parameters": parameters}
     try:
-        answer(worker, build, [{"input_ids": [0], "sampling_parameters": parameters}])
+        # The other settings are about callers, such as how long one may wait.
+        answer(worker, build, [request], Settings(stall_timeout=settings.stall_timeout))
     except InvalidRequest as error:
         raise StartupError(f"the settings allow no request: {error}") from None
     except RequestError as error:
         raise StartupError(f"the warm-up request failed: {error}") from None
+    worker.capture_graphs()

@@ -81,6 +81,7 @@ class LLM:
         if engine:
             self._stop()
             engine.session.close()
+            engine.worker.close()
 
     def __enter__(self) -> Self:
         return self

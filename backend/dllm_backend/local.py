@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from dataclasses import dataclass
 
 import dllm_client
+from dllm_backend.collector import collector_paused
 from dllm_backend.driver import Session
 from dllm_backend.errors import RequestError
 from dllm_backend.logs import Trace
 from dllm_backend.messages import OutgoingMessage
 from dllm_backend.request import Request
-from dllm_backend.scheduler.collector import collector_paused
 from dllm_backend.scheduler.requests import refusal
 from dllm_backend.settings import Settings
 from dllm_backend.wire.inputs import parse_tensors, read_tensors, read_wishes
@@ -41,8 +41,8 @@ class LocalEngine:
         with collector_paused():
             from dllm_backend import engine  # torch takes seconds to import
 
-        worker, self._build = engine.load(settings)
-        self.session = Session(worker, self._build, settings)
+        self.worker, self._build = engine.load(settings)
+        self.session = Session(self.worker, self._build, settings)
         self._name = settings.served_model_name or settings.model or "dllm"
         self._tokens = TokenJson(self._build.tokenizer.spelling.bytes_of)
 

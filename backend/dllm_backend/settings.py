@@ -112,6 +112,9 @@ class Settings(Fields):
     )
     pooling: Literal["mean", "last"] = Field("mean", description="How embeddings are pooled.")
     plugins: Names = Field([], description="Packages to search, separated by commas.")
+    kernels: Literal["auto", "untuned", "plain"] = Field(
+        "auto", description="Checked and timed on this device, only checked, or torch's own."
+    )
     cuda_graphs: bool = Field(True, description="Replay passes as CUDA graphs.")
     stall_timeout: Number = Field(300, gt=0, description="Seconds before a pass counts as stuck.")
     sglang_args: JsonObject = Field({}, description="Further SGLang server arguments, as JSON.")

@@ -33,6 +33,11 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Requests to {{ $labels.model }} have been waiting for minutes on end. Add replicas."
+      - alert: DllmKernelWasReplaced
+        expr: dllm_kernel_fallbacks_total > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.model }} answers rightly but more slowly, since a kernel failed its check. The start-up log names it."
       - alert: DllmPoolIsTooSmall
         expr: >-
           sum by (instance, model) (rate(dllm_preemptions_total[5m]))

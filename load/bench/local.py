@@ -4,7 +4,6 @@ import json
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,12 @@ from transformers import DynamicCache, Qwen3Config, Qwen3ForCausalLM
 
 from dllm_backend import Settings, load
 from dllm_backend.driver import Session
-from dllm_backend.kernels.linear import Linear, Precision, cpu, make_linear
+from dllm_backend.kernels.c import library
+from dllm_backend.kernels.linear import amx, cpu
 from load.bench.workload import Answer
 from load.checkpoints import BENCH, BLOCK
+
+Product = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Direct:
@@ -25,8 +27,14 @@ class Direct:
     def __init__(self, model: Path, **settings: Any) -> None:
         worker, build = load(Settings(model=str(model), **settings))
         self.worker = worker
-        self._session = Session(worker, build)
-        self._session.window = sys.maxsize  # a workload's requests all arrive at once
+        self.session = Session(worker, build)
+        self.session.window = sys.maxsize  # a workload's requests all arrive at once
+
+    def close(self) -> None:
+        """It lets go of the model, even if a caller still holds this object."""
+        self.session.close()
+        self.worker.close().result()
+        del self.session, self.worker
 
     def run(self, prompts: list[list[int]], length: int, **sampling: object) -> list[Answer]:
         started, answers = time.perf_counter(), [Answer() for _ in prompts]
@@ -35,8 +43,10 @@ class Direct:
             {"input_ids": prompt, "stream": True, "sampling_parameters": parameters}
             for prompt in prompts
         ]
-        for index, message in self._session.messages(requests):
+        for index, message in self.session.messages(requests):
             answer, output = answers[index], message.data
+            if message.type == "error":
+                raise output
             answer.note(output.samples[0].token_ids, started)
             answer.passes = output.stats.passes if output.stats else 0
         return answers
@@ -100,6 +110,11 @@ class TransformersLoop:
         return result
 
 
+def _with_onednn(weight: torch.Tensor) -> Product:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.float(), 32)
+    return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, packed, None, "none", [], "")
+
+
 class Limit:
     """The matrix products alone, for the rows that the work needs, with the fastest exact kernel.
 
@@ -110,14 +125,15 @@ class Limit:
     def __init__(self) -> None:
         shapes = BENCH.products()
         self._inputs = [inputs for _, inputs in shapes]
-        usual = partial(make_linear, precision=Precision(torch.device("cpu"), torch.float32))
-        formats: list[Callable[[torch.Tensor, None], Linear]] = [
-            usual,
-            cpu.Float16Linear,
-            cpu.OneDnnLinear,
+        c = library.build()
+        ours = amx.AmxBfloat16Linear if library.has_amx(c) else cpu.PanelLinear
+        formats: list[Callable[[torch.Tensor], Product]] = [
+            lambda weight: ours(c, weight, None),
+            lambda weight: cpu.Float16Linear(weight, None),
+            _with_onednn,
         ]
         self._kernels = [
-            [pack(torch.randn(shape).bfloat16(), None) for shape in shapes] for pack in formats
+            [pack(torch.randn(shape).bfloat16()) for shape in shapes] for pack in formats
         ]
 
     def run(self, prompts: list[list[int]], length: int) -> list[Answer]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from dllm_backend import Settings, engine
 from dllm_backend.check.networks import OurLayers
 from dllm_backend.check.reference import Reference
-from dllm_backend.workers.runner import choose_precision
+from dllm_backend.workers.device import choose_precision
 from load.bench.isolated import Isolated
 from load.bench.limits import Limits
 from load.bench.llama import LlamaCpp, write_gguf

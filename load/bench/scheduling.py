@@ -12,10 +12,10 @@ from tempfile import TemporaryDirectory
 from dllm_backend import IncomingMessage, Settings, engine
 from dllm_backend.algorithms.low_confidence import LowConfidence
 from dllm_backend.batch import CanvasOutcome, Capacity, Results, Segment, Worker
+from dllm_backend.collector import calm_collector
 from dllm_backend.driver import Session
 from dllm_backend.layout import Layout
 from dllm_backend.request import Generation, Request, Sample
-from dllm_backend.scheduler.collector import calm_collector
 from dllm_backend.scheduler.loop import Loop
 from dllm_backend.scheduler.policies import POLICIES
 from dllm_backend.text.builder import RequestBuilder
@@ -30,6 +30,7 @@ class TimedWorker:
     """Settles a slot a pass, and notes how long the scheduler took since the last one."""
 
     capacity = Capacity(1 << 16, 16, 4096, 8192, 2048, RUNNING, overlap=False, mask_token_id=1)
+    kernel_fallbacks = 0
 
     def __init__(self) -> None:
         self.death: Future[str] = Future()

@@ -19,8 +19,9 @@ import torch
 
 from dllm_backend import Settings, engine
 from dllm_backend.batch import Segment
+from dllm_backend.collector import calm_collector
+from dllm_backend.kernels.recorder import Work
 from dllm_backend.kernels.triton.sampling import sample
-from dllm_backend.scheduler.collector import calm_collector
 from dllm_backend.text.builder import RequestBuilder
 from dllm_backend.workers import graphs
 from dllm_backend.workers.padded import PaddedExecutor
@@ -28,7 +29,7 @@ from dllm_backend.workers.worker import Reader, ThreadedWorker
 from load.bench.workload import Workload
 from load.checkpoints import SDAR_1_7B, Shape, write
 from load.standin import cuda_path
-from load.standin.replay import UPLOAD, ReplayRecorder, Tape
+from load.standin.replay import UPLOAD, Activity, Tape
 
 # The host's work does not depend on the model's size.
 TINY = Shape(1, 32, 2, 1, 16, 48, 499)
@@ -57,23 +58,23 @@ def measure(repeats: int) -> dict[str, Any]:
 def count_operations(requests: int, sampling: str, shape: Shape = TINY) -> dict[str, int]:
     """Each count is the most that any step had, of those that replayed a graph captured before."""
     most: Counter[str] = Counter()
-    with _engine(shape) as (worker, build, recorder):
+    with _engine(shape) as (worker, build, activity):
         launch = worker.launch
 
         def counted(*arguments: Any) -> Reader:
-            replays, captured = recorder.replays, len(_graphs(worker))
+            replays, captured = activity.replays, len(_graphs(worker))
             with Tape() as tape:
                 read = launch(*arguments)
             if captured < len(_graphs(worker)):
                 return read
             names = [operation.name for operation in tape.operations]
-            kernels = recorder.last_replayed
+            kernels = activity.last_replayed
             logits = next(k.inputs[0] for k in kernels if k.name == "dllm::sample")
             counts = Counter(
                 operations=len(names),
                 uploads=names.count(UPLOAD),
                 readbacks=names.count("aten::to") + names.count("aten::_to_copy"),
-                replays=recorder.replays - replays,
+                replays=activity.replays - replays,
                 kernels=len(kernels),
                 kernels_on_all_logits=sum(
                     any(x.shape == logits.shape for x in kernel.inputs + kernel.outputs)
@@ -113,7 +114,7 @@ def host_ms(requests: int, sampling: str, repeats: int) -> list[float]:
                 marks.append(time.perf_counter())
             return launch(batch, *rest)
 
-        def keep(replay: graphs.Work) -> list[torch.Tensor]:
+        def keep(replay: Work) -> list[torch.Tensor]:
             results.append([report.clone() for report in replay()])
             return results[-1]
 
@@ -153,21 +154,27 @@ def logit_traffic() -> dict[str, float]:
 @contextlib.contextmanager
 def _engine(
     shape: Shape, overlap: bool = True
-) -> Iterator[tuple[ThreadedWorker, RequestBuilder, ReplayRecorder]]:
+) -> Iterator[tuple[ThreadedWorker, RequestBuilder, Activity]]:
     """Each shape is captured when it first comes, and none beforehand, which would be slow here."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        cuda_path() as recorder,
+        cuda_path() as activity,
         mock.patch.object(graphs, "STEPS_BEFORE_CAPTURE", 1),
-        mock.patch.object(PaddedExecutor, "_capture_usual_shapes"),
+        mock.patch.object(PaddedExecutor, "_usual_shapes", return_value=[]),
     ):
         model = str(write(shape, Path(folder)))
-        settings = Settings(model=model, overlap=overlap, max_batch_tokens=4096, max_model_len=256)
+        settings = Settings(
+            model=model,
+            overlap=overlap,
+            kernels="untuned",
+            max_batch_tokens=4096,
+            max_model_len=256,
+        )
         worker, build = engine.load(settings)
-        yield cast(ThreadedWorker, worker), build, recorder
+        yield worker, build, activity
 
 
-def _graphs(worker: ThreadedWorker) -> dict[graphs.Shape, graphs.Work]:
+def _graphs(worker: ThreadedWorker) -> dict[graphs.Shape, Work]:
     return cast(PaddedExecutor, worker.executor).graphs.replays
 
 

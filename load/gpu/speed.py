@@ -1,94 +1,96 @@
-"""Tokens a second for a random SDAR-1.7B shape, and how much of the card that uses."""
+"""One model's start, its kernels' timings, and a pass's time, with the card to itself."""
 
 import statistics
 import sys
-import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from dllm_backend.scheduler.collector import calm_collector
-from load.bench.local import Direct, TransformersLoop
-from load.bench.workload import Answer, Workload, figures
-from load.checkpoints import BLOCK, SDAR_1_7B, Shape, write
-from load.gpu.kernels import print_profile
-from load.gpu.products import print_products
+from dllm_backend.logs import start_logging
+from load.bench.local import Direct
+from load.bench.workload import Workload, figures
+from load.gpu import models
+from load.gpu.figures import note
+from load.gpu.profiling import profile_steps
 
-TURNS = 3
-TOP_P: dict[str, Any] = {"temperature": 1, "top_p": 0.9}
-WORKLOADS = [
-    *(Workload(f"{count} at once", count, 128, 64) for count in (1, 16, 128)),
-    Workload("1 after 4,096 tokens", 1, 4096, 64),
-]
-
-
-def report(shape: Shape, workloads: Sequence[Workload], device: str) -> None:
-    bandwidth, arithmetic = _measure_card(device)
-    print(f"Measured peaks: {bandwidth / 1e12:.2f} TB/s, {arithmetic / 1e12:.0f} TFLOP/s")
-    busiest = max(workloads, key=lambda workload: workload.requests)
-    pool = max(w.requests * (w.prompt + w.answer + 128) for w in workloads)
-    with tempfile.TemporaryDirectory() as folder:
-        model = write(shape, Path(folder), device)
-        start = partial(Direct, model, max_total_tokens=pool, device=device)
-        started, ours = time.perf_counter(), start(overlap=True)
-        print(f"Loaded and warm in {time.perf_counter() - started:.0f} s")
-        systems: dict[str, Callable[[list[list[int]], int], list[Answer]]] = {
-            "ours": ours.run,
-            "top-p": partial(ours.run, **TOP_P),
-            "3 drafts": partial(ours.run, draft_states=3),
-            "auto drafts": partial(ours.run, draft_states="auto"),
-            "no overlap": start(overlap=False).run,
-            "int4": start(overlap=True, quantization="int4").run,
-            **({"fp8": start(overlap=True, quantization="fp8").run} if device == "cuda" else {}),
-            "transformers": TransformersLoop(model, device, torch.bfloat16).run,
-        }
-    calm_collector()  # as the server does
-
-    for workload in workloads:
-        runs: dict[str, list[dict[str, float]]] = defaultdict(list)
-        for turn in range(1 + TURNS):
-            for number, (name, run) in enumerate(systems.items()):
-                prompts = workload.prompts(turn * len(systems) + number, shape.vocab)
-                answers = run(prompts, workload.answer)
-                runs[name] += [figures(answers)] if turn else []  # the first turn warms up
-        for name, own in runs.items():
-            least, *_, most = speeds = sorted(run["tokens_per_s"] for run in own)
-            first_ms = 1000 * statistics.median(run["first_token_s"] for run in own)
-            pass_ms = 1000 * statistics.median(run["between_blocks_s"] for run in own) / BLOCK
-            print(
-                f"{workload.name}: {name} {statistics.median(speeds):,.0f} tokens/s "
-                f"({least:,.0f} to {most:,.0f}), first token in {first_ms:.0f} ms, "
-                f"{pass_ms:.2f} ms a pass"
-            )
-        read, computed = _cost_of_a_token(shape, workload)
-        speed = statistics.median(run["tokens_per_s"] for run in runs["ours"])
-        print(
-            f"{workload.name}: ours uses {read * speed / bandwidth:.0%} of the bandwidth "
-            f"and {computed * speed / arithmetic:.0%} of the arithmetic"
-        )
-    for workload, sampling in ((workloads[0], {}), (busiest, {}), (busiest, TOP_P)):
-        print_profile(ours, workload.prompts(-1, shape.vocab), **sampling)
-    print_products(2 * shape.mlp, shape.hidden, device)
+TURNS, PROMPT, ANSWER = 3, 128, 64
+WEIGHTS_SHARE = 0.7  # of a card. A model that needs more loses layers.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "top-p": {"temperature": 1, "top_p": 0.9},
+    "3 drafts": {"draft_states": 3},
+}
 
 
-def _cost_of_a_token(shape: Shape, workload: Workload) -> tuple[float, float]:
-    """Bytes and operations. Random weights settle one token a pass, and each row is committed."""
-    *layers, head = (outputs * inputs for outputs, inputs in shape.products())
-    kv = (
-        4 * shape.layers * shape.kv_heads * shape.head_dim * (workload.prompt + workload.answer / 2)
-    )
-    rows = BLOCK + 1 + workload.prompt / workload.answer
-    read = 2 * (sum(layers) + head) / workload.requests + kv
-    return read, 2 * (rows * sum(layers) + (BLOCK + 1) / 2 * head)
+def measure(name: str, device: str, seconds: float) -> int:
+    """The figures come in order of worth, and stop when time is up. Returns the fallbacks."""
+    deadline, model = time.monotonic() + seconds, _fitting(models.find(name, device), device)
+    note("layers", model.sizes.layers)
+    note("peaks", _measure_card(device))
+    prompt, answer = (PROMPT, max(ANSWER, model.width)) if device == "cuda" else (8, 8)
+    workloads = [Workload(f"{count} at once", count, prompt, answer) for count in model.crowds]
+    settings = {"dtype": "bfloat16", "max_total_tokens": max(model.crowds) * 4 * (prompt + answer)}
+    left_out = []
+
+    def if_time_allows(label: str, expected_s: float = 0) -> bool:
+        if not (has_time := time.monotonic() + expected_s < deadline):
+            left_out.append(label)
+            note("left out for lack of time", left_out)
+        return has_time
+
+    started = time.monotonic()
+    with models.started(model, device, overlap=True, **settings) as system:
+        kernels, start_s = system.worker.runner.kernels, time.monotonic() - started
+        note("start", {"seconds": round(start_s, 1), "kernels": kernels.summary()})
+        note("choices", list(map(asdict, kernels.choices)), prints=False)
+        fallbacks, reload_s = kernels.fallbacks, start_s - kernels.timing_s
+        for workload in workloads:
+            if workload is workloads[0] or if_time_allows(workload.name):
+                note(workload.name, _time(system, model, workload))
+        for workload in {workloads[0]: None, workloads[-1]: None}:
+            if if_time_allows(label := f"profile, {workload.name}"):
+                prompts = workload.prompts(-1, model.sizes.vocab)
+                note(label, profile_steps(system, prompts, answer, model.parameters), prints=False)
+        for variant, options in VARIANTS.items() if not model.parameters else ():
+            if if_time_allows(label := f"{workloads[0].name}, {variant}"):
+                note(label, _time(system, model, workloads[0], **options))
+    if if_time_allows("no overlap", reload_s):
+        with models.started(model, device, overlap=False, **settings) as system:
+            for workload in workloads:
+                if if_time_allows(label := f"{workload.name}, no overlap"):
+                    note(label, _time(system, model, workload))
+    return fallbacks
 
 
-def _measure_card(device: str) -> tuple[float, float]:
-    """Bytes and operations a second, from a large copy and a large product."""
+def _fitting(model: models.Model, device: str) -> models.Model:
+    room = WEIGHTS_SHARE * torch.cuda.mem_get_info()[1] if device == "cuda" else float("inf")
+    while model.stored_bytes > room and model.sizes.layers > 2:
+        model = model.with_layers(model.sizes.layers - 1)
+    return model
+
+
+def _time(
+    system: Direct, model: models.Model, workload: Workload, **options: Any
+) -> dict[str, Any]:
+    """A pass's time is the mean over a whole run, so it includes the prompts' passes."""
+    runs, stats = [], system.session.stats
+    for turn in range(1 + TURNS):
+        prompts = workload.prompts(turn + 100 * len(options), model.sizes.vocab)
+        passes, started = stats.forward_passes_total, time.perf_counter()
+        answers = system.run(prompts, workload.answer, **model.parameters, **options)
+        pass_ms = 1000 * (time.perf_counter() - started) / (stats.forward_passes_total - passes)
+        runs.append(figures(answers) | {"ms_per_pass": pass_ms})
+    runs = runs[1:]  # the first turn captures what graphs it lacks
+    result: dict[str, Any] = {
+        key: round(statistics.median(run[key] for run in runs), 4) for key in runs[0]
+    }
+    return result | {"each_ms_per_pass": [round(run["ms_per_pass"], 3) for run in runs]}
+
+
+def _measure_card(device: str) -> dict[str, float]:
+    """From a large copy and a large matmul."""
     size = 64 if device == "cpu" else 8192
     a, b = torch.randn(2, size, size, device=device).bfloat16()
 
@@ -100,12 +102,14 @@ def _measure_card(device: str) -> tuple[float, float]:
         result[0, 0].item()
         return 50 / (time.perf_counter() - started)
 
-    return 2 * a.nbytes * rate(a.clone), 2 * size**3 * rate(lambda: a @ b)
+    return {
+        "TB_per_s": round(2 * a.nbytes * rate(a.clone) / 1e12, 2),
+        "TFLOP_per_s": round(2 * size**3 * rate(lambda: a @ b) / 1e12, 1),
+    }
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "cuda":
-        print(torch.cuda.get_device_name())
-        report(SDAR_1_7B, WORKLOADS, "cuda")
-    else:
-        report(Shape(1, 32, 2, 1, 16, 32, 400), [Workload("2 at once", 2, 4, 8)], "cpu")
+    start_logging("warning")
+    device, name, seconds = sys.argv[1:]
+    if measure(name, device, float(seconds)):
+        sys.exit("A kernel failed its check, and was replaced.")

@@ -4,22 +4,29 @@ import contextlib
 from collections.abc import Iterator
 from unittest import mock
 
-from dllm_backend.kernels import choice
-from dllm_backend.workers import graphs
+from dllm_backend.kernels import checking, recorder, target, tuning
 from load.standin import kernels
-from load.standin.replay import ReplayRecorder
+from load.standin.replay import Activity, ReplayRecorder
 
 
 @contextlib.contextmanager
-def cuda_path() -> Iterator[ReplayRecorder]:
+def cuda_path(capability: tuple[int, int] = target.AMPERE) -> Iterator[Activity]:
     """Workers within pad their steps and replay them. Outside Triton's interpreter, which is slow,
     plain torch does each kernel's work.
     """
-    recorder = ReplayRecorder()
+    activity = Activity()
+    patches = [
+        mock.patch.object(recorder, "recorder_for", side_effect=lambda _: ReplayRecorder(activity)),
+        mock.patch.object(target, "capability", return_value=capability),
+        # One thread runs these kernels, so there is no race to find, and their times mean nothing.
+        mock.patch.multiple(checking, MIN_REPEATS=0, MAX_REPEATS=0),
+        mock.patch.multiple(tuning, ROUNDS=1, ROUND_S=1e-9, CALLS_IN_A_GRAPH=1),
+    ]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(graphs, "recorder_for", return_value=recorder))
-        if not choice.IS_INTERPRETED:
-            stack.enter_context(mock.patch.object(choice, "IS_INTERPRETED", True))
+        for patch in patches:
+            stack.enter_context(patch)
+        if not target.IS_INTERPRETED:
+            stack.enter_context(mock.patch.object(target, "IS_INTERPRETED", True))
             for operator, plain in kernels.PLAIN.items():
                 stack.enter_context(mock.patch.dict(operator._backend_fns, {None: plain}))
-        yield recorder
+        yield activity

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dllm_backend.kernels.attention.rotation import plain_rotate_
+from dllm_backend.kernels.attention.tiles import TILE_FIELDS
 from dllm_backend.kernels.linear.quantized import Code, QuantizedWeight
 from dllm_backend.kernels.noise import plain_noise_keys
 from dllm_backend.kernels.routing import plain_mix, plain_route
-from dllm_backend.kernels.rowwise import plain_rotate_
 from dllm_backend.kernels.sampling import plain_sample
-from dllm_backend.kernels.tiles import TILE_FIELDS
 from dllm_backend.kernels.triton import (
     attention,
     linear,
@@ -36,6 +36,7 @@ def _attend(
     scale: float,
     window: int,
     page_size: int,
+    stages: int,
 ) -> None:
     listed = tiles[1 : 1 + TILE_FIELDS * int(tiles[0])].view(-1, TILE_FIELDS)
     for first, count, first_page, _, _, start, end, distance in listed[listed[:, 3] == 0].tolist():
@@ -67,13 +68,12 @@ def _rotate(
     sin: Tensor,
     weight: Tensor | None,
     eps: float,
-    pool: Tensor | None,
-    slots: Tensor | None,
+    pool: Tensor,
+    slots: Tensor,
 ) -> None:
-    stored = 0 if pool is None else pool.shape[1]
+    stored = pool.shape[1]
     plain_rotate_(x[:, : x.shape[1] - stored // 2], cos, sin, weight, eps)
-    if pool is not None:
-        pool[slots] = x[:, -stored:]
+    pool[slots] = x[:, -stored:]
 
 
 def _widen(*operands: Any, like: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ def _widen(*operands: Any, like: Tensor) -> Tensor:
 
 
 def _linear(x: Tensor, *arguments: Any) -> None:
-    *operands, bias, gain, eps, out, gates, adds = arguments
+    *operands, bias, gain, eps, out, gates, adds, _ = arguments
     normed = x if gain is None else F.rms_norm(x, x.shape[1:], gain, eps)
     result = F.linear(normed, _widen(*operands, like=x), bias)
     if gates:
@@ -96,10 +96,10 @@ def _linear(x: Tensor, *arguments: Any) -> None:
 
 
 def _matmul(x: Tensor, *arguments: Any) -> None:
-    *operands, bias, counts, out = arguments
+    *operands, bias, counts, out, _ = arguments
     weight = _widen(*operands, like=x)
     if counts is None:
-        out.copy_(F.linear(x, weight, bias))
+        out.copy_(F.linear(x.to(out.dtype), weight.to(out.dtype), bias))
     else:
         torch.cat(list(map(F.linear, x.split(counts.tolist()), weight)), out=out)
 
@@ -107,6 +107,11 @@ def _matmul(x: Tensor, *arguments: Any) -> None:
 def _widen_into(*arguments: Any) -> None:
     *operands, out = arguments
     out.copy_(_widen(*operands, like=out))
+
+
+def _round_to_fp8(x: Tensor, codes: Tensor, steps: Tensor) -> None:
+    steps.copy_(x.float().abs().amax(1, keepdim=True).clamp_(min=1e-12) / 448)
+    codes.copy_(x / steps)
 
 
 PLAIN: dict[Any, Callable[..., Any]] = {
@@ -117,6 +122,7 @@ PLAIN: dict[Any, Callable[..., Any]] = {
     routing.route: plain_route,
     rowwise.rms_norm: _rms_norm,
     rowwise.rotate_: _rotate,
+    rowwise.round_to_fp8: _round_to_fp8,
     rowwise.silu_gated: _silu_gated,
     sampling.noise_keys: plain_noise_keys,
     sampling.sample: lambda *inputs: tuple(plain_sample(*inputs)),

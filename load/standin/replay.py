@@ -1,10 +1,12 @@
 """A stand-in for CUDA graphs: it records the operations once, and repeats them on the same memory.
 
 So what breaks a real graph breaks it too: a Python value that is baked in, a buffer that is
-replaced, a shape that varies, or a transfer.
+replaced, a shape that varies, a transfer, or the end of another graph.
 """
 
-from collections.abc import Callable
+import gc
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from dllm_backend.workers.graphs import Work
+from dllm_backend.kernels.recorder import Recorder, Work
 
 HOST_READS = {"tolist", "numpy", "item", "cpu", "__bool__", "__int__", "__float__", "__index__"}
 UPLOAD = "aten::lift_fresh"  # how a tensor that is made from the host's data enters
@@ -57,29 +59,57 @@ class Tape(TorchDispatchMode):
         return result
 
 
-class ReplayRecorder:
-    def __init__(self) -> None:
-        self.last_replayed: list[Operation] = []
-        self.replays = 0
+@dataclass
+class Activity:
+    """Of all the recorders that share it."""
 
-    def record(self, work: Work) -> Work:
+    replays: int = 0
+    last_replayed: Sequence[Operation] = ()
+
+
+class Graph:
+    """As in torch 2.13, its end frees a workspace that the others on its stream use."""
+
+    def __init__(self, workspace: list[bool]) -> None:
+        self.kernels: list[Operation] = []
+        weakref.finalize(self, workspace.clear)
+
+
+class ReplayRecorder(Recorder):
+    def __init__(self, activity: Activity | None = None) -> None:
+        super().__init__()
+        self._activity, self._workspace = activity or Activity(), [True]  # emptied when freed
+
+    def _capture(self, work: Work) -> Work:
+        if gc.isenabled():
+            raise RuntimeError("a collection during a capture could destroy a graph")
+        workspace, activity = self._workspace, self._activity
+        self._graphs.append(graph := Graph(workspace))
         with _NoHostReads(), Tape() as tape:
             outputs = work()
         for operation in tape.operations:
             _check(operation)
-        kernels = [operation for operation in tape.operations if operation.is_kernel]
+        graph.kernels = [operation for operation in tape.operations if operation.is_kernel]
 
-        def replay() -> list[Tensor]:
+        def replay() -> Sequence[Tensor]:
+            if not workspace:
+                raise RuntimeError("illegal address: a graph of this stream has been destroyed")
             with _disable_current_modes():
-                for kernel in kernels:
+                for kernel in graph.kernels:
                     results = _tensors(kernel.function(*kernel.arguments, **kernel.keywords))
                     for old, new in zip(kernel.outputs, results, strict=True):
                         if old is not new:
                             old.copy_(new)
-            self.last_replayed, self.replays = kernels, self.replays + 1
+            activity.replays += 1
+            activity.last_replayed = graph.kernels
             return outputs
 
         return replay
+
+    def close(self) -> None:
+        self._graphs.clear()
+        self._workspace.clear()
+        self._workspace = [True]
 
 
 class _NoHostReads(TorchFunctionMode):

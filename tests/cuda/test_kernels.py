@@ -5,20 +5,32 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dllm_backend.kernels import routing, rowwise, tiles
-from dllm_backend.kernels.attention import BucketedAttention, Rows
-from dllm_backend.kernels.experts import StackedLinear
-from dllm_backend.kernels.linear import Precision, cuda, make_head, make_linear
-from dllm_backend.kernels.linear.quantized import stack, widen
+from dllm_backend.kernels import target
+from dllm_backend.kernels.attention import tiles
+from dllm_backend.kernels.attention.bucketed import BucketedAttention
+from dllm_backend.kernels.attention.context import KVContext, Rows
+from dllm_backend.kernels.attention.layer import STAGES, Attention, Heads
+from dllm_backend.kernels.attention.rotation import Rotation, plain_rotate_
+from dllm_backend.kernels.attention.samples import pad_rows, sample_rows
+from dllm_backend.kernels.experts import StackedExperts
+from dllm_backend.kernels.linear import make_head, make_linear
+from dllm_backend.kernels.linear.base import Neighbours
+from dllm_backend.kernels.linear.quantized import INT4, INT8, QuantizedWeight, stack, widen
 from dllm_backend.kernels.linear.rounding import quantize
-from dllm_backend.kernels.noise import noise_keys, plain_noise_keys
-from dllm_backend.kernels.triton.attention import TiledAttention
-from dllm_backend.kernels.triton.sampling import sample
+from dllm_backend.kernels.noise import numpy_noise_keys
+from dllm_backend.kernels.routing import Routing
+from dllm_backend.kernels.rowwise import RmsNorm, SiluGate
+from dllm_backend.kernels.triton.attention import attend
+from dllm_backend.kernels.triton.layers import Fp8Matmul
+from dllm_backend.kernels.triton.rowwise import rotate_
+from dllm_backend.kernels.triton.sampling import noise_keys, sample
 from support import sampler
+from support.kernels import Unchecked, built
 from support.narrow import LAYOUTS, random_weight
-from support.rows import rows_of, straddling_rows
+from support.rows import straddling_rows
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_GPU = DEVICE.type == "cuda"
 # The interpreter has no bfloat16.
 HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.half
 TOLERANCES = [(torch.float32, 1e-4), (HALF, 4e-2)]
@@ -30,15 +42,14 @@ def noise(*shape, dtype=torch.float32):
     )
 
 
-def tiled(rows, pool, padding=0):
-    """Padding rows write the pool's last slot."""
-    listed = tiles.cut_into_tiles(rows, len(rows.positions) + padding, pages_at=0)
-    slots = np.append(rows.slots(rows.segment, rows.positions), [len(pool) - 1] * padding)
-    key_ranges = np.pad([rows.visible_until, rows.window_end], [(0, 0), (0, padding)])
-    plan = slots, *key_ranges, np.append(len(listed), listed), rows.pages
-    arrivals = torch.zeros(tiles.MOST_SPLIT_TILES * 32, dtype=torch.int32, device=DEVICE)
-    tensors = (torch.tensor(x, device=DEVICE).long() for x in plan)
-    return TiledAttention([pool], rows.page_size, *tensors, arrivals)
+def on(dtype):
+    return Unchecked(DEVICE, dtype)
+
+
+def tried(operation, rows):
+    """The default, and torch's. Other tiles have their own tests, since each must be compiled."""
+    found = built(operation, rows)
+    return [found[name] for index, name in enumerate(found) if index == 0 or "torch" in name]
 
 
 def check_attention(rows, heads, kv_heads, size, window, padding, dtype, tolerance):
@@ -48,13 +59,14 @@ def check_attention(rows, heads, kv_heads, size, window, padding, dtype, toleran
         pool[rows.slots(index, np.arange(start))] = noise(start, *shape[1:], dtype=dtype)
     count, scale = len(rows.positions), 1.5 / size**0.5
     q, kv = noise(count + padding, heads + shape[1], size, dtype=dtype).tensor_split([heads], 1)
-    plain = BucketedAttention(rows, [pool.float().clone()], DEVICE)
+    plain = BucketedAttention(rows, [pool.float().clone()])
     expected = plain(0, q[:count].float(), kv[:count].float(), scale, window)
 
-    attend = tiled(rows, pool, padding)
-    out = attend(0, q, kv, scale, window).float()
+    padded = pad_rows(rows, padding, DEVICE)
+    pool[padded.slots] = kv
+    out = attend(q, pool, padded, scale, window, STAGES[0]).float()
     torch.testing.assert_close(out, F.pad(expected, (0, 0, 0, padding)), atol=tolerance, rtol=0)
-    assert not attend.arrivals.any()
+    assert not padded.arrivals.any()
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
@@ -78,7 +90,7 @@ def test_attention_with_blocks_that_straddle_tiles_and_pages(
 @pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
 @pytest.mark.parametrize(("prompt", "window"), [(4, 0), (4, 300), (520, 0)])
 def test_long_contexts_are_split_however_many_rows_a_pass_has(prompt, window, dtype, tolerance):
-    rows = rows_of(starts=[0, 1200, 610], ends=[prompt, 1204, 618], block=4, page_size=16)
+    rows = sample_rows(starts=[0, 1200, 610], ends=[prompt, 1204, 618], block=4, page_size=16)
     parts = tiles.cut_into_tiles(rows, len(rows.positions), 0)[:, 4]
     assert parts.max() == 4 and parts.min() == 1
     check_attention(rows, 2, 1, 128, window, 0, dtype, tolerance)
@@ -88,22 +100,23 @@ def test_more_tiles_than_programs():
     """Segments of one row, each of which sees one key."""
     ones, each = np.ones(40, np.int64), np.arange(40)
     rows, kv = Rows(ones, ones, each, each, each, 1, each, 0 * each, ones, ones), noise(40, 2, 16)
-    out = tiled(rows, torch.empty_like(kv))(0, noise(40, 1, 16), kv, 1.0)
+    out = attend(noise(40, 1, 16), kv, pad_rows(rows, 0, DEVICE), 1.0, 0, STAGES[0])
     torch.testing.assert_close(out, kv[:, 1])
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
 @pytest.mark.parametrize(("pairs", "is_normed"), [(64, True), (32, False)])
 def test_norm_rotation_and_the_cache_store_in_one_kernel(pairs, is_normed, dtype, tolerance):
-    rows = rows_of(starts=[0, 0], ends=[5, 2], block=4, page_size=4)
+    rows = sample_rows(starts=[0, 0], ends=[5, 2], block=4, page_size=4)
     qkv, angles = noise(7, 8, 128, dtype=dtype), noise(7, pairs)
-    norm = rowwise.RmsNorm(noise(6, 128, dtype=dtype), 0.1) if is_normed else None
+    gain = noise(6, 128, dtype=dtype) if is_normed else None
     turned = qkv.float().clone()
-    rowwise.plain_rotate_(turned[:, :6], angles.cos(), angles.sin(), norm and norm.weight, 0.1)
+    plain_rotate_(turned[:, :6], angles.cos(), angles.sin(), gain, 0.1)
     pool, plain_pool = torch.zeros(2, 13, 4, 128, device=DEVICE)
-    expected = BucketedAttention(rows, [plain_pool], DEVICE)(0, *turned.split(4, 1), 128**-0.5)
-    rotation, pool = rowwise.Rotation(angles.cos(), angles.sin()), pool.to(dtype)
-    out = tiled(rows, pool).rotated(0, qkv, 4, rotation, norm)
+    expected = BucketedAttention(rows, [plain_pool])(0, *turned.split(4, 1), 128**-0.5)
+    rotation, pool = Rotation(angles.cos(), angles.sin()), pool.to(dtype)
+    layer = Attention(on(dtype), 0, Heads(4, 2, 128, pairs, 128**-0.5, gain=gain, eps=0.1))
+    out = layer(qkv, rotation, KVContext(rows, [pool], pad_rows(rows, 0, DEVICE)))
     torch.testing.assert_close(pool, plain_pool.to(dtype))
     torch.testing.assert_close(out.float(), expected, atol=tolerance, rtol=0)
 
@@ -112,16 +125,23 @@ def check_layer(weight, bias, rows, dtype, **tolerances):
     """Alone, and with each of its neighbours."""
     (outputs, inputs), wide = weight.shape, widen(weight).float()
     x, residual = noise(rows, inputs, dtype=dtype), noise(rows, outputs, dtype=dtype)
-    layer = make_linear(weight, bias, Precision(DEVICE, dtype))
-    norm = rowwise.RmsNorm(noise(inputs, dtype=dtype), 0.1)
+    norm, gating = (
+        RmsNorm(on(dtype), noise(inputs, dtype=dtype), 0.1),
+        SiluGate(on(dtype), outputs // 2),
+    )
     normed = F.rms_norm(x.float(), [inputs], norm.weight.float(), 0.1)
     bias = None if bias is None else bias.float()
     plain, after_norm = (F.linear(v, wide, bias) for v in (x.float(), normed))
     gate, up = after_norm.chunk(2, 1)
-    layer.add_to(summed := residual.clone(), x)
-    outs = [layer(x), layer.after_norm(x, norm), layer.gated_after_norm(x, norm), summed]
-    expected = [plain, after_norm, F.silu(gate) * up, residual + plain]
-    torch.testing.assert_close([out.float() for out in outs], expected, **tolerances)
+    for around, expected in (
+        (Neighbours(), plain),
+        (Neighbours(norm), after_norm),
+        (Neighbours(norm, gating), F.silu(gate) * up),
+        (Neighbours(adds=True), residual + plain),
+    ):
+        for kernel in tried(make_linear(on(dtype), weight, bias, around), rows):
+            out = kernel(x, residual.clone() if around.adds else None)
+            torch.testing.assert_close(out.float(), expected, **tolerances)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
@@ -133,14 +153,22 @@ def test_linear_layers_with_their_neighbours(rows, inputs, outputs, has_bias, dt
     check_layer(weight, bias, rows, dtype, atol=tolerance, rtol=0)
 
 
+@pytest.mark.parametrize("rows", [5, 13, 30, 61, 140])
+def test_every_other_tile(rows):
+    weight, x = quantize(noise(144, 384) / 20, "int4").to(DEVICE), noise(rows, 384, dtype=HALF)
+    expected = x.float() @ weight.widen().T
+    for name, kernel in built(make_linear(on(HALF), weight), rows).items():
+        torch.testing.assert_close(kernel(x).float(), expected, atol=4e-2, rtol=0, msg=name)
+
+
 @pytest.mark.parametrize("size", [64, 2200])
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
 def test_norms_and_gating(dtype, size):
-    x, norm = noise(5, size, dtype=dtype), rowwise.RmsNorm(noise(size, dtype=dtype), 0.1)
+    x, norm = noise(5, size, dtype=dtype), RmsNorm(on(dtype), noise(size, dtype=dtype), 0.1)
     expected = F.rms_norm(x.float(), [size], norm.weight.float(), 0.1)
     torch.testing.assert_close(norm(x), expected.to(dtype))
     gate, up = x.float().chunk(2, 1)
-    torch.testing.assert_close(rowwise.silu_gated(x), (F.silu(gate) * up).to(dtype))
+    torch.testing.assert_close(SiluGate(on(dtype), size // 2)(x), (F.silu(gate) * up).to(dtype))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
@@ -149,16 +177,17 @@ def test_norms_and_gating(dtype, size):
 )
 def test_rotation_is_a_complex_product(size, pairs, is_normed, dtype):
     x, angles = noise(3, 20, size, dtype=dtype), noise(3, pairs)
-    norm = rowwise.RmsNorm(noise(18, size, dtype=dtype), 0.1) if is_normed else None
+    gain = noise(18, size, dtype=dtype) if is_normed else None
     expected = x.float().clone()
     own = expected[:, :18]
-    if norm:
-        own.copy_(F.rms_norm(own, [size], eps=0.1) * norm.weight)
+    if is_normed:
+        own.copy_(F.rms_norm(own, [size], eps=0.1) * gain)
     first, second = own[..., : 2 * pairs].chunk(2, -1)
     turned = torch.complex(first, second) * torch.complex(angles.cos(), angles.sin())[:, None]
     first[:], second[:] = turned.real, turned.imag
-    rowwise.Rotation(angles.cos(), angles.sin()).apply_(x[:, :18], norm)
-    torch.testing.assert_close(x, expected.to(dtype))
+    pool = x.new_empty(3, 4, size)
+    rotate_(x, angles.cos(), angles.sin(), gain, 0.1, pool, torch.arange(3, device=DEVICE))
+    torch.testing.assert_close(torch.cat([x[:, :16], pool], 1), expected.to(dtype))
 
 
 def test_greedy_rows_with_ties_and_values_that_are_not_finite():
@@ -175,7 +204,7 @@ def test_noise_keys():
     positions = torch.arange(3 * 130).view(3, 130) * 1000
     on_device = columns.to(DEVICE)
     keys = noise_keys(on_device[:, :1], positions.to(DEVICE), on_device[:, 1:])
-    assert torch.equal(keys.cpu(), plain_noise_keys(columns[:, :1], positions, columns[:, 1:]))
+    assert torch.equal(keys.cpu(), numpy_noise_keys(columns[:, :1], positions, columns[:, 1:]))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
@@ -185,8 +214,9 @@ def test_grouped_matmuls(counts, dtype, tolerance):
     expected = [
         rows.float() @ w.float().T for rows, w in zip(x.split(counts), weights, strict=True)
     ]
-    out = StackedLinear(weights)(x, torch.tensor(counts, device=DEVICE))
-    torch.testing.assert_close(out.float(), torch.cat(expected), atol=tolerance, rtol=0)
+    for kernel in tried(StackedExperts(on(dtype), weights, 1), len(x)):
+        out = kernel(x, torch.tensor(counts, device=DEVICE))
+        torch.testing.assert_close(out.float(), torch.cat(expected), atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
@@ -195,16 +225,14 @@ def test_narrow_matmuls_dense_and_grouped(layout, dtype, tolerance):
     weights = [random_weight(layout, 70, 328, seed).to(DEVICE) for seed in range(3)]
     for counts in ([3, 0, 2], [70, 1, 0]):
         x, bias = noise(sum(counts), 328, dtype=dtype), noise(70, dtype=dtype)
-        dense = make_linear(weights[0], bias, Precision(DEVICE, dtype))(x)
-        grouped = StackedLinear(stack(weights))(x, torch.tensor(counts, device=DEVICE))
+        tolerances = {"atol": tolerance, "rtol": 0.01 * (dtype != torch.float32)}
+        expected = F.linear(x.float(), weights[0].widen(), bias.float())
+        for kernel in tried(make_linear(on(dtype), weights[0], bias), len(x)):
+            torch.testing.assert_close(kernel(x).float(), expected, **tolerances)
         parts = [own.float() @ w.widen().T for own, w in zip(x.split(counts), weights, strict=True)]
-        expected = [F.linear(x.float(), weights[0].widen(), bias.float()), torch.cat(parts)]
-        torch.testing.assert_close(
-            [dense.float(), grouped.float()],
-            expected,
-            atol=tolerance,
-            rtol=0.01 * (dtype != torch.float32),
-        )
+        for kernel in tried(StackedExperts(on(dtype), stack(weights), 1), len(x)):
+            out = kernel(x, torch.tensor(counts, device=DEVICE))
+            torch.testing.assert_close(out.float(), torch.cat(parts), **tolerances)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
@@ -216,14 +244,14 @@ def test_narrow_layers_with_their_neighbours(layout, dtype, tolerance):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.half, HALF])
-@pytest.mark.parametrize("rows", [8, 40, cuda.WIDENED_ROWS])
+@pytest.mark.parametrize("rows", [8, 40, 512])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_code_is_widened_and_rounded_at_most_twice(layout, rows, dtype):
     """Rows of an identity matrix pick the weights out, so no sum hides a small one's error."""
     weight = random_weight(layout, 70, 136).to(DEVICE)
     picked = torch.arange(rows, device=DEVICE) * 19 % 136
     x = torch.eye(136, device=DEVICE, dtype=dtype)[picked]
-    out, limits = make_linear(weight, None, Precision(DEVICE, dtype))(x), torch.finfo(dtype)
+    out, limits = make_linear(on(dtype), weight)(x), torch.finfo(dtype)
     least = 2 * limits.smallest_normal * limits.eps
     share = limits.eps + torch.finfo(torch.float32).eps  # `widen` rounds twice too
     torch.testing.assert_close(out.float(), weight.widen().T[picked], rtol=share, atol=least)
@@ -231,10 +259,13 @@ def test_every_code_is_widened_and_rounded_at_most_twice(layout, rows, dtype):
 
 def test_a_quantized_head_gives_logits_that_are_not_rounded():
     weight, x = random_weight("fp8 by row", 70, 328).to(DEVICE), noise(3, 328, dtype=HALF)
-    logits = make_head(weight, Precision(DEVICE, HALF))(x)
+    logits = make_head(on(HALF), weight)(x)
     torch.testing.assert_close(logits, x.float() @ weight.widen().T, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.skipif(
+    ON_GPU and target.capability(DEVICE) < target.ADA, reason="this card has no FP8"
+)
 def test_fp8_inputs_are_scaled_row_by_row():
     """Each row is FP8 values times a step of its own, so rounding it loses nothing."""
     weight, bias = quantize(noise(48, 400) / 20, "fp8"), noise(48, dtype=HALF)
@@ -242,19 +273,36 @@ def test_fp8_inputs_are_scaled_row_by_row():
     x[:, 0], x[0] = 448, 0
     x = (x * 2.0 ** torch.arange(-15, 5, device=DEVICE)[:, None]).to(HALF)
     expected = x.float() @ weight.widen().T
-    error = (cuda.Fp8Linear(weight, None)(x) - expected).norm(dim=1)
+    error = (Fp8Matmul(weight, None)(x) - expected).norm(dim=1)
     assert (error <= 0.005 * expected.norm(dim=1)).all()
-    assert torch.equal(cuda.Fp8Linear(weight, bias)(x)[0], bias)
+    assert torch.equal(Fp8Matmul(weight, bias)(x)[0], bias)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
 @pytest.mark.parametrize(("rows", "choices", "size"), [(1, 1, 8), (3, 8, 1100), (350, 3, 8)])
 def test_routing_and_mixing(rows, choices, size, dtype):
     shares, chosen = noise(rows, 11).topk(choices)
-    counts, sources, places = routing.route(chosen, 12)
+    routing = Routing(on(dtype), 12, choices, size)
+    counts, sources, places = routing.route(chosen)
     experts, order = chosen.flatten().sort(stable=True)
     assert torch.equal(counts, experts.bincount(minlength=12))
     assert torch.equal(sources, order // choices)
     answers = noise(rows, choices, size, dtype=dtype)
     mixed = routing.mix(answers.flatten(0, 1)[order], places, shares)
     torch.testing.assert_close(mixed, (answers * shares[..., None]).sum(1).to(dtype))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="only a GPU runs a kernel's threads side by side")
+@pytest.mark.parametrize("code", [INT4, INT8])
+@pytest.mark.parametrize("rows", [32, 64, 256])
+def test_quantized_matmuls_give_the_same_whole_numbers_200_times(code, rows):
+    """Every sum is exact in float32, so any other value is a race."""
+    outputs, inputs = 4096, 12288
+    codes = (noise(outputs, inputs * code.bits // 8) * 1000).long().to(torch.uint8)
+    scales = torch.ones(outputs, inputs // 128, device=DEVICE, dtype=HALF)
+    weight = QuantizedWeight(code, inputs, 128, codes, scales, scales[:, 0].float())
+    x = noise(rows, inputs).round().clamp(-2, 2)
+    expected, x = (x.double() @ weight.widen().double().T).float(), x.to(HALF)
+    for name, kernel in built(make_head(on(HALF), weight), rows).items():
+        wrong = sum(not torch.equal(kernel(x), expected) for _ in range(200))
+        assert wrong == 0, name

@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 
+from dllm_backend.kernels.selection import Kernels
 from dllm_backend.workers import graphs as capturing
 from dllm_backend.workers.padded import PaddedExecutor
 from load.standin import cuda_path
@@ -29,11 +30,14 @@ SMALL = {
 
 
 @pytest.fixture(autouse=True)
-def graphs_at_once(monkeypatch, caplog):
+def graphs_at_once(monkeypatch, caplog, request):
     """Without a GPU, the stand-in replays them."""
-    monkeypatch.setattr(capturing, "STEPS_BEFORE_CAPTURE", 2)
+    monkeypatch.setattr(capturing, "STEPS_BEFORE_CAPTURE", 2 if ON_GPU else 1)
     if not ON_GPU:  # the interpreter would take minutes over shapes that never come
-        monkeypatch.setattr(PaddedExecutor, "_capture_usual_shapes", lambda *_: None)
+        monkeypatch.setattr(PaddedExecutor, "_usual_shapes", lambda *_: [])
+        # Or over the start-up checks, which one test below lets run.
+        if "checks" not in request.node.name:
+            monkeypatch.setattr(Kernels, "_check", lambda *_: None)
     with contextlib.nullcontext() if ON_GPU else cuda_path():
         yield
     assert not [r for r in caplog.get_records("call") if "could not capture" in r.getMessage()]
@@ -45,8 +49,8 @@ def test_tokens(tmp_path, make, block, overlap, graphs):
     checkpoint = make(tmp_path)
     options = {"algorithm": "low_confidence", "threshold": 0.3, "max_tokens": LENGTH}
     with Engine(tmp_path, overlap=overlap, cuda_graphs=graphs, **SMALL) as engine:
-        assert bool(engine.worker.executor.graphs.replays) == graphs
         outputs = engine.tokens([ask(prompt, **options) for prompt in PROMPTS])
+        assert bool(engine.worker.executor.graphs.replays) == graphs
     check_all(
         [decode(checkpoint.model, p, LENGTH, block=block, threshold=0.3) for p in PROMPTS], outputs
     )
@@ -59,6 +63,34 @@ def test_greedy_and_seeded_answers_are_as_released(tmp_path, family):
     part = slice(None) if ON_GPU else slice(3, 4)  # the interpreter is slow
     with Engine(tmp_path, overlap=True, **SMALL) as engine:
         assert engine.tokens(requests[part]) == expected[part]
+
+
+@pytest.mark.parametrize("quantization", ["none", "int4"])
+def test_every_default_kernel_passes_its_start_up_checks(tmp_path, quantization):
+    families.sdar_moe(tmp_path)
+    dtype = "bfloat16" if ON_GPU else "float16"
+    with Engine(tmp_path, **SMALL | {"dtype": dtype}, quantization=quantization) as engine:
+        kernels = engine.worker.runner.kernels
+    fast = {choice.kind for choice in kernels.choices if "torch" not in choice.name}
+    assert fast == {
+        "norm",
+        "gating",
+        "attention",
+        "matmul",
+        "experts",
+        "routing",
+        "sampler",
+        "noise",
+    }
+    assert kernels.checks > len(fast) and kernels.fallbacks == 0
+
+
+@pytest.mark.parametrize("family", FAMILIES if ON_GPU else ["diffusion_gemma"])
+def test_plain_kernels_give_the_released_answers(tmp_path, family):
+    FAMILIES[family](tmp_path)
+    requests, expected = released_cases(family)
+    with Engine(tmp_path, overlap=True, kernels="plain", **SMALL) as engine:
+        assert engine.tokens(requests) == expected
 
 
 def test_sliding_windows_and_conditioning_inputs(tmp_path):

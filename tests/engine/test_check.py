@@ -51,7 +51,7 @@ def test_the_command_against_the_checkpoints_own_code(with_own_code):
 
 
 def test_it_notices_a_layer_that_is_wrong(sdar, monkeypatch, capsys):
-    monkeypatch.setattr(layers, "RmsNorm", lambda weight, eps: RmsNorm(weight * 1.01, eps))
+    monkeypatch.setattr(layers, "RmsNorm", lambda kernels, w, eps: RmsNorm(kernels, w * 1.01, eps))
     assert not check(Settings(model=str(sdar.folder)), ["hi"], 9)
     assert "DIFFERENT from token" in capsys.readouterr().out
 

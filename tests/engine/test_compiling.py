@@ -1,16 +1,27 @@
-"""Each Triton kernel compiles for A100, Ada and H100 cards, at the real families' shapes."""
+"""Each Triton kernel compiles for A100, Ada and H100 cards, at the real families' shapes.
+
+Every kernel that is compiled for the H100 is also screened for a race with its matmuls.
+"""
+
+from unittest import mock
 
 import pytest
 import torch
 
-from dllm_backend.kernels.experts import StackedLinear
-from dllm_backend.kernels.linear import cuda
+from dllm_backend.kernels.attention.layer import Attention, Heads
+from dllm_backend.kernels.experts import StackedExperts
+from dllm_backend.kernels.linear import make_head, make_linear
+from dllm_backend.kernels.linear.base import Neighbours
 from dllm_backend.kernels.linear.quantized import stack
-from dllm_backend.kernels.rowwise import RmsNorm
-from dllm_backend.kernels.tiles import MOST_SPLIT_TILES
-from dllm_backend.kernels.triton import attention, routing, rowwise, sampling
+from dllm_backend.kernels.noise import NoiseKeys
+from dllm_backend.kernels.routing import Routing
+from dllm_backend.kernels.rowwise import RmsNorm, SiluGate
+from dllm_backend.kernels.sampling import Sampler
+from dllm_backend.kernels.triton import matmul, rowwise
+from support import hazards
 from support.compiling import compiled_for
-from support.narrow import random_weight
+from support.kernels import Unchecked, built
+from support.narrow import LAYOUTS, random_weight
 
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that one program may have
 # heads, key heads, head size
@@ -31,12 +42,27 @@ def compiled(request):
         yield kernels
 
 
+@pytest.fixture
+def for_hopper():
+    with compiled_for(90) as kernels:
+        yield kernels
+
+
+def races(kernel):
+    if "wgmma" not in kernel.asm["ptx"]:
+        return []
+    instructions = hazards.in_running_order(hazards.disassemble(kernel.asm["cubin"]))
+    assert any("GMMA" in own for own in instructions), "the screen can't read this disassembly"
+    return hazards.racing_writes(instructions)
+
+
 def check(kernels, count):
     assert len(kernels) == count
     for kernel in kernels:
         assert f"sm_{kernel.capability}" in kernel.asm["ptx"]
         assert kernel.shared_bytes <= SHARED_BYTES[kernel.capability], kernel.name
         assert kernel.spilled_bytes == 0 or kernel.capability != 90, kernel.name
+        assert not races(kernel), kernel.name
 
 
 def half(*shape):
@@ -47,42 +73,59 @@ def longs(*shape):
     return torch.empty(shape, dtype=torch.long)
 
 
+def gpu():
+    return Unchecked(dtype=torch.bfloat16)
+
+
+def ours(operation, rows, every):
+    """Our own candidates for that many rows, or only the default."""
+    kernels = [kernel for name, kernel in built(operation, rows).items() if "torch" not in name]
+    return kernels if every else kernels[:1]
+
+
+def run_trial(operation, every=False):
+    for kernel in ours(operation, 1, every):
+        operation.trials(operation.row_classes[0])[0].run(kernel)
+
+
 @pytest.mark.parametrize("family", HEADS)
-def test_attention_and_rotation(compiled, family):
+def test_attention_and_rotation(compiled, request, family):
     heads, kv_heads, size = HEADS[family]
-    qkv, pool, rows = half(8, heads + 2 * kv_heads, size), half(16, 2 * kv_heads, size), longs(8)
-    angles, gain = torch.empty(8, size // 2), half(heads + kv_heads, size)
-    rowwise.rotate_(qkv, angles, angles, gain, 1e-6, pool, rows)
-    plan = longs(64), longs(64), rows, rows, longs(MOST_SPLIT_TILES * heads).int()
-    window = 1024 * ("sliding" in family)
-    attention.paged_attention(qkv[:, :heads], pool, *plan, half(8, heads, size), 0.1, window, 16)
-    check(compiled, 2)
+    gain = None if "Gemma" in family else torch.ones(heads + kv_heads, size).bfloat16()
+    own = Heads(heads, kv_heads, size, size // 2, 0.1, 1024 * ("sliding" in family), gain)
+    every = request.node.callspec.params["compiled"] == 90
+    run_trial(Attention(gpu(), 0, own), every)
+    check(compiled, 4 if every else 2)
 
 
-def layer(weight, bias=None):
-    return cuda.make_cuda_linear(weight, bias, may_round=False)
+def norm_of(size):
+    return RmsNorm(gpu(), half(size), 1e-6)
+
+
+def gated(size, inputs):
+    return Neighbours(norm_of(inputs), SiluGate(gpu(), size))
 
 
 @pytest.mark.parametrize(("hidden", "fused", "mlp"), [(2048, 4096, 6144), (3584, 4608, 18944)])
 def test_a_layers_other_kernels(compiled, hidden, fused, mlp):
-    x, norm, inner = half(4, hidden), RmsNorm(half(hidden), 1e-6), half(4, mlp)
-    layer(half(fused, hidden), half(fused)).after_norm(x, norm)
-    layer(half(2 * mlp, hidden)).gated_after_norm(half(16, hidden), norm)
-    layer(half(hidden, mlp)).add_to(x, inner)
-    rowwise.rms_norm(x, norm.weight, 1e-6, half(4, hidden))
-    rowwise.silu_gated(half(4, 2 * mlp), inner)
+    x, norm, around = half(4, hidden), norm_of(hidden), gated(mlp, hidden)
+    make_linear(gpu(), half(fused, hidden), half(fused), Neighbours(norm))(x)
+    make_linear(gpu(), half(2 * mlp, hidden), None, around)(half(16, hidden))
+    make_linear(gpu(), half(hidden, mlp), None, Neighbours(adds=True))(half(4, mlp), x)
+    norm(x)
+    around.gate(half(4, 2 * mlp))
     check(compiled, 5)
 
 
-@pytest.mark.parametrize("rows", [32, 8192, 32768])
+@pytest.mark.parametrize("rows", [4, 1024, 4096])
 def test_experts(compiled, rows):
-    StackedLinear(half(256, 1024, 2048))(half(rows, 2048), longs(256))
+    StackedExperts(gpu(), half(256, 1024, 2048), 8)(half(8 * rows, 2048), longs(256))
     check(compiled, 1)
 
 
 def test_routing_and_mixing(compiled):
-    routing.route(longs(32, 8), longs(256), longs(256), longs(32, 8))
-    routing.mix(half(256, 2048), longs(32, 8), torch.empty(32, 8), half(32, 2048))
+    routing = Routing(gpu(), 256, 8, 2048)
+    routing.mix(half(256, 2048), routing.route(longs(32, 8)).places, torch.empty(32, 8))
     check(compiled, 2)
 
 
@@ -90,22 +133,57 @@ def test_routing_and_mixing(compiled):
 def test_narrow_matmuls(compiled, layout):
     """At the widths of DiffusionGemma's experts, which are no multiples of 128."""
     weight = random_weight(layout, 2816, 704)
-    layer(weight).gated_after_norm(half(16, 704), RmsNorm(half(704), 1e-6))
-    for rows in (4, 256, cuda.WIDENED_ROWS):
-        layer(weight, half(2816))(half(rows, 704))
-    StackedLinear(stack([weight] * 2))(half(32, 704), longs(128))
+    make_linear(gpu(), weight, None, gated(1408, 704))(half(16, 704))
+    layer = make_linear(gpu(), weight, half(2816))
+    for rows in (4, 256, 512):
+        layer(half(rows, 704))
+    StackedExperts(gpu(), stack([weight] * 2), 2)(half(32, 704), longs(128))
     check(compiled, 5)
 
 
-@pytest.mark.parametrize("outputs", [2048, 8224])
+@pytest.mark.parametrize("layout", [*(x for x in LAYOUTS if x != "int4 with zeros"), "bfloat16"])
+def test_no_tile_of_any_format_races_on_hopper(for_hopper, layout):
+    """As experts, whose loop is the dense layers' too."""
+    weights = half(2, 1024, 2048)
+    if layout in LAYOUTS:
+        weights = stack([random_weight(layout, 1024, 2048)] * 2)
+    tiles = {tile for rows in (16, 32, 64, 128) for tile in matmul.tiles_for(rows, torch.bfloat16)}
+    for tile in tiles:
+        matmul.grouped(weights, tile, half(256, 2048), longs(256))
+    check(for_hopper, len(tiles))
+    assert sum("wgmma" in kernel.asm["ptx"] for kernel in for_hopper) >= len(tiles) - 1
+
+
+def test_nor_does_a_quantized_head_or_a_group_of_odd_size(for_hopper):
+    head = make_head(gpu(), random_weight("int4 with zeros", 1024, 2048))
+    for rows in (16, 32, 64, 128):
+        head(half(rows, 2048))
+    check(for_hopper, 4)
+
+
+def test_the_screen_finds_the_race_when_the_wait_is_taken_out(for_hopper):
+    """If this fails after an upgrade of Triton, its compiler is mended and the wait can go."""
+    source = matmul.matmul_kernel.src.replace("_wait_for(sums)", "sums")
+    unguarded = type(matmul.matmul_kernel)(matmul.matmul_kernel.fn, do_not_specialize=["rows"])
+    unguarded._unsafe_update_src(source)
+    with mock.patch.object(matmul, "matmul_kernel", unguarded):
+        make_linear(gpu(), random_weight("int4", 4096, 2048))(half(256, 2048))
+    (kernel,) = for_hopper
+    assert races(kernel)
+
+
 @pytest.mark.parametrize("layout", ["int4 with zeros", "int8 with zeros"])
-def test_the_largest_narrow_tiles_fit_the_smallest_shared_memory(layout, outputs):
+def test_the_largest_narrow_tiles_fit_the_smallest_shared_memory(layout):
     """A matrix must be this wide for its loop to hold several turns at once."""
-    narrow, norm = layer(random_weight(layout, outputs, 3072)), RmsNorm(half(3072), 1e-6)
     with compiled_for(89) as kernels:
-        for rows in (8, cuda.FUSED_ROWS):
-            narrow.after_norm(half(rows, 3072), norm)
-    check(kernels, 2)
+        layer = make_linear(
+            gpu(), random_weight(layout, 2048, 3072), None, Neighbours(norm_of(3072))
+        )
+        for rows in (8, 16):
+            for name, kernel in built(layer, rows).items():
+                if name.startswith("fused"):
+                    kernel(half(rows, 3072))
+    check(kernels, 4)
 
 
 @pytest.mark.parametrize("capability", [89, 90])
@@ -118,7 +196,6 @@ def test_rounding_to_fp8(capability):
 
 @pytest.mark.parametrize("vocab_size", [151936, 262144])
 def test_the_sampler(compiled, vocab_size):
-    sampling.sample(torch.empty(4, vocab_size), torch.empty(4), torch.empty(4, 4), longs(4).int())
-    records = longs(2, 33)
-    sampling.noise_keys(records[:, 6:7], longs(2, 4), records[:, 1:2])
+    run_trial(Sampler(gpu(), vocab_size))
+    run_trial(NoiseKeys(gpu()))
     check(compiled, 2)

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dllm_backend import IncomingMessage, Settings, StartupError, engine
-from dllm_backend.kernels.choice import require_toolchain
-from dllm_backend.kernels.linear import Precision
+from dllm_backend import IncomingMessage, Settings, engine
+from dllm_backend.kernels.selection import Kernels
+from dllm_backend.kernels.target import Precision
 from dllm_backend.scheduler.loop import Loop
 from dllm_backend.workers.buffers import bucket_sizes
 from dllm_backend.workers.torch_runner import TorchRunner
@@ -40,8 +40,11 @@ def test_a_step_never_waits_for_the_device_nor_mixes_in_the_hosts_tensors(
     tmp_path, monkeypatch, family, drafts
 ):
     monkeypatch.setattr(engine, "_warm_up", lambda *_: None)
+    monkeypatch.setattr(Kernels, "_check", lambda *_: None)  # it would read values
     model = str(FAMILIES[family](tmp_path).folder)
-    settings = Settings(model=model, max_total_tokens=4096, overlap=True, draft_states=drafts)
+    settings = Settings(
+        model=model, max_total_tokens=4096, overlap=True, draft_states=drafts, kernels="untuned"
+    )
     precision = Precision(torch.device("meta"), torch.bfloat16)
     monkeypatch.setattr(engine, "load_runner", lambda *parts: TorchRunner(*parts[:3], precision))
     worker, build = engine.load(settings)
@@ -72,13 +75,6 @@ def test_a_step_never_waits_for_the_device_nor_mixes_in_the_hosts_tensors(
     for graph in graphs:
         assert {"paged_attention.default", "sample.default"} <= {f.__name__ for f, _ in graph}
         assert {device for _, tensors in graph for device, _ in tensors} == {"meta"}
-
-
-def test_a_missing_compiler_is_named(monkeypatch):
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.delenv("CC", raising=False)
-    with pytest.raises(StartupError, match="C compiler"):
-        require_toolchain()
 
 
 def test_buckets_cover_a_whole_batch_with_little_padding():

@@ -6,7 +6,6 @@ import transformers
 from transformers.models.diffusion_gemma import generation_diffusion_gemma as gemma
 
 from dllm_backend import RequestError
-from dllm_backend.kernels.c import library
 from dllm_backend.kernels.noise import gumbel, random_tokens, scramble
 from support import checkpoints, families
 from support.checkpoints import MASK, VOCAB
@@ -144,12 +143,6 @@ def test_masking_families(tmp_path, name, make, options, oracle, caches):
                 check_logits(answer, output.samples[0])
             check_all(answers, engine.tokens([ask(p, **options) for p in PROMPTS]))
             assert (engine.stats.cached_prompt_tokens_total > 0) == caches
-
-
-@pytest.mark.parametrize("case", CASES[:2], ids=lambda case: case[0])
-def test_a_machine_with_no_compiler_gives_the_same_answers(tmp_path, monkeypatch, case):
-    monkeypatch.setattr(library, "build", lambda: None)
-    test_masking_families(tmp_path, *case)
 
 
 @pytest.mark.parametrize("base", ["Qwen2", "Qwen3"])

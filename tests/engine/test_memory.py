@@ -12,7 +12,7 @@ from dllm_backend.describe import describe
 from dllm_backend.discovery import Catalog
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family
-from dllm_backend.workers import memory
+from dllm_backend.workers import memory, tables
 from dllm_backend.workers.limits import resolve_limits
 from dllm_backend.workers.sglang.launch import most_entries
 from load.checkpoints import Shape, config
@@ -105,3 +105,35 @@ def test_a_step_that_runs_out_of_memory_is_retried_smaller(sdar, overlap, caplog
     check_all([decode(sdar.model, prompt, 24) for prompt in prompts], outputs)
     assert "even alone, the request does not fit" in str(error)
     assert 0 < caplog.text.count("passes now have") < 12
+
+
+def table_bytes(table):
+    tensors = [table.canvases, table.histories.values, *table.state._tensors.values()]
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def test_tables_keep_to_their_plan_however_many_kinds_of_request_run(tmp_path, monkeypatch):
+    """Each width is a key of its own, and a whole table of DiffusionGemma's is large."""
+    monkeypatch.setattr(tables, "SMALL_TABLES_BYTES", 100_000)
+    folder = families.diffusion_gemma(tmp_path).folder
+    options = {"max_tokens": 24, "seed": 1, "steps": 3, "ignore_eos": True}
+    requests = [ask([5, 6], diffusion_canvas_length=width, **options) for width in range(2, 18)]
+    settings = {"block_size": 32, "max_batch_tokens": 512, "max_model_len": 32}
+    held, private = [], []
+
+    def watch(engine):
+        def launch(*arguments, launch=engine.worker.launch):
+            read, own = launch(*arguments), engine.worker.tables
+            live = {seat.table for seat in own.seats.values()} | set(own.shared.values())
+            held.append(sum(map(table_bytes, live)))
+            private.append(sum(table.is_private for table in live))
+            return read
+
+        engine.worker.launch = launch
+
+    with Engine(folder, prepare=watch, **settings) as engine:
+        expected = [engine.tokens([request])[0] for request in requests]
+        assert not any(private)  # idle tables made room
+        assert engine.tokens(requests) == expected
+        planned = tables.planned_bytes(engine.worker.capacity, engine.worker.runner.vocabulary)
+    assert max(private) > 8 and planned / 2 < max(held) <= planned

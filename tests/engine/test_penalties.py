@@ -4,8 +4,10 @@ import contextlib
 from collections import Counter
 
 import pytest
+import torch
 
 from dllm_backend import RequestError
+from dllm_backend.workers import penalties
 from load.standin import cuda_path
 from support import families
 from support.engine import Engine, ask
@@ -83,7 +85,7 @@ def test_other_layouts_are_steered_too(tmp_path, make):
 def test_a_request_without_them_has_no_columns_for_them():
     with Engine() as fresh:  # a shared one keeps the tables of other tests
         fresh.one("x", max_tokens=1, presence_penalty=0, repetition_penalty=1, logit_bias={})
-    columns = [table.record_columns for table in fresh.worker.tables._tables.values()]
+    columns = [table.record_columns for table in fresh.worker.tables.shared.values()]
     assert {(own.bias, own.history) for own in columns} == {(0, 0)}
 
 
@@ -100,3 +102,20 @@ def test_a_request_without_them_has_no_columns_for_them():
 def test_bad_values_are_named(bundled, bad):
     with pytest.raises(RequestError, match=next(iter(bad))):
         bundled.one("x", **bad)
+
+
+def test_a_step_uploads_only_what_is_new_of_a_history(sdar, monkeypatch):
+    def noting(array, device):
+        uploaded.append(array.shape[1])
+        return torch.from_numpy(array)
+
+    uploaded, prompt = [], list(range(5, 305))
+    monkeypatch.setattr(penalties, "to_device", noting)
+    with cuda_path(), Engine(sdar.folder, max_batch_tokens=512, max_running_requests=2) as engine:
+        # The second takes the seat of the first, whose history is longer.
+        for own in (prompt, prompt[:250] + prompt[:50]):
+            uploaded.clear()
+            tokens = engine.one(own, max_tokens=16, repetition_penalty=1.7).samples[0].token_ids
+            decode(sdar.model, own, 16, steer=steering(own, repetition_penalty=1.7)).check(tokens)
+            assert uploaded[0] >= 50 and len(uploaded) > 2 and max(uploaded[1:]) <= 4
+        assert max(table.records.shape[1] for table in engine.worker.tables.shared.values()) < 64

@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 
 from dllm_backend import Settings, StartupError, load
 from dllm_backend.check.command import check
-from dllm_backend.kernels.c import library
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.stored import StoredTensors
 from load.standin import cuda_path
@@ -62,6 +61,7 @@ def test_each_format_loads_as_the_library_reads_it(tmp_path, experts, name):
     assert distance(scores(narrow), expected) < TOLERANCE
     with cuda_path():
         assert distance(scores(narrow, cuda_graphs=False), expected) < TOLERANCE
+        assert distance(scores(narrow, kernels="plain"), expected) < TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["fp8", "int4 with zeros", "nvfp4"])
@@ -88,13 +88,12 @@ MIXED = {
 }
 
 
-@pytest.mark.parametrize("way", ["C", "no compiler", "CUDA", "bfloat16"])
-def test_fused_parts_and_experts_may_differ_in_format(tmp_path, experts, monkeypatch, caplog, way):
+@pytest.mark.parametrize("way", ["C", "plain", "CUDA", "bfloat16"])
+def test_fused_parts_and_experts_may_differ_in_format(tmp_path, experts, caplog, way):
     narrow, wide = experts(MIXED, tmp_path)
     expected, settings = scores(wide), {"dtype": way} if way == "bfloat16" else {}
     allowed = 2 * distance(scores(wide, **settings), expected) + TOLERANCE
-    if way == "no compiler":
-        monkeypatch.setattr(library, "build", lambda: None)
+    settings |= {"kernels": "plain"} if way == "plain" else {}
     with cuda_path() if way == "CUDA" else contextlib.nullcontext():
         assert distance(scores(narrow, **settings), expected) < allowed
     assert "could not capture" not in caplog.text

@@ -147,7 +147,7 @@ def test_idle_tables_and_their_graphs_are_dropped(sdar, recorder):
         for width in [*range(1, 20), 1]:
             output = engine.one([5], max_tokens=2, diffusion_canvas_length=width)
             decode(sdar.model, [5], 2, block=width).check(output.samples[0].token_ids)
-    held = set(engine.worker.tables._tables.values())
+    held = set(engine.worker.tables.shared.values())
     assert len(held) <= tables.MOST_IDLE_TABLES + 2
     assert {t for shape in engine.worker.executor.graphs.replays for t, *_ in shape.groups} == held
 

@@ -24,6 +24,7 @@ HEALTHY = {
     "dllm_requests_waiting": "3 0 0 " * 10,
     "dllm_forward_passes_total": "0+600x30",
     "dllm_preemptions_total": "0+1x30",
+    "dllm_kernel_fallbacks_total": "0x30",
     "dllm_requests_total/ok": "0+100x30",
     "dllm_requests_total/invalid": "0+50x30",
     "dllm_requests_total/error": "1x30",
@@ -35,6 +36,7 @@ FAULTS = {
     "DllmIsGone": {"dllm_kv_tokens_total": "4096x20 stale"},
     "DllmTurnsRequestsAway": {"dllm_requests_total/queue_full": "0+5x30"},
     "DllmQueueStays": {"dllm_requests_waiting": "3x30"},
+    "DllmKernelWasReplaced": {"dllm_kernel_fallbacks_total": "1x30"},
     "DllmPoolIsTooSmall": {"dllm_preemptions_total": "0+30x30"},
 }
 

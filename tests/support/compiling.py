@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from dllm_backend.kernels import choice
+from dllm_backend.kernels import target as targets
 
 
 @dataclass
@@ -42,7 +42,8 @@ def compiled_for(capability):
 
     with (
         mock.patch.object(JITFunction, "run", compile_instead),
-        mock.patch.object(choice, "has_fp8", return_value=capability >= 89),
+        mock.patch.object(targets, "IS_INTERPRETED", True),  # so that a CPU takes the CUDA path
+        mock.patch.object(targets, "capability", return_value=divmod(capability, 10)),
     ):
         yield kernels
 

@@ -7,8 +7,11 @@ from dllm_backend import DllmScheduler, IncomingMessage, Settings, load
 
 
 class Engine:
-    def __init__(self, model=None, prepare=None, **settings):
-        settings = Settings(model=model and str(model), **{"max_total_tokens": 4096} | settings)
+    def __init__(self, model=None, prepare=None, fallbacks=0, **settings):
+        self._fallbacks = fallbacks  # right answers alone would not show that a kernel is wrong
+        # Untuned, or which kernels a test covers would depend on this machine's timings.
+        defaults = {"max_total_tokens": 4096, "kernels": "untuned"}
+        settings = Settings(model=model and str(model), **defaults | settings)
         self.worker, self.build = load(settings)
         if prepare:
             prepare(self)
@@ -28,6 +31,7 @@ class Engine:
         self.scheduler.stop()
         self._thread.join(30)
         assert not self._thread.is_alive()
+        assert self.worker.kernel_fallbacks == self._fallbacks
 
     def submit(self, requests):
         """They arrive together: the scheduler sees all or none."""

@@ -67,6 +67,8 @@ def reference(sample, generation):
 
 
 class FakeWorker:
+    kernel_fallbacks = 0
+
     def __init__(self, capacity, memory_rows=None):
         self.capacity = capacity
         self.death = Future()

@@ -7,16 +7,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dllm_backend.kernels import linear
-from dllm_backend.kernels.attention import BucketedAttention, Rows
+from dllm_backend.kernels.attention.bucketed import BucketedAttention
+from dllm_backend.kernels.attention.context import Rows
+from dllm_backend.kernels.attention.rotation import plain_rotate_
 from dllm_backend.kernels.c import library, rowwise
 from dllm_backend.kernels.c import sampling as c_sampling
 from dllm_backend.kernels.c.attention import PagedAttention
-from dllm_backend.kernels.linear import amx, cpu, narrow
+from dllm_backend.kernels.linear import amx, cpu, make_linear, narrow
 from dllm_backend.kernels.linear.rounding import quantize
-from dllm_backend.kernels.rowwise import RmsNorm
+from dllm_backend.kernels.sampling import plain_sample
+from dllm_backend.kernels.selection import Kernels
 from dllm_backend.models.rotary import Rotary
 from support import sampler
+from support.kernels import target
 from support.narrow import LAYOUTS, random_weight
 from support.rows import straddling_rows
 
@@ -30,9 +33,15 @@ def c(request):
         patch.setattr(
             library, "COMMAND", [x.replace("-march=native", request.param) for x in library.COMMAND]
         )
-        built = library.build.__wrapped__()
-    assert built
-    return built
+        return library.build.__wrapped__()
+
+
+def best_bfloat16(c):
+    return amx.AmxBfloat16Linear if library.has_amx(c) else cpu.PanelLinear
+
+
+def best_int8(c):
+    return amx.AmxInt8Linear if library.has_amx(c) else cpu.Int8Linear
 
 
 def noise(*shape):
@@ -52,7 +61,7 @@ def test_attention_with_blocks_that_straddle_tiles_and_pages(c, heads, kv_heads,
     q, kv = noise(len(positions), heads + 2 * kv_heads, size).tensor_split([heads], 1)
 
     plain_pool = pool.clone()
-    expected = BucketedAttention(rows, [plain_pool], CPU)(0, q, kv, 0.3, window)
+    expected = BucketedAttention(rows, [plain_pool])(0, q, kv, 0.3, window)
     out = PagedAttention(c, rows, [pool])(0, q, kv, 0.3, window)
     torch.testing.assert_close(out, expected, atol=2e-5, rtol=0)
     torch.testing.assert_close(pool, plain_pool, atol=0, rtol=0, equal_nan=True)
@@ -62,17 +71,17 @@ def test_attention_with_blocks_that_straddle_tiles_and_pages(c, heads, kv_heads,
 def test_norms(c, rows):
     x, weight = noise(rows, 77) * 1e-3, noise(77)
     expected = F.rms_norm(x, [77], weight, 1e-6)
-    torch.testing.assert_close(rowwise.rms_norm(c, x, weight, 1e-6), expected)
+    torch.testing.assert_close(rowwise.rms_norm(c, weight, 1e-6, x), expected)
 
 
 @pytest.mark.parametrize("weight", [None, noise(3, 20)])
 @pytest.mark.parametrize("share", [1, 0.5])
 def test_rotation(c, share, weight):
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": share}
-    rotation = Rotary(rope, 20, 0, linear.Precision(CPU, torch.float32)).at(torch.arange(400) * 7)
+    rotation = Rotary(rope, 20, 0, target()).at(torch.arange(400) * 7)
     x = noise(400, 5, 20)
-    expected = x.double()  # which takes the plain path
-    rotation.apply_(expected[:, :3], None if weight is None else RmsNorm(weight, 1e-2))
+    expected = x.double()
+    plain_rotate_(expected[:, :3], rotation.cos, rotation.sin, weight, 1e-2)
     rowwise.rotate_(c, x[:, :3], rotation.cos, rotation.sin, weight, 1e-2)
     torch.testing.assert_close(x, expected.float())
 
@@ -85,7 +94,7 @@ def test_bfloat16_activations_are_computed_in_float32_and_rounded_once(c):
     def run(x, gains, pool):
         rowwise.rotate_(c, turned := x.clone(), angles.cos(), angles.sin(), gains, 0.1)
         rowwise.rotate_(c, plain := x.clone(), angles.cos(), angles.sin(), None, 0.1)
-        normed = rowwise.rms_norm(c, x.flatten(1), gains.flatten(), 0.1)
+        normed = rowwise.rms_norm(c, gains.flatten(), 0.1, x.flatten(1))
         attended = PagedAttention(c, rows, [pool])(0, x[:, :4], x[:, 4:], 0.3)
         return [turned, plain, normed, rowwise.silu_gated(c, x.flatten(1)), attended, pool]
 
@@ -115,6 +124,12 @@ def test_sampled_rows(c, size, spread):
     sampler.check_sampled(partial(c_sampling.sample, c), CPU, size, spread)
 
 
+@pytest.mark.parametrize(("size", "spread"), [(3, 1), (5003, 0.01), (5003, 5), (151936, 2)])
+def test_the_plain_sampler_which_the_others_are_held_against(size, spread):
+    sampler.check_greedy(plain_sample, CPU)
+    sampler.check_sampled(plain_sample, CPU, size, spread)
+
+
 @pytest.mark.parametrize("rows", [0, 1, 2, 3, 5, 6, 7, 16, 17, 40, 193, 400])
 @pytest.mark.parametrize(("size", "outputs"), [(1, 1), (577, 70), (64, 640)])
 @pytest.mark.parametrize(
@@ -122,7 +137,7 @@ def test_sampled_rows(c, size, spread):
     [
         (lambda _: cpu.PanelLinear, torch.bfloat16),
         (lambda _: cpu.PanelLinear, torch.float32),
-        (amx.bfloat16_kind, torch.bfloat16),
+        (best_bfloat16, torch.bfloat16),
     ],
     ids=["plain", "float32", "best"],
 )
@@ -175,7 +190,7 @@ def test_every_finite_bfloat16_weight_is_held_exactly(c):
 def test_every_digit_of_a_float32_input_counts(c):
     x = noise(50, 6200) * torch.logspace(-20, 20, 50)[:, None]  # too wide for one cached part
     chosen = torch.arange(0, 6200, 31)
-    multiply = amx.bfloat16_kind(c)(c, F.one_hot(chosen, 6200).bfloat16(), None)
+    multiply = best_bfloat16(c)(c, F.one_hot(chosen, 6200).bfloat16(), None)
     assert torch.equal(multiply(x), x[:, chosen])
 
 
@@ -188,13 +203,13 @@ def test_int8_products_lose_only_the_rounding_of_their_inputs(c, rows, size, out
     weight[:, 0] = 127  # so that rounding finds these very steps
     real = weight.double() * steps[:, None]
     out = cpu.Int8Linear(c, quantize(real, "int8"), None)(x)
-    assert torch.equal(out, amx.int8_kind(c)(c, quantize(real, "int8"), None)(x))
+    assert torch.equal(out, best_int8(c)(c, quantize(real, "int8"), None)(x))
     errors = out - F.linear(x.double(), real)
     half_steps = x.abs().amax(1, keepdim=True) / 32767 / 2
     assert (errors.abs() <= half_steps * real.abs().sum(1)).all()
 
 
-@pytest.mark.parametrize("kind", [lambda _: cpu.Int8Linear, amx.int8_kind], ids=["plain", "best"])
+@pytest.mark.parametrize("kind", [lambda _: cpu.Int8Linear, best_int8], ids=["plain", "best"])
 def test_int8_products_do_not_overflow_and_keep_rows_apart(c, kind):
     multiply = kind(c)(c, quantize(torch.full([3, 30000], 127.0), "int8"), None)
     x = torch.tensor([1.0, -1, 0, 1, 1])[:, None].repeat(1, 30000)
@@ -254,30 +269,25 @@ def test_rounding_keeps_rows_of_any_size_and_zeros(name, error):
     assert ((rounded - weight).norm(dim=1) / weight.norm(dim=1)).nanmean() < error
 
 
+@pytest.mark.parametrize("mode", ["untuned", "plain"])
 @pytest.mark.parametrize(
-    ("stored", "quantization", "has_gcc", "kind", "error"),
+    ("stored", "quantization", "default", "error"),
     [
-        (torch.bfloat16, "none", True, cpu.PanelLinear, 1e-6),
-        (torch.bfloat16, "none", False, cpu.Float16Linear, 1e-6),
-        (torch.float32, "none", True, cpu.PanelLinear, 1e-6),
-        (torch.float32, "none", False, cpu.OneDnnLinear, 1e-6),
-        (torch.bfloat16, "int8", True, cpu.Int8Linear, 0.012),
-        (torch.bfloat16, "int8", False, cpu.FbgemmInt8Linear, 0.03),
-        (torch.bfloat16, "int4", True, narrow.Int4Linear, 0.11),
-        (torch.bfloat16, "int4", False, narrow.PlainNarrowLinear, 0.11),
+        (torch.bfloat16, "none", "C", 1e-6),
+        (torch.float16, "none", "FBGEMM", 1e-6),
+        (torch.float32, "none", "C", 1e-6),
+        (torch.bfloat16, "int8", "C-int8", 0.012),
+        (torch.bfloat16, "int4", "C-int4", 0.11),
     ],
 )
-def test_each_format_of_linear_layer(stored, quantization, has_gcc, kind, error, monkeypatch):
-    if not has_gcc:
-        monkeypatch.setattr(library, "build", lambda: None)
-    weight, bias = noise(70, 577).bfloat16(), noise(70)
+def test_each_format_of_linear_layer(stored, quantization, default, error, mode):
+    weight, bias = noise(1070, 577).bfloat16().to(stored), noise(1070)
     x = noise(5, 577) * torch.logspace(-1, 3, 5)[:, None]  # one row's scale must not harm another
     expected = F.linear(x.double(), weight.double(), bias.double())
-    precision = linear.Precision(CPU, torch.float32, quantization)
-    layer = linear.make_linear(weight.to(stored), bias, precision)
-    on_amx = {cpu.PanelLinear: amx.AmxBfloat16Linear, cpu.Int8Linear: amx.AmxInt8Linear}
-    uses_amx = has_gcc and stored == torch.bfloat16 and library.has_amx(library.build())
-    assert type(layer) is (on_amx.get(kind, kind) if uses_amx else kind)
+    kernels = Kernels(target(quantization=quantization), mode)
+    layer = make_linear(kernels, weight, bias)
+    (choice,) = kernels.choices
+    assert choice.name.replace("-AMX", "") == ("torch" if mode == "plain" else default)
     errors = (layer(x) - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.max() < error
 
@@ -287,7 +297,9 @@ def test_each_format_of_linear_layer(stored, quantization, has_gcc, kind, error,
 )
 def test_a_failed_build_is_logged_with_its_cause(compiler, cause, monkeypatch, caplog):
     monkeypatch.setattr(library, "COMMAND", [compiler, "-include", "absent.h"])
-    assert library.build.__wrapped__() is None
+    monkeypatch.setattr(library, "build", library.build.__wrapped__)
+    kernels = Kernels(target(), "auto")
+    assert kernels.target.c is None and kernels.fallbacks == 1
     assert cause in caplog.text
 
 
@@ -315,8 +327,8 @@ def test_a_build_is_kept_until_its_sources_or_its_target_change(tmp_path, monkey
         assert answer() == 1 and kept() != before
 
     header.write_text("#ifdef __AVX2__\n#define ANSWER 2\n#else\n#define ANSWER 3\n#endif")
-    for target, expected in (("haswell", 2), ("x86-64", 3)):
-        monkeypatch.setattr(library, "COMMAND", [*library.COMMAND, f"-march={target}"])
+    for processor, expected in (("haswell", 2), ("x86-64", 3)):
+        monkeypatch.setattr(library, "COMMAND", [*library.COMMAND, f"-march={processor}"])
         assert answer() == expected
     assert len(kept()) == 3
 
@@ -332,7 +344,7 @@ def test_a_lone_requests_keys_are_split_between_threads(c, threads, window):
     pool = torch.full([63 * 16, 6, 24], torch.nan)
     pool[rows.slots(0, np.arange(997))] = 3 * noise(997, 6, 24)
     q, kv = noise(4, 12, 24).tensor_split([6], 1)
-    expected = BucketedAttention(rows, [pool.clone()], CPU)(0, q, kv, 0.3, window)
+    expected = BucketedAttention(rows, [pool.clone()])(0, q, kv, 0.3, window)
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:

@@ -12,7 +12,6 @@ from dllm_backend.algorithms.base import Algorithm, Canvases, Parameters
 from dllm_backend.algorithms.entropy_bound import within_bound
 from dllm_backend.algorithms.scores import Scores, Vocabulary
 from dllm_backend.kernels.noise import random_tokens
-from dllm_backend.kernels.sampling import sample
 from dllm_backend.request import Sampling
 from dllm_backend.validation import Integer, Number
 
@@ -81,7 +80,7 @@ def _temper(scores: Scores, temperature: Tensor) -> list[Tensor]:
     temperature, keys, parts = scores.gather(temperature), scores.gather(scores.noise_keys), []
     off = torch.zeros_like(temperature)
     untruncated = torch.stack([temperature, off + 1, off, off], 1)
-    drawn = sample(scores.logits, scores.mask_logit, untruncated, keys).tokens
+    drawn = scores.vocabulary.sample(scores.logits, scores.mask_logit, untruncated, keys).tokens
     for piece in scores.pieces():
         probabilities = (scores.logits[piece] / temperature[piece, None]).softmax(-1)
         parts.append((torch.special.entr(probabilities).sum(-1), soft_embed(probabilities).float()))

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from dllm_backend.algorithms.slots import ScoredSlots, SomeSlots
-from dllm_backend.kernels.sampling import Draw, sample
+from dllm_backend.kernels.noise import KeyKernel, plain_noise_keys
+from dllm_backend.kernels.sampling import Draw, plain_sample
 from dllm_backend.kernels.transfer import Indices, to_device
 from dllm_backend.request import Sampling
 
@@ -27,6 +28,9 @@ class Vocabulary:
     # For models that condition on their last step: [rows, size] probabilities -> [rows, hidden].
     soft_embed: Callable[[Tensor], Tensor] | None = None
     hidden_size: int = 0
+    # The kernels that the worker chose.
+    sample: Callable[[Tensor, Tensor, Tensor, Tensor], Draw] = plain_sample
+    noise_keys: KeyKernel = plain_noise_keys
 
 
 class Proposal(NamedTuple):
@@ -86,7 +90,8 @@ class Scores:
     @cached_property
     def _draw(self) -> Draw:
         sampling = self._slots.repeat_where_wanted(self._sampling)
-        return sample(self.logits, self.mask_logit, sampling, self.gather(self.noise_keys))
+        keys = self.gather(self.noise_keys)
+        return self.vocabulary.sample(self.logits, self.mask_logit, sampling, keys)
 
     @property
     def log_total(self) -> Tensor:

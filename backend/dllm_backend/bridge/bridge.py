@@ -11,6 +11,7 @@ from dllm_backend.bridge.intake import Deliver, Intake, MessageData
 from dllm_backend.bridge.metrics import Metrics
 from dllm_backend.bridge.responder import Responder
 from dllm_backend.bridge.stub import is_being_unloaded, prepare_process
+from dllm_backend.collector import calm_collector
 from dllm_backend.control import Control
 from dllm_backend.driver import Driver
 from dllm_backend.errors import (
@@ -20,7 +21,6 @@ from dllm_backend.errors import (
 from dllm_backend.logs import start_logging
 from dllm_backend.repository import DEFAULT_NAME, load_model_settings
 from dllm_backend.request import PendingRequest, Request
-from dllm_backend.scheduler.collector import calm_collector
 from dllm_backend.scheduler.loop import DllmScheduler
 from dllm_backend.settings import Settings
 from dllm_backend.wire.outputs import is_heavy

@@ -22,6 +22,7 @@ COUNTERS = {
     "preemptions_total": "Sequences sent back to the queue for lack of KV pages.",
     "drafts_tried_total": "Guessed canvas states that were run beside a true one.",
     "drafts_accepted_total": "Of those, the ones that were right. Each saves a pass.",
+    "kernel_fallbacks_total": "Kernels that failed their check at start-up, and were replaced.",
 }
 HISTOGRAMS = {
     "time_to_first_token_seconds": ("From arrival to the first finished block.", SECONDS),

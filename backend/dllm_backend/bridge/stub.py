@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
+from dllm_backend.collector import collect_seldom
 from dllm_backend.logs import start_logging
-from dllm_backend.scheduler.collector import collect_seldom
 
 
 def prepare_process() -> None:

@@ -12,7 +12,7 @@ from dllm_backend.check.replay import Replay
 from dllm_backend.errors import RequestError, StartupError
 from dllm_backend.request import SampleOutput
 from dllm_backend.settings import Settings
-from dllm_backend.workers.runner import choose_precision
+from dllm_backend.workers.device import choose_precision
 
 PROMPTS = ["What is the capital of France?", "Count from 1 to 8.", "spell 1207"]
 # How far log-probabilities may differ: in float32, and with 16 bits or quantized weights.

@@ -13,8 +13,8 @@ from dllm_backend.check.reference import Reference
 from dllm_backend.check.twins import load_twin
 from dllm_backend.describe import describe
 from dllm_backend.discovery import Catalog
-from dllm_backend.kernels.attention import Rows
-from dllm_backend.kernels.linear import Precision
+from dllm_backend.kernels.attention.context import Rows
+from dllm_backend.kernels.target import Precision
 from dllm_backend.models.family import Family
 from dllm_backend.settings import Settings
 from dllm_backend.workers.runner import ModelInput
@@ -101,7 +101,7 @@ class OurLayers:
 
     def __init__(self, reference: Reference, settings: Settings, precision: Precision) -> None:
         kept = {"tokenizer", "family", "trust_remote_code", "max_total_tokens"}
-        plain = Settings(**settings.model_dump(include=kept), cuda_graphs=False)
+        plain = Settings(**settings.model_dump(include=kept), kernels="plain", cuda_graphs=False)
         info, _ = describe(
             reference.checkpoint, plain, Catalog(settings.plugins).find(Family).values()
         )

@@ -1,71 +1,95 @@
 """The linear layers of a mixture: each expert's matrix times the rows that were routed to it."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from dllm_backend.kernels.choice import uses_triton
-from dllm_backend.kernels.linear import Linear, Precision, make_fused
-from dllm_backend.kernels.linear.quantized import Matrix, join_rows, stack, widen
+from dllm_backend.kernels.linear import convert, make_fused
+from dllm_backend.kernels.linear.plain import PlainMatmul
+from dllm_backend.kernels.linear.quantized import Matrix, describe, join_rows, stack, widen
+from dllm_backend.kernels.operation import PLAIN, Candidate, Operation, Trial
+from dllm_backend.kernels.selection import Kernels
+
+# ([routes, in] sorted by expert, [experts] routes of each) -> [routes, out]
+GroupedMatmul = Callable[[Tensor, Tensor], Tensor]
+
+ROUTES_PER_EXPERT = 2, 16, 32, 64  # on average: the bounds of the classes
+GROUPED_CARDS = 9, 10  # the generations on which torch's grouped matmul does not wait for the host
 
 
-class GroupedLinear(ABC):
-    @abstractmethod
-    def __call__(self, x: Tensor, counts: Tensor) -> Tensor:
-        """([rows, in] sorted by expert, [experts] rows of each) -> [rows, out]."""
+class StackedExperts(Operation[GroupedMatmul]):
+    """All of a layer's experts as one tensor, so that one kernel can multiply them."""
 
+    kind = "experts"
 
-class StackedLinear(GroupedLinear):
-    """One kernel for all experts."""
-
-    def __init__(self, weights: Matrix) -> None:
-        self._weights = weights
-
-    def __call__(self, x: Tensor, counts: Tensor) -> Tensor:
-        from dllm_backend.kernels.triton.matmul import matmul
-        from dllm_backend.kernels.triton.weights import operands
-
-        out = x.new_empty(len(x), self._weights.shape[-2])
-        matmul(x.contiguous(), *operands(self._weights), None, counts, out)
-        return out
-
-
-class JoinedGroupedLinear(GroupedLinear):
-    def __init__(self, parts: Sequence[GroupedLinear]) -> None:
-        self._parts = parts
+    def __init__(self, kernels: Kernels, weights: Matrix, top_k: int) -> None:
+        self._weights, self._top_k, self._experts = weights, top_k, len(weights)
+        bounds = [routes * self._experts // top_k for routes in ROUTES_PER_EXPERT]
+        super().__init__(kernels, f"{top_k} of {self._experts}, {describe(weights)}", bounds)
 
     def __call__(self, x: Tensor, counts: Tensor) -> Tensor:
-        return torch.cat([part(x, counts) for part in self._parts], 1)
+        return self.kernel(x.shape[0] // self._top_k)(x, counts)
+
+    def candidates(self, max_rows: int) -> list[Candidate[GroupedMatmul]]:
+        target, weights = self.target, self._weights
+        found: list[Candidate[GroupedMatmul]] = []
+        if target.has_triton:
+            from dllm_backend.kernels.triton import matmul
+
+            for tile in matmul.tiles_for(-(-max_rows * self._top_k // self._experts), target.dtype):
+                found.append(Candidate.of(f"tiled {tile}", partial(matmul.grouped, weights, tile)))
+        is_aligned = all(size % 8 == 0 for size in weights.shape[-2:])
+        is_bfloat16 = isinstance(weights, Tensor) and weights.dtype == torch.bfloat16
+        if is_bfloat16 and is_aligned and target.capability[0] in GROUPED_CARDS:
+            found.append(Candidate.of("torch-grouped", partial(torch_grouped, weights)))
+        return [*found, Candidate(PLAIN, partial(_plain, weights), can_be_captured=False)]
+
+    def trials(self, max_rows: int) -> list[Trial[GroupedMatmul]]:
+        scores = self.noise(max_rows, self._experts, dtype=torch.float32)
+        # Real routers have favourites, so some experts fill several tiles and some get no row.
+        scores += torch.linspace(0, 2, self._experts, device=scores.device)
+        counts = scores.topk(self._top_k).indices.flatten().bincount(minlength=self._experts)
+        x = self.noise(max_rows * self._top_k, self._weights.shape[-1])
+        reference = _plain(self._weights)
+        return [Trial(lambda kernel: [kernel(x, counts)], lambda: [reference(x.float(), counts)])]
 
 
-class LoopedLinear(GroupedLinear):
-    """A call for each expert that has rows."""
-
-    def __init__(self, experts: Sequence[Linear]) -> None:
-        self._experts = experts
-
-    def __call__(self, x: Tensor, counts: Tensor) -> Tensor:
-        (busy,) = counts.nonzero(as_tuple=True)
-        groups = zip(busy.tolist(), x.split(counts[busy].tolist()), strict=True)
-        return torch.cat([self._experts[expert](rows) for expert, rows in groups])
-
-
-def make_grouped_linear(experts: Iterable[Sequence[Matrix]], precision: Precision) -> GroupedLinear:
+def make_grouped_matmul(
+    kernels: Kernels, experts: Iterable[Sequence[Matrix]], top_k: int
+) -> GroupedMatmul:
     """Each expert brings the [out, in] matrices to fuse, in the checkpoint's own type."""
-    if not uses_triton(precision.device):
-        return LoopedLinear([make_fused(parts, None, precision) for parts in experts])
-    converted = [list(map(precision.convert, parts)) for parts in experts]
+    if not kernels.target.is_gpu:  # a CPU's kernels pack each matrix by itself
+        return partial(_one_by_one, [make_fused(kernels, parts) for parts in experts])
+    converted = [[convert(part, kernels.target) for part in parts] for parts in experts]
     fused = [matrix for parts in converted if (matrix := join_rows(parts)) is not None]
     if len(fused) == len(converted):
         del converted
-        return _stacked(fused, precision)
-    return JoinedGroupedLinear([_stacked(part, precision) for part in zip(*converted, strict=True)])
+        return _stacked(kernels, fused, top_k)
+    sides = [_stacked(kernels, part, top_k) for part in zip(*converted, strict=True)]
+    return lambda x, counts: torch.cat([side(x, counts) for side in sides], 1)
 
 
-def _stacked(weights: Sequence[Matrix], precision: Precision) -> GroupedLinear:
-    """One kernel reads one format, so experts that differ in theirs are widened."""
-    if narrow := stack(weights):
-        return StackedLinear(narrow)
-    return StackedLinear(torch.stack([widen(weight).to(precision.dtype) for weight in weights]))
+def torch_grouped(weights: Matrix, x: Tensor, counts: Tensor) -> Tensor:
+    assert isinstance(weights, Tensor)
+    return torch._grouped_mm(x, weights.mT, counts.cumsum(0, dtype=torch.int32))
+
+
+def _stacked(kernels: Kernels, weights: Sequence[Matrix], top_k: int) -> StackedExperts:
+    """One kernel reads one format, so experts that differ in theirs are dequantized."""
+    if quantized := stack(weights):
+        return StackedExperts(kernels, quantized, top_k)
+    dense = torch.stack([widen(weight).to(kernels.target.dtype) for weight in weights])
+    return StackedExperts(kernels, dense, top_k)
+
+
+def _plain(weights: Matrix) -> GroupedMatmul:
+    return partial(_one_by_one, [PlainMatmul(weights[i], None) for i in range(len(weights))])
+
+
+def _one_by_one(experts: Sequence[Callable[[Tensor], Tensor]], x: Tensor, counts: Tensor) -> Tensor:
+    """A call for each expert that has rows. On a GPU it waits for the counts."""
+    (busy,) = counts.nonzero(as_tuple=True)
+    groups = zip(busy.tolist(), x.split(counts[busy].tolist()), strict=True)
+    return torch.cat([experts[expert](rows) for expert, rows in groups])

@@ -1,5 +1,6 @@
 """Random numbers that are a function of a key, so that nothing else in a batch can change them."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
@@ -7,9 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dllm_backend.kernels.choice import uses_triton
+from dllm_backend.kernels.operation import PLAIN, Candidate, Operation, Trial
+from dllm_backend.kernels.selection import Kernels
 
 Keys = TypeVar("Keys", Tensor, NDArray[np.int32])
+# (sample keys [n, 1], positions [n, width], steps [n, 1]) -> int32 [n, width], a key for each slot
+KeyKernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def scramble(x: Keys) -> Keys:
@@ -22,18 +26,37 @@ def scramble(x: Keys) -> Keys:
     return x
 
 
-def noise_keys(sample_keys: Tensor, positions: Tensor, steps: Tensor) -> Tensor:
-    """int32 [n, width], a key for each slot. `sample_keys` and `steps` are [n, 1]."""
-    if uses_triton(positions.device):
-        from dllm_backend.kernels.triton import sampling as in_triton
+class NoiseKeys(Operation[KeyKernel]):
+    kind = "noise"
+    is_in_forward_pass = False
 
-        keys: Tensor = in_triton.noise_keys(sample_keys, positions, steps)
-        return keys
-    return plain_noise_keys(sample_keys, positions, steps)
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__(kernels, "keys")
+
+    def __call__(self, sample_keys: Tensor, positions: Tensor, steps: Tensor) -> Tensor:
+        return self._kernels[0](sample_keys, positions, steps)
+
+    def candidates(self, max_rows: int) -> list[Candidate[KeyKernel]]:
+        kernels: dict[str, KeyKernel] = {} if self.target.is_gpu else {"numpy": numpy_noise_keys}
+        if self.target.has_triton:
+            from dllm_backend.kernels.triton import sampling as in_triton
+
+            kernels["Triton"] = in_triton.noise_keys
+        kernels[PLAIN] = plain_noise_keys
+        return [Candidate.of(*pair) for pair in kernels.items()]
+
+    def trials(self, max_rows: int) -> list[Trial[KeyKernel]]:
+        numbers = (self.noise(3, 132, dtype=torch.float32) * 2**28).long()
+        inputs = numbers[:, :1], numbers[:, 2:].abs(), numbers[:, 1:2].abs()
+        return [Trial(lambda kernel: [kernel(*inputs)], lambda: [plain_noise_keys(*inputs)])]
 
 
 def plain_noise_keys(sample_keys: Tensor, positions: Tensor, steps: Tensor) -> Tensor:
-    """In numpy, whose operators cost less than torch's on so few numbers."""
+    return scramble(scramble((sample_keys + positions).int()) + steps.int())
+
+
+def numpy_noise_keys(sample_keys: Tensor, positions: Tensor, steps: Tensor) -> Tensor:
+    """Its operators cost less than torch's on so few numbers."""
     by_position = scramble((sample_keys.numpy() + positions.numpy()).astype(np.int32))
     return torch.from_numpy(scramble(by_position + steps.numpy().astype(np.int32)))
 

@@ -1,72 +1,85 @@
-"""The work between a layer's matmuls: norms, rotation and gating."""
+"""The work between a layer's matmuls: norms and gating."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dllm_backend.kernels.c import rowwise as in_c
-from dllm_backend.kernels.choice import c_kernels, uses_triton
+from dllm_backend.kernels.operation import PLAIN, Candidate, Operation, Trial
+from dllm_backend.kernels.selection import Kernels
+
+RowKernel = Callable[[Tensor], Tensor]
 
 
-@dataclass(frozen=True, slots=True)
-class RmsNorm:
-    weight: Tensor  # contiguous: [size], or [heads, size] for a `Rotation`
-    eps: float
+class RmsNorm(Operation[RowKernel]):
+    kind = "norm"
+
+    def __init__(self, kernels: Kernels, weight: Tensor, eps: float) -> None:
+        self.weight, self.eps = weight, eps
+        super().__init__(kernels, str(len(weight)))
 
     def __call__(self, x: Tensor) -> Tensor:
         """x: [rows, size]."""
-        if c := c_kernels(x):
-            return in_c.rms_norm(c, x, self.weight, self.eps)
-        if uses_triton(x.device):
+        return self._kernels[0](x)
+
+    def candidates(self, max_rows: int) -> list[Candidate[RowKernel]]:
+        kernels: dict[str, Callable[[Tensor, float, Tensor], Tensor]] = {}
+        if c := self.target.c_for_activations:
+            kernels["C"] = partial(in_c.rms_norm, c)
+        if self.target.has_triton:
             from dllm_backend.kernels.triton import rowwise as in_triton
 
-            in_triton.rms_norm(x, self.weight, self.eps, out := torch.empty_like(x))
-            return out
-        return F.rms_norm(x, x.shape[1:], self.weight, self.eps)
+            kernels["Triton"] = in_triton.normalize
+        kernels[PLAIN] = plain_rms_norm
+        return [
+            Candidate.of(name, partial(f, self.weight, self.eps)) for name, f in kernels.items()
+        ]
+
+    def trials(self, max_rows: int) -> list[Trial[RowKernel]]:
+        inputs = (self.noise(rows, len(self.weight)) for rows in self.trial_rows(max_rows))
+        return [_trial(x, self.reference) for x in inputs]
+
+    def reference(self, x: Tensor) -> Tensor:
+        return plain_rms_norm(self.weight.float(), self.eps, x)
 
 
-@dataclass(frozen=True, slots=True)
-class Rotation:
-    """The rotary embedding of one pass's rows. Element i of a head is paired with i + pairs."""
+class SiluGate(Operation[RowKernel]):
+    kind = "gating"
 
-    cos: Tensor  # float32 [rows, pairs]
-    sin: Tensor
-    query_scale: Tensor | None = None  # [rows, 1, 1]
+    def __init__(self, kernels: Kernels, size: int) -> None:
+        self._size = size
+        super().__init__(kernels, str(size))
 
-    def apply_(self, x: Tensor, norm: RmsNorm | None = None) -> None:
-        """Normalizes each head of x, [rows, heads, size], and turns it, in place."""
-        weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
-        if c := c_kernels(x):
-            in_c.rotate_(c, x, self.cos, self.sin, weight, eps)
-        elif uses_triton(x.device):
+    def __call__(self, gate_and_up: Tensor) -> Tensor:
+        """[rows, 2 * size] -> [rows, size]."""
+        return self._kernels[0](gate_and_up)
+
+    def candidates(self, max_rows: int) -> list[Candidate[RowKernel]]:
+        kernels: dict[str, RowKernel] = {}
+        if c := self.target.c_for_activations:
+            kernels["C"] = partial(in_c.silu_gated, c)
+        if self.target.has_triton:
             from dllm_backend.kernels.triton import rowwise as in_triton
 
-            in_triton.rotate_(x, self.cos, self.sin, weight, eps, None, None)
-        else:
-            plain_rotate_(x, self.cos, self.sin, weight, eps)
+            kernels["Triton"] = in_triton.gate
+        kernels[PLAIN] = plain_silu_gated
+        return [Candidate.of(*pair) for pair in kernels.items()]
 
-    def scale_(self, q: Tensor) -> Tensor:
-        return q if self.query_scale is None else q.mul_(self.query_scale)
-
-
-def plain_rotate_(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float) -> None:
-    if weight is not None:
-        torch.mul(F.rms_norm(x, x.shape[-1:], eps=eps), weight, out=x)
-    cos, sin, turned = cos[:, None], sin[:, None], x[..., : 2 * cos.shape[1]]
-    first, second = turned.chunk(2, -1)
-    turned.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
+    def trials(self, max_rows: int) -> list[Trial[RowKernel]]:
+        inputs = (self.noise(rows, 2 * self._size) for rows in self.trial_rows(max_rows))
+        return [_trial(x, plain_silu_gated) for x in inputs]
 
 
-def silu_gated(gate_and_up: Tensor) -> Tensor:
-    """[rows, 2 * size] -> [rows, size]."""
-    if c := c_kernels(gate_and_up):
-        return in_c.silu_gated(c, gate_and_up)
+def plain_rms_norm(weight: Tensor, eps: float, x: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[1:], weight, eps)
+
+
+def plain_silu_gated(gate_and_up: Tensor) -> Tensor:
     gate, up = gate_and_up.chunk(2, -1)
-    if uses_triton(gate.device):
-        from dllm_backend.kernels.triton import rowwise as in_triton
-
-        in_triton.silu_gated(gate_and_up.contiguous(), out := gate.new_empty(gate.shape))
-        return out
     return F.silu(gate).mul_(up)
+
+
+def _trial(x: Tensor, reference: RowKernel) -> Trial[RowKernel]:
+    return Trial(lambda kernel: [kernel(x)], lambda: [reference(x.float())])

@@ -4,14 +4,22 @@ The C and Triton kernels do it in one call, with no sort and no tensor of noise.
 top-k and top-p cut off by narrowing a range of values. `plain_sample` says what they compute.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dllm_backend.kernels.c import sampling as in_c
-from dllm_backend.kernels.choice import c_kernels, uses_triton
-from dllm_backend.kernels.noise import gumbel
+from dllm_backend.kernels.noise import gumbel, scramble
+from dllm_backend.kernels.operation import PLAIN, Candidate, Operation, Trial
+from dllm_backend.kernels.selection import Kernels
+
+SampleKernel = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+
+SORTED_AT_ONCE = 1 << 22  # logits, in the plain sampler
+TRIAL_RULES = [(0, 1, 0, 0), (1, 1, 0, 0), (0.7, 0.9, 0, 0), (1.3, 0.8, 40, 0.02)]
 
 
 class Draw(NamedTuple):
@@ -20,7 +28,41 @@ class Draw(NamedTuple):
     log_total: Tensor  # [rows]: the logsumexp at temperature 1, not finite if a logit is NaN
 
 
-def sample(logits: Tensor, mask_logit: Tensor, sampling: Tensor, keys: Tensor) -> Draw:
+class Sampler(Operation[SampleKernel]):
+    kind = "sampler"
+    is_in_forward_pass = False
+
+    def __init__(self, kernels: Kernels, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        super().__init__(kernels, str(vocab_size))
+
+    def __call__(self, logits: Tensor, mask_logit: Tensor, sampling: Tensor, keys: Tensor) -> Draw:
+        inputs = [x.contiguous() for x in (logits, mask_logit, sampling, keys)]
+        return Draw(*self._kernels[0](*inputs))
+
+    def candidates(self, max_rows: int) -> list[Candidate[SampleKernel]]:
+        found: list[Candidate[SampleKernel]] = []
+        if self.target.c:
+            found.append(Candidate.of("C", partial(in_c.sample, self.target.c)))
+        if self.target.has_triton:
+            from dllm_backend.kernels.triton import sampling as in_triton
+
+            found.append(Candidate.of("Triton", in_triton.sample))
+        return [*found, Candidate.of(PLAIN, plain_sample, can_be_captured=False)]
+
+    def trials(self, max_rows: int) -> list[Trial[SampleKernel]]:
+        rows, device = len(TRIAL_RULES), self.target.device
+        inputs = (
+            4 * self.noise(rows, self._vocab_size, dtype=torch.float32),
+            self.noise(rows, dtype=torch.float32),
+            torch.tensor(TRIAL_RULES, dtype=torch.float32, device=device),
+            scramble(torch.arange(rows, dtype=torch.int32, device=device)),
+        )
+        # Rounding may put one token on the other side of top_p's cut-off.
+        return [Trial(lambda kernel: kernel(*inputs), lambda: plain_sample(*inputs), 1e-3)]
+
+
+def plain_sample(logits: Tensor, mask_logit: Tensor, sampling: Tensor, keys: Tensor) -> Draw:
     """A row whose temperature is 0 takes its best token, the first of equals.
 
     logits: float32 [rows, vocab]
@@ -28,35 +70,25 @@ def sample(logits: Tensor, mask_logit: Tensor, sampling: Tensor, keys: Tensor) -
     sampling: float32 [rows, 4]: temperature, top_p, top_k (0 keeps all) and min_p
     keys: int32 [rows]
     """
-    inputs = [x.contiguous() for x in (logits, mask_logit, sampling, keys)]
-    if uses_triton(logits.device):
-        from dllm_backend.kernels.triton import sampling as in_triton
-
-        return Draw(*in_triton.sample(*inputs))
-    if c := c_kernels(logits):
-        return Draw(*in_c.sample(c, *inputs))
-    return plain_sample(*inputs)
-
-
-def plain_sample(logits: Tensor, mask_logit: Tensor, sampling: Tensor, keys: Tensor) -> Draw:
     best, tokens = logits.max(1)
     log_total = logits.logsumexp(1).logaddexp(mask_logit)
-    confidence = (best - log_total).exp()
-    for row, (temperature, top_p, top_k, min_p) in enumerate(sampling.tolist()):
-        if temperature > 0 and log_total[row].isfinite():
-            scaled = _truncate((logits[row] - best[row]) / temperature, top_p, int(top_k), min_p)
-            tokens[row] = token = (scaled + gumbel(keys[row, None], len(scaled))[0]).argmax()
-            confidence[row] = scaled.softmax(0)[token]
+    confidence, size = (best - log_total).exp(), logits.shape[1]
+    (sampled,) = ((sampling[:, 0] > 0) & log_total.isfinite()).nonzero(as_tuple=True)
+    for rows in sampled.split(max(1, SORTED_AT_ONCE // size)) if len(sampled) else ():
+        temperature, *limits = sampling[rows].chunk(4, 1)
+        scaled = _truncate((logits[rows] - best[rows, None]) / temperature, *limits)
+        tokens[rows] = drawn = (scaled + gumbel(keys[rows], size)).argmax(1)
+        confidence[rows] = scaled.softmax(1).gather(1, drawn[:, None])[:, 0]
     return Draw(tokens, confidence, log_total)
 
 
-def _truncate(scaled: Tensor, top_p: float, top_k: int, min_p: float) -> Tensor:
-    """Top-k, then top-p, then min-p. A token that ties with a kept one is kept."""
-    if 0 < top_k < len(scaled):
-        scaled = scaled.where(scaled >= scaled.topk(top_k).values[-1], -torch.inf)
-    if top_p < 1:
-        ordered = scaled.sort(descending=True).values
-        shares = ordered.double().softmax(0)
-        least = ordered[shares.cumsum(0) - shares < top_p][-1]
+def _truncate(scaled: Tensor, top_p: Tensor, top_k: Tensor, min_p: Tensor) -> Tensor:
+    """Top-k, then top-p, then min-p, each [rows, 1]. A token that ties with a kept one is kept."""
+    if ((top_k > 0) | (top_p < 1)).any():
+        ordered, size = scaled.sort(1, descending=True).values, scaled.shape[1]
+        kth = ordered.gather(1, top_k.where(top_k > 0, size).clamp(max=size).long() - 1)
+        shares = ordered.where(ordered >= kth, -torch.inf).double().softmax(1)
+        is_kept = (ordered >= kth) & ((shares.cumsum(1) - shares < top_p) | (top_p >= 1))
+        least = ordered.where(is_kept, torch.inf).amin(1, keepdim=True)
         scaled = scaled.where(scaled >= least, -torch.inf)
     return scaled.where(scaled.exp() >= min_p, -torch.inf)

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
+from dllm_backend.collector import collect_seldom, collector_paused
 from dllm_backend.errors import StartupError
 from dllm_backend.launch.addresses import Addresses
 from dllm_backend.launch.repository import SETTINGS_FILE, TEMPLATE, write_repository
 from dllm_backend.local import LocalEngine
 from dllm_backend.logs import start_logging
 from dllm_backend.repository import DEFAULT_NAME, SYNC_SUFFIX, settings_files
-from dllm_backend.scheduler.collector import collect_seldom, collector_paused
 from dllm_backend.settings import Settings, load_settings
 from dllm_client._cli import Commands, run_command
 from dllm_client._commands import add_client_commands, add_gateway_command, port_number

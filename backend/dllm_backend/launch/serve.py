@@ -25,7 +25,6 @@ from dllm_client._address import is_loopback
 from dllm_client._gateway.access import Access
 from dllm_client._terminal import harmless
 
-WITHOUT_GPU = ["--allow-gpu-metrics=false", "--pinned-memory-pool-byte-size=0"]
 TRITON_ENDPOINTS = ("http", "grpc", "metrics")
 REAL_MODEL = "JetLM/SDAR-1.7B-Chat"
 
@@ -102,7 +101,17 @@ def _arguments(repository: Path, models: Models, addresses: Addresses) -> list[s
         *(f"--{kind}-header-forward-pattern=(?i)^x-request-id$" for kind in ("http", "grpc")),
         *(f"--{endpoint}-address={addresses.host}" for endpoint in TRITON_ENDPOINTS),
         *(f"--{endpoint}-port={addresses.ports[endpoint]}" for endpoint in TRITON_ENDPOINTS),
-        *([] if Path("/dev/nvidiactl").exists() else WITHOUT_GPU),
+        *_gpu_arguments(),
+    ]
+
+
+def _gpu_arguments(devices: Path = Path("/dev")) -> list[str]:
+    """No tensor that Triton carries is on a GPU, yet it would take memory on every card."""
+    cards = range(len(list(devices.glob("nvidia[0-9]*"))))
+    return [
+        "--pinned-memory-pool-byte-size=0",
+        *(f"--cuda-memory-pool-byte-size={card}:0" for card in cards),
+        *([] if cards else ["--allow-gpu-metrics=false"]),
     ]
 
 

@@ -6,8 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from dllm_backend.kernels.attention.layer import Attention, Heads
+from dllm_backend.kernels.attention.rotation import Rotation
 from dllm_backend.kernels.linear import make_head, make_tied
-from dllm_backend.kernels.rowwise import RmsNorm, Rotation
+from dllm_backend.kernels.linear.base import Neighbours
+from dllm_backend.kernels.rowwise import RmsNorm
 from dllm_backend.models.config import DecoderConfig
 from dllm_backend.models.layers import GatedMlp, rms_norm
 from dllm_backend.models.network import Network, Pass
@@ -19,48 +22,61 @@ Mlp = Callable[[Tensor, Tensor], Tensor]  # (x, positions)
 MakeMixture = Callable[[DecoderConfig, Weights, str, int], Mlp | None]
 
 
-class Attention:
-    def __init__(self, config: DecoderConfig, weights: Weights, layer: int) -> None:
-        name = f"model.layers.{layer}.self_attn"
-        heads, kv_heads, size = config.heads, config.kv_heads, config.head_dim
-        self._config, self._layer = config, layer
+class SelfAttention:
+    def __init__(
+        self, config: DecoderConfig, weights: Weights, layer: int, norm: RmsNorm, rotary: Rotary
+    ) -> None:
+        name, hidden = f"model.layers.{layer}.self_attn", config.hidden_size
+        heads, kv_heads, self._size = config.heads, config.kv_heads, (size := config.head_dim)
         parts = {f"{name}.{x}_proj": (heads if x == "q" else kv_heads) * size for x in "qkv"}
         if weights.has(f"{name}.qkv_proj.weight"):
             parts = {f"{name}.qkv_proj": sum(parts.values())}
-        self._qkv = weights.linear(parts, config.hidden_size, bias=config.qkv_bias)
+        self._qkv = weights.linear(parts, hidden, bias=config.qkv_bias, neighbours=Neighbours(norm))
         self._out = weights.linear(
-            {f"{name}.o_proj": config.hidden_size}, heads * size, bias=config.output_bias
+            {f"{name}.o_proj": hidden},
+            heads * size,
+            bias=config.output_bias,
+            neighbours=Neighbours(adds=True),
         )
-        self._qk_norm = None
+        gain = None
         if config.qk_norm:
             q, k = (weights.tensor(f"{name}.{x}_norm.weight", size) for x in "qk")
-            both = torch.cat([q.expand(heads, -1), k.expand(kv_heads, -1)])  # so one call does
-            self._qk_norm = RmsNorm(both, config.norm_eps)
+            gain = torch.cat([q.expand(heads, -1), k.expand(kv_heads, -1)])  # so one call does
+        own = Heads(heads, kv_heads, size, rotary.pairs, size**-0.5, gain=gain, eps=config.norm_eps)
+        self._attend = Attention(weights.kernels, layer, own)
 
-    def update_(self, x: Tensor, norm: RmsNorm, rotation: Rotation, inputs: Pass) -> None:
+    def update_(self, x: Tensor, rotation: Rotation, inputs: Pass) -> None:
         """x += attention(norm(x))."""
-        config = self._config
-        qkv = self._qkv.after_norm(x, norm).view(x.shape[0], -1, config.head_dim)
-        mixed = inputs.attend.rotated(self._layer, qkv, config.heads, rotation, self._qk_norm)
-        self._out.add_to(x, mixed)
+        qkv = self._qkv(x).view(x.shape[0], -1, self._size)
+        self._out(self._attend(qkv, rotation, inputs.context), x)
 
 
 class Layer:
     def __init__(
-        self, config: DecoderConfig, weights: Weights, layer: int, mixture: MakeMixture
+        self,
+        config: DecoderConfig,
+        weights: Weights,
+        layer: int,
+        rotary: Rotary,
+        mixture: MakeMixture,
     ) -> None:
         name, hidden, eps = f"model.layers.{layer}", config.hidden_size, config.norm_eps
-        self._attention_norm = rms_norm(weights, f"{name}.input_layernorm", hidden, eps)
-        self._attention = Attention(config, weights, layer)
+        attention_norm = rms_norm(weights, f"{name}.input_layernorm", hidden, eps)
+        self._attention = SelfAttention(config, weights, layer, attention_norm, rotary)
         self._mlp_norm = rms_norm(weights, f"{name}.post_attention_layernorm", hidden, eps)
         self._mlp = mixture(config, weights, f"{name}.mlp", layer) or GatedMlp(
-            weights, f"{name}.mlp", hidden, config.mlp_size, bias=config.mlp_bias
+            weights,
+            f"{name}.mlp",
+            hidden,
+            config.mlp_size,
+            bias=config.mlp_bias,
+            norm=self._mlp_norm,
         )
 
     def update_(self, x: Tensor, rotation: Rotation, inputs: Pass) -> None:
-        self._attention.update_(x, self._attention_norm, rotation, inputs)
+        self._attention.update_(x, rotation, inputs)
         if isinstance(self._mlp, GatedMlp):
-            self._mlp.update_(x, self._mlp_norm)
+            self._mlp(x)
         else:
             x.add_(self._mlp(self._mlp_norm(x), inputs.positions))
 
@@ -75,11 +91,13 @@ class Decoder(Network):
         embedding = partial(weights.read, "model.embed_tokens.weight", *shape)
         # A tied checkpoint may store the head as well. Then transformers uses that, and so do we.
         if config.tied_head and not weights.has("lm_head.weight"):
-            self._embed, self.head = make_tied(embedding(), weights.precision)
+            self._embed, self.head = make_tied(weights.kernels, embedding())
         else:
-            self.head = make_head(weights.matrix("lm_head.weight", *shape), weights.precision)
+            self.head = make_head(weights.kernels, weights.matrix("lm_head.weight", *shape))
             self._embed = partial(embedding().to(weights.precision.device).index_select, 0)
-        self._layers = [Layer(config, weights, layer, mixture) for layer in range(config.layers)]
+        self._layers = [
+            Layer(config, weights, layer, self._rotary, mixture) for layer in range(config.layers)
+        ]
         self._norm = rms_norm(weights, "model.norm", config.hidden_size, config.norm_eps)
 
     def __call__(self, inputs: Pass) -> Tensor:

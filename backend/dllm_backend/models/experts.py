@@ -1,13 +1,15 @@
 """A mixture of experts, less its router: each family brings its own."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from dllm_backend.kernels.experts import make_grouped_linear
+from dllm_backend.kernels.experts import make_grouped_matmul
 from dllm_backend.kernels.linear.quantized import Matrix
-from dllm_backend.kernels.routing import mix, route
+from dllm_backend.kernels.routing import Routing
+from dllm_backend.kernels.rowwise import SiluGate
 from dllm_backend.models.layers import Activation, gated
 from dllm_backend.models.weights import Weights
 
@@ -18,6 +20,7 @@ class Experts:
         weights: Weights,
         name: str,
         count: int,
+        top_k: int,
         hidden: int,
         size: int,
         activation: Activation = F.silu,
@@ -32,14 +35,18 @@ class Experts:
             gate_up = [matrices("gate_up_proj", 2 * size, hidden)]
         else:
             gate_up = [matrices("gate_proj", size, hidden), matrices("up_proj", size, hidden)]
-        self._gate_up = make_grouped_linear(zip(*gate_up, strict=True), weights.precision)
-        self._down = make_grouped_linear(
-            zip(matrices("down_proj", hidden, size)), weights.precision
+        kernels = weights.kernels
+        self._gate_up = make_grouped_matmul(kernels, zip(*gate_up, strict=True), top_k)
+        self._down = make_grouped_matmul(kernels, zip(matrices("down_proj", hidden, size)), top_k)
+        self._routing = Routing(kernels, count, top_k, hidden)
+        self._gate: Activation = (
+            SiluGate(kernels, size)
+            if activation is F.silu
+            else partial(gated, activation=activation)
         )
-        self._count, self._activation = count, activation
 
     def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        """x: [rows, hidden]; chosen and their shares: [rows, k]."""
-        counts, sources, places = route(chosen, self._count)
-        inner = gated(self._gate_up(x.index_select(0, sources), counts), self._activation)
-        return mix(self._down(inner, counts), places, shares)
+        """x: [rows, hidden]; chosen and their float32 shares: [rows, k]."""
+        counts, sources, places = self._routing.route(chosen)
+        inner = self._gate(self._gate_up(x.index_select(0, sources), counts))
+        return self._routing.mix(self._down(inner, counts), places, shares)

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dllm_backend.kernels.linear import make_linear, make_tied
-from dllm_backend.kernels.rowwise import Rotation
+from dllm_backend.kernels.attention.layer import Attention, Heads
+from dllm_backend.kernels.attention.rotation import Rotation
+from dllm_backend.kernels.linear import make_soft_embedding, make_tied
 from dllm_backend.models.experts import Experts
 from dllm_backend.models.layers import Activation, GatedMlp, rms_norm
 from dllm_backend.models.network import Network, Pass
@@ -19,29 +20,30 @@ DECODER, ENCODER = "model.decoder", "model.encoder.language_model"
 gelu = partial(F.gelu, approximate="tanh")
 
 
-class Attention:
-    def __init__(self, config: Any, weights: Weights, layer: int) -> None:
+class SelfAttention:
+    def __init__(self, config: Any, weights: Weights, layer: int, rotary: Rotary) -> None:
         name, own = f"{DECODER}.layers.{layer}.self_attn", config.per_layer_config[layer]
         heads, kv_heads, size = config.num_attention_heads, own.num_key_value_heads, own.head_dim
         slides = config.layer_types[layer] == "sliding_attention"
         self.kv_shape = kv_heads, size
-        self._layer, self._heads, self._eps = layer, heads, config.rms_norm_eps
-        self._window = config.sliding_window if slides else 0
+        self._heads, self._eps, self._slides = heads, config.rms_norm_eps, slides
         names = "qkv" if slides else "qk"  # a global layer's values come from its raw keys
         parts = {f"{name}.{x}_proj": (heads if x == "q" else kv_heads) * size for x in names}
         self._qkv = weights.linear(parts, config.hidden_size)
         self._out = weights.linear({f"{name}.o_proj": config.hidden_size}, heads * size)
         q, k = (weights.tensor(f"{name}.{x}_norm.weight", size) for x in "qk")
         self._qk_norm = torch.cat([q.expand(heads, -1), k.expand(kv_heads, -1)])
+        window = config.sliding_window if slides else 0
+        own_heads = Heads(heads, kv_heads, size, rotary.pairs, scale=1.0, window=window)
+        self._attend = Attention(weights.kernels, layer, own_heads)
 
     def __call__(self, x: Tensor, rotation: Rotation, inputs: Pass) -> Tensor:
         (kv_heads, size), heads = self.kv_shape, self._heads
         qkv = F.rms_norm(self._qkv(x).unflatten(1, (-1, size)), [size], eps=self._eps)
-        if not self._window:
+        if not self._slides:
             qkv = torch.cat([qkv, qkv[:, heads:]], 1)
-        rotation.apply_(qkv[:, : heads + kv_heads].mul_(self._qk_norm))
-        q, kv = qkv.tensor_split([heads], 1)
-        return self._out(inputs.attend(self._layer, q, kv, 1.0, self._window))
+        qkv[:, : heads + kv_heads].mul_(self._qk_norm)
+        return self._out(self._attend(qkv, rotation, inputs.context))
 
 
 class Mixture:
@@ -51,7 +53,7 @@ class Mixture:
         self._scale = weights.tensor(f"{name}.router.scale", hidden) * hidden**-0.5
         self._router = weights.tensor(f"{name}.router.proj.weight", count, hidden)
         self._expert_scale = weights.tensor(f"{name}.router.per_expert_scale", count)
-        self._experts = Experts(weights, f"{name}.experts", count, hidden, size, gelu)
+        self._experts = Experts(weights, f"{name}.experts", count, self._chosen, hidden, size, gelu)
         self._norm = rms_norm(weights, f"{name}.pre_feedforward_layernorm_2", hidden, self._eps)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -61,14 +63,14 @@ class Mixture:
 
 
 class Layer:
-    def __init__(self, config: Any, weights: Weights, layer: int) -> None:
+    def __init__(self, config: Any, weights: Weights, layer: int, rotary: Rotary) -> None:
         name, hidden = f"{DECODER}.layers.{layer}", config.hidden_size
 
         def norm(part: str) -> Activation:
             return rms_norm(weights, f"{name}.{part}", hidden, config.rms_norm_eps)
 
         self.kind = config.layer_types[layer]
-        self.attention = Attention(config, weights, layer)
+        self.attention = SelfAttention(config, weights, layer, rotary)
         self._before_attention = norm("input_layernorm")
         self._after_attention = norm("post_attention_layernorm")
         self._mlp = GatedMlp(
@@ -96,26 +98,30 @@ class GemmaDecoder(Network):
         hidden, precision = config.hidden_size, weights.precision
         self._dtype, self._eps = precision.dtype, config.rms_norm_eps
         table = weights.read(f"{DECODER}.embed_tokens.weight", config.vocab_size, hidden)
-        self._embed, project = make_tied(table := table.to(precision.device), precision)
+        self._embed, project = make_tied(weights.kernels, table := table.to(precision.device))
         self._scale = torch.tensor(hidden**0.5).to(self._dtype).item()  # rounded, as in training
-        mix = make_linear(table.T, None, precision.for_vocabulary())
-        cap = config.final_logit_softcapping
+        mix = make_soft_embedding(weights.kernels, table)
+        cap, dtype, scale = config.final_logit_softcapping, self._dtype, self._scale
         self.head = lambda x: project(x).div_(cap).tanh_().mul_(cap)
-        self.soft_embed = lambda probabilities: mix(probabilities.to(self._dtype)) * self._scale
+        self.soft_embed = lambda probabilities: mix(probabilities.to(dtype)) * scale
 
         name = f"{DECODER}.self_conditioning"
         self._conditioning_norm = rms_norm(weights, f"{name}.pre_norm", hidden, self._eps)
         self._conditioning = GatedMlp(
             weights, name, hidden, config.intermediate_size, activation=gelu
         )
-        self._layers = [Layer(config, weights, i) for i in range(config.num_hidden_layers)]
-        self._norm = rms_norm(weights, f"{DECODER}.norm", hidden, self._eps)
-        self.kv_shapes = [layer.attention.kv_shape for layer in self._layers]
-        sizes = {layer.kind: layer.attention.kv_shape[1] for layer in self._layers}
+        kinds = config.layer_types
+        sizes = {kind: config.per_layer_config[i].head_dim for i, kind in enumerate(kinds)}
         self._rotaries = {
             kind: Rotary(config.rope_parameters[kind], size, 0, precision)
             for kind, size in sizes.items()
         }
+        self._layers = [
+            Layer(config, weights, i, self._rotaries[kinds[i]])
+            for i in range(config.num_hidden_layers)
+        ]
+        self._norm = rms_norm(weights, f"{DECODER}.norm", hidden, self._eps)
+        self.kv_shapes = [layer.attention.kv_shape for layer in self._layers]
         weights.skip("model.encoder.vision_tower.", "model.encoder.embed_vision.")
 
     def __call__(self, inputs: Pass) -> Tensor:

@@ -5,20 +5,21 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
-from dllm_backend.kernels.rowwise import RmsNorm, silu_gated
+from dllm_backend.kernels.linear.base import Neighbours
+from dllm_backend.kernels.rowwise import RmsNorm, SiluGate
 from dllm_backend.models.weights import Weights
 
 Activation = Callable[[Tensor], Tensor]
 
 
 def gated(gate_and_up: Tensor, activation: Activation) -> Tensor:
-    if activation is F.silu:
-        return silu_gated(gate_and_up)
     gate, up = gate_and_up.chunk(2, -1)
     return activation(gate).mul_(up)
 
 
 class GatedMlp:
+    """With a norm, it computes x + mlp(norm(x)) in place. The linear layers fuse what they can."""
+
     def __init__(
         self,
         weights: Weights,
@@ -28,22 +29,22 @@ class GatedMlp:
         *,
         bias: bool = False,
         activation: Activation = F.silu,
+        norm: RmsNorm | None = None,
     ) -> None:
+        gate = SiluGate(weights.kernels, size) if activation is F.silu else None
+        self._activation, self._adds = None if gate else activation, norm is not None
         parts = {f"{name}.gate_proj": size, f"{name}.up_proj": size}
-        self._gate_up = weights.linear(parts, hidden, bias=bias)
-        self._down = weights.linear({f"{name}.down_proj": hidden}, size, bias=bias)
-        self._activation = activation
+        self._gate_up = weights.linear(parts, hidden, bias=bias, neighbours=Neighbours(norm, gate))
+        self._down = weights.linear(
+            {f"{name}.down_proj": hidden}, size, bias=bias, neighbours=Neighbours(adds=self._adds)
+        )
 
-    def __call__(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
-        return self._down(gated(self._gate_up(x), self._activation))
-
-    def update_(self, x: Tensor, norm: RmsNorm) -> None:
-        """x += self(norm(x)), fused as far as the linear layers can."""
-        if self._activation is F.silu:
-            self._down.add_to(x, self._gate_up.gated_after_norm(x, norm))
-        else:
-            x.add_(self(norm(x)))
+    def __call__(self, x: Tensor) -> Tensor:
+        inner = self._gate_up(x)
+        if self._activation:
+            inner = gated(inner, self._activation)
+        return self._down(inner, x if self._adds else None)
 
 
 def rms_norm(weights: Weights, name: str, size: int, eps: float) -> RmsNorm:
-    return RmsNorm(weights.tensor(f"{name}.weight", size), eps)
+    return RmsNorm(weights.kernels, weights.tensor(f"{name}.weight", size), eps)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from dllm_backend.kernels.attention import Attention
+from dllm_backend.kernels.attention.context import KVContext
 
 ImageRows = Sequence[tuple[int, Tensor]]  # a row of the pass, and [count, hidden] from there on
 
@@ -14,7 +14,7 @@ ImageRows = Sequence[tuple[int, Tensor]]  # a row of the pass, and [count, hidde
 class Pass:
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
-    attend: Attention
+    context: KVContext
     # Only for networks with `soft_embed`:
     in_canvas: Tensor | None = None  # bool [rows, 1]
     conditioning: Tensor | None = None  # [rows, hidden]

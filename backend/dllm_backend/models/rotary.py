@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.linear import Precision
-from dllm_backend.kernels.rowwise import Rotation
+from dllm_backend.kernels.attention.rotation import Rotation
+from dllm_backend.kernels.target import Precision
 
 # The others change their frequencies with the sequence's length, which no cache can follow.
 SCALED_TYPES = ("linear", "llama3", "yarn")
@@ -21,6 +21,7 @@ class Rotary:
     ) -> None:
         frequencies, self._scale = _frequencies(rope, head_dim, max_positions)
         self._frequencies, self._rope = frequencies.to(precision.device), rope
+        self.pairs = len(frequencies)
 
     def at(self, positions: Tensor) -> Rotation:
         angles, query_scale = positions[:, None] * self._frequencies, None

@@ -20,6 +20,10 @@ class WeightFiles:
     def paths(self) -> list[Path]:
         return [self.folder / name for name in self.names]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(path.stat().st_size for path in self.paths)
+
     def open(self) -> dict[str, Any]:
         """Each tensor's name, with the open file to read it from."""
         found: dict[str, Any] = {}

@@ -6,19 +6,19 @@ import torch
 from torch import Tensor
 
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.linear import Linear, Precision, make_fused, make_linear
+from dllm_backend.kernels.linear import ALONE, make_fused
+from dllm_backend.kernels.linear.base import Neighbours, Projection
 from dllm_backend.kernels.linear.quantized import Matrix, widen
+from dllm_backend.kernels.selection import Kernels
 from dllm_backend.models.stored import MISMATCH, StoredTensors
 
 
 class Weights:
     """Names are those of transformers' Llama. `renames` turns parts of them into a family's own."""
 
-    def __init__(
-        self, stored: StoredTensors, precision: Precision, renames: Mapping[str, str]
-    ) -> None:
+    def __init__(self, stored: StoredTensors, kernels: Kernels, renames: Mapping[str, str]) -> None:
         self.stored, self.folder = stored, stored.folder
-        self.precision = precision
+        self.kernels, self.precision = kernels, kernels.target
         self._renames = renames
 
     def matrix(self, name: str, *shape: int) -> Matrix:
@@ -44,14 +44,18 @@ class Weights:
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self.read(name, *shape).to(self.precision.device, self.precision.dtype)
 
-    def linear(self, parts: Mapping[str, int], inputs: int, *, bias: bool = False) -> Linear:
+    def linear(
+        self,
+        parts: Mapping[str, int],
+        inputs: int,
+        *,
+        bias: bool = False,
+        neighbours: Neighbours = ALONE,
+    ) -> Projection:
         """One linear layer for several stored ones, given by name with their output sizes."""
         weights = [self.matrix(f"{name}.weight", size, inputs) for name, size in parts.items()]
         biases = [self.read(f"{name}.bias", size) for name, size in parts.items() if bias]
-        return make_fused(weights, torch.cat(biases) if bias else None, self.precision)
-
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return make_linear(weight, bias, self.precision)
+        return make_fused(self.kernels, weights, torch.cat(biases) if bias else None, neighbours)
 
     def has(self, name: str) -> bool:
         return self.stored.holds_matrix(self._own_name(name))

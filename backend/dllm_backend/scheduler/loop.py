@@ -80,7 +80,9 @@ class Loop:
         capacity = worker.capacity
         self.inbox: queue.Queue[Any] = queue.Queue()
         self.outbox: queue.Queue[OutgoingMessage] = queue.Queue()
-        self.stats = stats = Stats(kv_tokens_total=capacity.total_tokens)
+        self.stats = stats = Stats(
+            kv_tokens_total=capacity.total_tokens, kernel_fallbacks_total=worker.kernel_fallbacks
+        )
         self.is_stopped = False
         self.admission = admission = Admission(capacity, settings, stats, worker.release)
         self.requests = requests = OpenRequests(

@@ -18,6 +18,7 @@ class Stats:
     preemptions_total: int = 0
     drafts_tried_total: int = 0
     drafts_accepted_total: int = 0
+    kernel_fallbacks_total: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)
     # (histogram, value) pairs for a reader to pop; bounded, in case there is none.
     observations: deque[tuple[str, float]] = field(default_factory=lambda: deque(maxlen=1 << 16))

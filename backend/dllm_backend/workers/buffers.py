@@ -8,14 +8,17 @@ from torch import Tensor
 
 from dllm_backend.algorithms.scores import Vocabulary
 from dllm_backend.batch import MOST_DRAFTS_A_PASS, Capacity
-from dllm_backend.kernels import tiles as tiling
+from dllm_backend.kernels.attention import tiles as tiling
+from dllm_backend.kernels.attention.context import PaddedRows
 from dllm_backend.kernels.transfer import staged
 from dllm_backend.workers.graphs import GroupShape, Shape
 from dllm_backend.workers.plan import Group, StepPlan
 from dllm_backend.workers.runner import ModelInput
+from dllm_client._limits import BIASED_TOKENS, LISTED_TOKENS
 
 ROW_FIELDS = 5  # token, position, slot in the pool, visible_until and window_end
-RECORD_ROOM = 1 << 18  # only long lists of token ids make a step's records longer
+# Beside its canvas, a record holds a few figures, lists of token ids, and a `logit_bias`.
+LONGEST_RECORD = 64 + 4 * LISTED_TOKENS + 2 * BIASED_TOKENS
 
 
 def bucket_sizes(most_rows: int) -> list[int]:
@@ -38,8 +41,11 @@ class InputBuffer:
         self._most_segments = capacity.max_running_requests + MOST_DRAFTS_A_PASS
         # A draft lists its sequence's pages, and then a page for each of its rows at most.
         most_pages = -(-capacity.max_model_len // capacity.page_size) * self._most_segments + rows
-        length = self._records_at(rows) + RECORD_ROOM + most_pages
+        # Twice what the records can need, for those that pad them.
+        self._record_room = 2 * (self._most_segments * LONGEST_RECORD + 4 * rows)
+        length = self._records_at(rows) + self._record_room + most_pages
         self.whole = torch.zeros(length, dtype=torch.long, device=device)
+        self._arrivals = tiling.new_arrivals(device)
         self._extras = ModelInput.around(self.whole[:rows], vocabulary)
 
     def padded(self, count: int) -> int:
@@ -53,7 +59,7 @@ class InputBuffer:
             count = self.padded(len(group.seats) * width) // width * (1 + group.drafts)
             counts.append(GroupShape(table, count, group.drafts, group.guesses))
             length += count * table.records.shape[1]
-        return Shape(self.padded(rows), tuple(counts) if length <= RECORD_ROOM else ())
+        return Shape(self.padded(rows), tuple(counts) if length <= self._record_room else ())
 
     def upload(self, plan: StepPlan, shape: Shape, groups: list[Group]) -> None:
         rows, count, size = plan.rows, len(plan.tokens), shape.rows
@@ -86,8 +92,17 @@ class InputBuffer:
         in_canvas, conditioning = (None if x is None else x[:size] for x in extras)
         return ModelInput(tokens, in_canvas, conditioning, (visible_until, window_end))
 
-    def tiles(self, size: int) -> Tensor:
-        return self.whole[ROW_FIELDS * _even(size) : self._records_at(size)]
+    def padded_rows(self, size: int) -> PaddedRows:
+        _, _, slots, visible_until, window_end = self.fields(size)
+        return PaddedRows(
+            page_size=self._capacity.page_size,
+            slots=slots,
+            visible_until=visible_until,
+            window_end=window_end,
+            tiles=self.whole[ROW_FIELDS * _even(size) : self._records_at(size)],
+            pages=self.whole,
+            arrivals=self._arrivals,
+        )
 
     def records(self, shape: Shape) -> list[Tensor]:
         at = self._records_at(shape.rows)

@@ -14,10 +14,9 @@ from torch import Tensor
 from dllm_backend.algorithms.base import Canvases
 from dllm_backend.algorithms.scores import Scores
 from dllm_backend.algorithms.slots import AllSlots, ScoredSlots, SomeSlots
-from dllm_backend.kernels.noise import noise_keys
 from dllm_backend.workers.grammar import GrammarCheck
 from dllm_backend.workers.logprobs import report_logprobs
-from dllm_backend.workers.penalties import add_bias, penalize
+from dllm_backend.workers.penalties import UnseenSlots, add_bias, penalize
 from dllm_backend.workers.plan import Group
 from dllm_backend.workers.records import SAMPLING_FIELDS, Record, StoredCanvas
 from dllm_backend.workers.restrictions import allow_only, bar
@@ -65,7 +64,7 @@ class Denoising:
         self._rows = self.positions + record.row_offset
         # A draft is sampled with the noise that its check will use, so that it can be right.
         steps = stored.step * 0 if self._key.layout.drafts else stored.step
-        self._noise_keys = noise_keys(record.sample_key, self.positions, steps)
+        self._noise_keys = table.vocabulary.noise_keys(record.sample_key, self.positions, steps)
         self._grammar = GrammarCheck(group, canvases) if self._key.has_grammar else None
 
     def feed(self, inputs: ModelInput) -> None:
@@ -182,9 +181,8 @@ class Denoising:
             positions = torch.cat([positions, positions - self._moved_by], 1)
             are_written = torch.cat([are_written, (self._moved_by > 0).expand_as(are_written)], 1)
         are_written &= (tokens[..., None] != record.barred[:, None]).all(2)
-        penalize(
-            logits, self._slots, record.history, self.positions, tokens, positions, are_written
-        )
+        unseen = UnseenSlots(tokens, positions, are_written)
+        penalize(logits, self._slots, record.history, table.histories, self.positions, unseen)
 
     def _apply_rule(self, scores: Scores, numbers: dict[str, Tensor]) -> Canvases:
         before, grammar = self.canvases, self._grammar

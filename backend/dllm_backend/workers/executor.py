@@ -31,6 +31,11 @@ class Executor(Protocol):
     def forget(self, table: CanvasTable) -> None:
         """Drops whatever refers to a table that is gone."""
 
+    def capture_usual_shapes(self) -> None:
+        """Called once, after the warm-up request, whose table most requests will share."""
+
+    def close(self) -> None: ...
+
 
 class EagerExecutor:
     """For a CPU, and for runners whose forward pass we can't capture."""
@@ -57,6 +62,12 @@ class EagerExecutor:
         return StepOutput(decide(steps, scored, logits), hidden)
 
     def forget(self, table: CanvasTable) -> None:
+        pass
+
+    def capture_usual_shapes(self) -> None:
+        pass
+
+    def close(self) -> None:
         pass
 
 

@@ -1,22 +1,18 @@
-"""Captures steps as CUDA graphs, and decides which shapes are worth one."""
+"""The steps that have CUDA graphs, and which shapes are worth one."""
 
 import logging
 from collections import Counter
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
+from dllm_backend.kernels.recorder import Recorder, Work
+from dllm_backend.workers.memory import is_out_of_memory
 from dllm_backend.workers.tables import CanvasTable
 
 logger = logging.getLogger(__name__)
 
 # A capture holds up every request for as long as a few eager steps, so a shape must recur first.
-STEPS_BEFORE_CAPTURE = 16
+STEPS_BEFORE_CAPTURE, STEPS_BEFORE_RETRY = 16, 1024
 MOST_GRAPHS, MOST_FAILURES, MOST_COUNTED_SHAPES = 512, 4, 4096
-
-Work = Callable[[], list[Tensor]]
 
 
 class GroupShape(NamedTuple):
@@ -33,45 +29,6 @@ class Shape(NamedTuple):
     groups: tuple[GroupShape, ...] = ()  # those in the graph
 
 
-class Recorder(Protocol):
-    def record(self, work: Work) -> Work:
-        """Returns a call that repeats the work's kernels, on the very same memory.
-
-        It may run the work, which is harmless: a step never reads what it has stored.
-        """
-
-
-class CudaRecorder:
-    def __init__(self) -> None:
-        self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-
-    def record(self, work: Work) -> Work:
-        graph, stream = torch.cuda.CUDAGraph(), self._stream
-        stream.wait_stream(torch.cuda.current_stream())
-        try:
-            with torch.cuda.stream(stream):
-                work()  # kernels compile here, which a capture does not allow
-                with torch.cuda.graph(
-                    graph, self._memory, stream, capture_error_mode="thread_local"
-                ):
-                    outputs = work()
-        except Exception:
-            self._memory = torch.cuda.graph_pool_handle()  # the old pool may end with this graph
-            raise
-        finally:
-            torch.cuda.current_stream().wait_stream(stream)
-
-        def replay() -> list[Tensor]:
-            graph.replay()
-            return outputs
-
-        return replay
-
-
-def recorder_for(device: torch.device) -> Recorder | None:
-    return CudaRecorder() if device.type == "cuda" else None
-
-
 class Graphs:
     def __init__(self, recorder: Recorder | None) -> None:
         self.replays: dict[Shape, Work] = {}
@@ -81,8 +38,7 @@ class Graphs:
 
     @property
     def can_capture(self) -> bool:
-        has_room = len(self.replays) < MOST_GRAPHS and self._failures < MOST_FAILURES
-        return self._recorder is not None and has_room
+        return self._recorder is not None and self._failures < MOST_FAILURES
 
     def is_due(self, shape: Shape) -> bool:
         """Counts a step that had no graph. True once, when its shape has earned one."""
@@ -93,11 +49,17 @@ class Graphs:
 
     def capture(self, shape: Shape, work: Work) -> None:
         assert self._recorder
+        if self._recorder.num_graphs >= MOST_GRAPHS:
+            # None can be destroyed alone. The shapes that are still in use will earn theirs again.
+            logger.info("%d CUDA graphs have been captured, so they are dropped", MOST_GRAPHS)
+            self.clear()
         try:
             self.replays[shape] = self._recorder.record(work)
         except Exception as error:
-            self._failures += 1
-            self._sightings[shape] = STEPS_BEFORE_CAPTURE
+            # Memory may be free another time. Any other cause would only come again.
+            is_lasting = not is_out_of_memory(error)
+            self._failures += is_lasting
+            self._sightings[shape] = STEPS_BEFORE_CAPTURE if is_lasting else -STEPS_BEFORE_RETRY
             logger.warning(
                 "could not capture a CUDA graph of %d rows, so such steps run without one%s: %s",
                 shape.rows,
@@ -106,6 +68,18 @@ class Graphs:
             )
 
     def forget(self, table: CanvasTable) -> None:
+        """The recorder keeps the table's graphs, but they are never replayed."""
         for held in (self.replays, self._sightings):
             for shape in [shape for shape in held if any(g.table is table for g in shape.groups)]:
                 del held[shape]
+
+    def clear(self) -> None:
+        self.replays.clear()
+        self._sightings.clear()
+        if self._recorder:
+            self._recorder.close()
+
+    def close(self) -> None:
+        """Later steps run without graphs."""
+        self.clear()
+        self._recorder = None

@@ -1,27 +1,30 @@
 """The executor for a GPU: it pads each step to one of a few shapes, and replays its graph."""
 
 import logging
+import time
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from dllm_backend.kernels.tiles import MOST_SPLIT_TILES
+from dllm_backend.kernels.attention.context import KVContext
+from dllm_backend.kernels.checking import describe_difference
+from dllm_backend.kernels.operation import TOLERANCES
+from dllm_backend.kernels.recorder import Recorder
 from dllm_backend.kernels.transfer import to_device
-from dllm_backend.kernels.triton.attention import TiledAttention
-from dllm_backend.models.network import ImageRows, Pass
+from dllm_backend.models.network import Pass
 from dllm_backend.workers.buffers import InputBuffer
 from dllm_backend.workers.denoising import Denoising
 from dllm_backend.workers.drafts.denoising import start_denoising
 from dllm_backend.workers.executor import StepOutput, decide, join
-from dllm_backend.workers.graphs import Graphs, GroupShape, Recorder, Shape
+from dllm_backend.workers.graphs import Graphs, GroupShape, Shape
 from dllm_backend.workers.plan import Group, StepPlan
 from dllm_backend.workers.tables import CanvasTable
 from dllm_backend.workers.torch_runner import TorchRunner
 
 logger = logging.getLogger(__name__)
 
-MOST_HEADS = 1024
+PROGRESS_S = 10
 
 
 class PaddedExecutor:
@@ -35,22 +38,21 @@ class PaddedExecutor:
 
     def __init__(self, runner: TorchRunner, recorder: Recorder | None) -> None:
         self.graphs = Graphs(recorder)
-        self._runner, self._is_first_step = runner, True
+        self._runner = runner
+        self._warm_up: StepPlan | None = None  # the first step, until the usual shapes are captured
+        self._is_warm = False
         self._buffer = InputBuffer(runner.capacity, runner.vocabulary, runner.device)
         pool = runner.pool[0]
         self._hidden = pool.new_zeros(
             runner.capacity.max_batch_tokens, runner.vocabulary.hidden_size
         )
-        self._arrivals = pool.new_zeros(MOST_SPLIT_TILES * MOST_HEADS, dtype=torch.int32)
 
     def run(self, plan: StepPlan) -> StepOutput:
-        # In a fixed order, so that the order of arrival makes no new shapes.
-        inside = sorted((g for g in plan.groups if g.table.can_be_captured), key=_order)
-        if self._is_first_step:
-            self._is_first_step = False
-            self._capture_usual_shapes(plan, inside)
+        inside = _capturable(plan)
         shape = self._buffer.shape_of(len(plan.tokens), inside)
-        if not self._has_graph(plan, shape, inside) and self._has_graph(
+        if not self._is_warm:
+            self._warm_up = self._warm_up or plan
+        elif not self._has_graph(plan, shape, inside) and self._has_graph(
             plan, Shape(shape.rows), []
         ):
             shape = Shape(shape.rows)
@@ -62,35 +64,43 @@ class PaddedExecutor:
         for step in steps:
             step.feed(self._buffer.model_input(shape.rows))
         replay = None if plan.images else self.graphs.replays.get(shape)  # no graph holds images
-        reports = replay() if replay else self._step(shape, inside, plan.images)
-        reports = reports + self._decide(steps)
+        reports = [*(replay() if replay else self._step(plan, shape, inside)), *self._decide(steps)]
         by_group = dict(zip(inside + outside, reports, strict=True))
         return StepOutput([by_group[group] for group in plan.groups], self._hidden)
 
     def forget(self, table: CanvasTable) -> None:
         self.graphs.forget(table)
 
-    def _step(self, shape: Shape, groups: list[Group], images: ImageRows = ()) -> list[Tensor]:
+    def close(self) -> None:
+        self.graphs.close()
+
+    def capture_usual_shapes(self) -> None:
+        """On the warm-up's inputs, whose pages and seat nobody holds now."""
+        plan, self._warm_up, self._is_warm = self._warm_up, None, True
+        assert plan
+        groups = _capturable(plan)[:1]
+        shapes = [shape for shape in self._usual_shapes(plan, groups) if self._can_capture(shape)]
+        report_at = 0.0
+        for number, shape in enumerate(shapes):
+            if not self.graphs.can_capture:
+                break
+            if time.monotonic() > report_at:
+                logger.info("capturing CUDA graphs: %d of %d", number + 1, len(shapes))
+                report_at = time.monotonic() + PROGRESS_S
+            self._capture(plan, shape, groups)
+        if captured := [shape for shape in shapes if shape in self.graphs.replays]:
+            self._check_replay(plan, min(captured, key=lambda s: (not s.groups, s.rows)), groups)
+
+    def _step(self, plan: StepPlan, shape: Shape, groups: list[Group]) -> list[Tensor]:
         """What a graph holds. All that differs between two steps of one shape is in the buffer."""
         runner, buffer, size = self._runner, self._buffer, shape.rows
-        inputs, (_, positions, slots, *key_ranges) = buffer.model_input(size), buffer.fields(size)
+        inputs, positions = buffer.model_input(size), buffer.fields(size)[1]
         steps = list(map(start_denoising, groups, buffer.records(shape)))
         for step in steps:
             step.feed(inputs)
-        visible_until, window_end = key_ranges
-        attend = TiledAttention(
-            runner.pool,
-            runner.capacity.page_size,
-            slots,
-            visible_until,
-            window_end,
-            buffer.tiles(size),
-            buffer.whole,
-            self._arrivals,
-        )
-        self._hidden[:size] = runner.network(
-            Pass(inputs.tokens, positions, attend, inputs.in_canvas, inputs.conditioning, images)
-        )
+        context = KVContext(plan.rows, runner.pool, buffer.padded_rows(size))
+        extras = inputs.in_canvas, inputs.conditioning, plan.images
+        self._hidden[:size] = runner.network(Pass(inputs.tokens, positions, context, *extras))
         return self._decide(steps)
 
     def _decide(self, steps: list[Denoising]) -> list[Tensor]:
@@ -100,21 +110,28 @@ class PaddedExecutor:
         return decide(steps, scored, self._runner.logits(self._hidden, join(scored)))
 
     def _has_graph(self, plan: StepPlan, shape: Shape, groups: list[Group]) -> bool:
-        if shape not in self.graphs.replays and self.graphs.is_due(shape):
+        if shape in self.graphs.replays:
+            return True
+        # A prompt's rows could be any number, so such shapes are many, and each is rare.
+        is_worth_it = not plan.images and not (shape.groups and plan.has_prompt_rows)
+        if is_worth_it and self.graphs.is_due(shape) and self._can_capture(shape):
             self._capture(plan, shape, groups)
         return shape in self.graphs.replays
+
+    def _can_capture(self, shape: Shape) -> bool:
+        return self._runner.kernels.can_capture(shape.rows, with_decision=bool(shape.groups))
 
     def _capture(self, plan: StepPlan, shape: Shape, groups: list[Group]) -> None:
         """On the step's own inputs, so that it writes no page that the step would not."""
         groups = groups if shape.groups else []
         self._buffer.upload(plan, shape, groups)
-        self.graphs.capture(shape, partial(self._step, shape, groups))
+        self.graphs.capture(shape, partial(self._step, plan, shape, groups))
 
-    def _capture_usual_shapes(self, plan: StepPlan, groups: list[Group]) -> None:
-        """The first step is the engine's warm-up, so its table is the one most requests use."""
+    def _usual_shapes(self, plan: StepPlan, groups: list[Group]) -> list[Shape]:
+        """The largest come first, so that the others reuse its memory."""
         sizes = [size for size in self._buffer.sizes if size >= len(plan.tokens)]
         shapes = {Shape(size) for size in sizes}
-        for group in groups[:1]:
+        for group in groups:
             table, width = group.table, group.table.key.width
             block_rows = group.batch[0].sample.attention.block_rows
             for count in {
@@ -125,14 +142,31 @@ class PaddedExecutor:
                 fitting = [size for size in sizes if count * width <= size <= most]
                 own = GroupShape(table, count, group.drafts, group.guesses)
                 shapes |= {Shape(size, (own,)) for size in fitting if block_rows}
-        if self.graphs.can_capture:
-            logger.info("capturing %d CUDA graphs", len(shapes))
-        # The largest first, so that the others reuse its memory.
-        for shape in sorted(
-            shapes, key=lambda s: (s.rows, [g.records for g in s.groups]), reverse=True
-        ):
-            if self.graphs.can_capture:
-                self._capture(plan, shape, groups[:1])
+        return sorted(shapes, key=lambda s: (s.rows, [g.records for g in s.groups]), reverse=True)
+
+    def _check_replay(self, plan: StepPlan, shape: Shape, groups: list[Group]) -> None:
+        """Graphs are a fast path too, so one is held against the same step run without it."""
+        groups, results = groups if shape.groups else [], []
+        for step in (self.graphs.replays[shape], partial(self._step, plan, shape, groups)):
+            self._buffer.upload(plan, shape, groups)
+            self._hidden.fill_(torch.nan)
+            reports = [report.clone() for report in step()]
+            results.append([self._hidden[: len(plan.tokens)].clone(), *reports])
+        (replayed, *_), (eager, *_) = results
+        # A library may round differently in a graph, and then a near-tie may decide the reports.
+        pairs = zip(*results, strict=True) if torch.equal(replayed, eager) else [(replayed, eager)]
+        for result, expected in pairs:
+            if difference := describe_difference(result, expected, TOLERANCES[eager.dtype]):
+                self.graphs.close()
+                self._runner.kernels.fall_back(
+                    f"steps will run without CUDA graphs, since a replay differs {difference}"
+                )
+                return
+
+
+def _capturable(plan: StepPlan) -> list[Group]:
+    """In a fixed order, so that the order of arrival makes no new shapes."""
+    return sorted((group for group in plan.groups if group.table.can_be_captured), key=_order)
 
 
 def _order(group: Group) -> tuple[int, int, int]:

@@ -1,17 +1,19 @@
 """`logit_bias` and the three penalties. They touch only the logits of the tokens concerned."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from dllm_backend.algorithms.slots import ScoredSlots
 from dllm_backend.batch import History
-from dllm_backend.kernels.transfer import Indices
+from dllm_backend.kernels.transfer import Indices, to_device
 from dllm_backend.request import Generation
 
-# A record's `history` holds the three penalties, the position where the history ends, the tokens,
-# and then as many weights. A token weighs 2 for each time in the answer, and 1 if in the prompt.
-HISTORY_FIELDS = 4
+# A record's `history` holds the three penalties, the position where the history ends, and its seat.
+HISTORY_FIELDS = 5
+# A token weighs this for each time in the answer, and 1 more if it is in the prompt.
 ANSWER_WEIGHT = 2
 
 
@@ -27,32 +29,53 @@ def add_bias(logits: Tensor, slots: ScoredSlots, columns: Tensor) -> None:
     logits.scatter_add_(1, slots.repeat(ids), slots.repeat(amounts.view(torch.float64).float()))
 
 
-def write_history(columns: Indices, generation: Generation, history: History) -> None:
-    penalties = generation.penalties
-    assert penalties
-    columns[:] = 0
-    columns[:3].view(np.float64)[:] = penalties.repetition, penalties.frequency, penalties.presence
-    columns[3] = history.end
-    ids, weights = columns[HISTORY_FIELDS:].reshape(2, -1)[:, : len(history.tokens)]
-    ids[:], weights[:] = history.tokens, ANSWER_WEIGHT * history.counts + history.in_prompt
+class Histories:
+    """The tokens that count for each seat's penalties, with their weights. They may be thousands,
+    so they stay on the device, and a step uploads only those that have changed.
+    """
+
+    def __init__(self, seats: int, length: int, device: torch.device) -> None:
+        # [seats, 2, length]: tokens, then weights. A weight of 0 makes a token count for nothing.
+        self.values = torch.zeros(seats, 2, length, dtype=torch.int32, device=device)
+        self._written: dict[int, Indices] = {}  # by seat: the start of what the device has
+
+    def write(self, seat: int, columns: Indices, generation: Generation, history: History) -> None:
+        """`columns` is that part of the seat's record."""
+        penalties = generation.penalties
+        assert penalties
+        figures = penalties.repetition, penalties.frequency, penalties.presence
+        columns[:3].view(np.float64)[:], columns[3:] = figures, (history.end, seat)
+
+        new = np.stack([history.tokens, ANSWER_WEIGHT * history.counts + history.in_prompt])
+        old = self._written.get(seat, new[:, :0])  # perhaps of the seat's last sequence
+        length = max(new.shape[1], old.shape[1])
+        wanted, held = (np.pad(x, [(0, 0), (0, length - x.shape[1])]) for x in (new, old))
+        (places,) = (wanted != held).any(0).nonzero()
+        changes = to_device(np.vstack([places, wanted[:, places]]), self.values.device)
+        self.values[seat].index_copy_(1, changes[0], changes[1:].int())
+        self._written[seat] = new
+
+
+class UnseenSlots(NamedTuple):
+    """Slots that the host has not yet seen, and so are in no history. Each is [n, k]."""
+
+    tokens: Tensor
+    positions: Tensor
+    are_written: Tensor
 
 
 def penalize(
     logits: Tensor,
     slots: ScoredSlots,
-    columns: Tensor,
-    slot_positions: Tensor,
-    tokens: Tensor,
-    positions: Tensor,
-    are_written: Tensor,
+    fields: Tensor,  # [n, HISTORY_FIELDS]
+    histories: Histories,
+    slot_positions: Tensor,  # [n, width]
+    unseen: UnseenSlots,
 ) -> None:
-    """A slot's history is the host's, and those of `tokens` that are written to its left.
-
-    slot_positions: [n, width]. The last three, [n, k], are slots that the host has not yet seen.
-    """
-    fields, history = columns.tensor_split([HISTORY_FIELDS], 1)
-    known_ids, known_weights = history.chunk(2, 1)
-    is_new = slots.repeat(are_written & (positions >= fields[:, 3:]))
+    """A slot's history is the host's, and the unseen slots that are written to its left."""
+    tokens, positions, are_written = unseen
+    known_ids, known_weights = histories.values.index_select(0, fields[:, 4]).long().unbind(1)
+    is_new = slots.repeat(are_written & (positions >= fields[:, 3:4]))
     is_left = slots.repeat(positions) < slots.gather(slot_positions)[:, None]
     ids = slots.repeat(torch.cat([known_ids, tokens.clamp(min=0)], 1))
     weights = torch.cat([slots.repeat(known_weights), ANSWER_WEIGHT * (is_new & is_left)], 1)

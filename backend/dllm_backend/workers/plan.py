@@ -7,12 +7,11 @@ import numpy as np
 
 from dllm_backend.algorithms.base import Algorithm
 from dllm_backend.batch import Segment
-from dllm_backend.kernels.attention import Rows
+from dllm_backend.kernels.attention.context import Rows
 from dllm_backend.kernels.transfer import Indices, as_indices
 from dllm_backend.models.network import ImageRows
 from dllm_backend.request import Generation
 from dllm_backend.workers.drafts.plan import displacements, draft_segments, with_draft_records
-from dllm_backend.workers.penalties import write_history
 from dllm_backend.workers.records import Record
 from dllm_backend.workers.tables import CanvasTable, CanvasTables
 
@@ -56,6 +55,15 @@ class StepPlan:
     tokens: Indices  # [rows]. The device writes over those of the canvases.
     groups: list[Group]
     images: ImageRows
+    batch: list[Segment]
+
+    @property
+    def has_prompt_rows(self) -> bool:
+        """Other than those that a canvas computes again at each pass."""
+        return any(
+            not s.canvas or s.start < min(s.canvas.first_row, len(s.sample.prompt))
+            for s in self.batch
+        )
 
 
 def plan_step(batch: list[Segment], tables: CanvasTables, page_size: int) -> StepPlan:
@@ -66,7 +74,7 @@ def plan_step(batch: list[Segment], tables: CanvasTables, page_size: int) -> Ste
         rows = replace(rows, displaced=displacements(batch, page_size))
     tokens = np.frombuffer(b"".join([segment.tokens for segment in segments]), np.int64)
     groups = _group(batch, tables, rows.first_rows.tolist())
-    return StepPlan(rows, tokens, groups, _place_images(segments, rows))
+    return StepPlan(rows, tokens, groups, _place_images(segments, rows), batch)
 
 
 def drop_unused_lookahead(batch: list[Segment], tables: CanvasTables) -> list[Segment]:
@@ -160,8 +168,9 @@ def _group(batch: list[Segment], tables: CanvasTables, first_rows: list[int]) ->
             seat.table.set_opening(seat.number, opening)
         if segment.history is not seat.history:
             assert segment.history and segment.generation
+            fields = seat.table.columns.history[seat.number]
+            seat.table.histories.write(seat.number, fields, segment.generation, segment.history)
             seat.history = segment.history
-            write_history(seat.table.columns.history[seat.number], segment.generation, seat.history)
         key = seat.table, 0, 0
         if drafts := segment.drafts:
             key = seat.table, len(drafts.pages), drafts.count

@@ -106,7 +106,7 @@ class TableKey(NamedTuple):
         floats = SAMPLING_FIELDS + len(traits_of(self.algorithm).numbers)
         opening = sum(self.canvas_columns())
         lists = self.allowed, self.barred, self.listed
-        history = self.history and HISTORY_FIELDS + 2 * self.history
+        history = self.history and HISTORY_FIELDS
         return Record(1, 1, 1, 1, 1, 1, 1, 1, floats, opening, *lists, 2 * self.biased, history)
 
     def report_columns(self) -> Report[int]:

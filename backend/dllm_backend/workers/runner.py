@@ -1,6 +1,7 @@
 """The part of a worker that owns the weights and the KV pool. The rest is shared."""
 
 import contextlib
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,11 +11,17 @@ from torch import Tensor
 
 from dllm_backend.algorithms.scores import Vocabulary
 from dllm_backend.batch import Capacity
-from dllm_backend.errors import StartupError
-from dllm_backend.kernels.attention import Rows
-from dllm_backend.kernels.linear import Precision
+from dllm_backend.kernels.attention.context import Rows
+from dllm_backend.kernels.noise import NoiseKeys
+from dllm_backend.kernels.sampling import Sampler
+from dllm_backend.kernels.selection import Kernels
+from dllm_backend.kernels.target import Precision, Target
+from dllm_backend.models.checkpoint import Checkpoint
+from dllm_backend.models.family import ModelInfo
 from dllm_backend.models.network import ImageRows
 from dllm_backend.settings import Settings
+
+ROOMY_SHARE = 0.25  # of a card. Beside a checkpoint this small, a kernel may keep its own copy.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +47,7 @@ class Runner(Protocol):
     device: torch.device
     capacity: Capacity
     vocabulary: Vocabulary
+    kernels: Kernels
 
     def run(self, rows: Rows, inputs: ModelInput, scored: Tensor) -> tuple[Tensor, Tensor | None]:
         """float32 logits for the scored rows, and every row's final hidden state if it has them."""
@@ -50,13 +58,28 @@ def report_death(death: Future[str], cause: str) -> None:
         death.set_result(cause)
 
 
-def choose_precision(settings: Settings) -> Precision:
-    name = settings.device
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        device, automatic = torch.device("cpu"), "float32"
-    else:
-        device, automatic = torch.device("cuda", int(name.partition(":")[2] or 0)), "bfloat16"
-        if device.index >= (count := torch.cuda.device_count()):
-            raise StartupError(f"setting device is {name!r}, but torch finds {count} CUDA devices")
-    dtype = getattr(torch, automatic if settings.dtype == "auto" else settings.dtype)
-    return Precision(device, dtype, settings.quantization)
+def make_kernels(
+    checkpoint: Checkpoint, settings: Settings, precision: Precision, limits: Capacity
+) -> Kernels:
+    # By the whole card and not by what is free, so that every start makes the same choices.
+    has_room = precision.device.type != "cuda" or (
+        checkpoint.weight_files().nbytes
+        <= ROOMY_SHARE * torch.cuda.get_device_properties(precision.device).total_memory
+    )
+    target = Target(
+        precision.device,
+        precision.dtype,
+        precision.quantization,
+        max_rows=limits.max_batch_tokens,
+        page_size=limits.page_size,
+        may_copy_weights=has_room,
+    )
+    return Kernels(target, settings.kernels)
+
+
+def make_vocabulary(
+    info: ModelInfo, kernels: Kernels, soft_embed: Callable[[Tensor], Tensor] | None = None
+) -> Vocabulary:
+    size, hidden_size = info.config.vocab_size, info.config.hidden_size
+    sample, noise_keys = Sampler(kernels, size), NoiseKeys(kernels)
+    return Vocabulary(size, info.mask_token_id, soft_embed, hidden_size, sample, noise_keys)

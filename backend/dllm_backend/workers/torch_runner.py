@@ -1,15 +1,16 @@
-"""Our own networks, in plain torch: every family and feature, on a CPU or a CUDA device."""
+"""Our own networks: every family and feature, on a CPU or a CUDA device."""
+
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from dllm_backend.algorithms.scores import Vocabulary
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.attention import Attention, BucketedAttention, Rows
-from dllm_backend.kernels.c.attention import PagedAttention
-from dllm_backend.kernels.choice import c_kernels, require_toolchain, uses_triton
-from dllm_backend.kernels.linear import Precision
+from dllm_backend.kernels.attention.context import KVContext, Rows
+from dllm_backend.kernels.attention.samples import num_slots, pad_rows, sample_rows
+from dllm_backend.kernels.operation import PLAIN
+from dllm_backend.kernels.target import Precision, is_gpu
 from dllm_backend.kernels.transfer import to_device
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import ModelInfo
@@ -17,9 +18,9 @@ from dllm_backend.models.network import Pass
 from dllm_backend.models.stored import StoredTensors
 from dllm_backend.models.weights import Weights
 from dllm_backend.settings import Settings
-from dllm_backend.workers import memory
+from dllm_backend.workers import memory, tables
 from dllm_backend.workers.limits import resolve_limits
-from dllm_backend.workers.runner import ModelInput
+from dllm_backend.workers.runner import ModelInput, make_kernels, make_vocabulary
 from dllm_backend.workers.tower import Tower
 
 
@@ -29,27 +30,25 @@ class TorchRunner:
         self, checkpoint: Checkpoint, info: ModelInfo, settings: Settings, precision: Precision
     ) -> None:
         self.device = device = precision.device
-        if precision.quantization == "fp8" and not uses_triton(device):
+        if precision.quantization == "fp8" and not is_gpu(device):
             raise StartupError("setting quantization is 'fp8', which needs a GPU; use int8 or int4")
         if device.type == "cuda":
             torch.cuda.set_device(device)
-            require_toolchain()
         limits = resolve_limits(info, settings, device)
-        weights = Weights(StoredTensors(checkpoint), precision, info.family.renames)
-        self.tower = info.images and Tower.load(info.images, weights.stored, precision)
-        self.network = network = info.family.build(info.config, weights)
-        weights.stored.check_all_read()
+        self.kernels = make_kernels(checkpoint, settings, precision, limits)
+        self.kernels.build(partial(self._load, checkpoint, info))
+        network = self.network
         if settings.approximate_cache != "none" and not network.kv_shapes:
             raise StartupError("setting approximate_cache does not apply to masked language models")
         memory.keep_temporaries_mapped()
-        self.vocabulary = Vocabulary(
-            info.config.vocab_size, info.mask_token_id, network.soft_embed, info.config.hidden_size
-        )
 
         sizes = [2 * heads * size * precision.dtype.itemsize for heads, size in network.kv_shapes]
-        # Bucketed attention gathers one layer's keys and values, padded to twice their size.
-        per_token = sum(sizes) + 2 * max(sizes, default=1) * (device.type == "cpu" or not sizes)
-        step = self._step_bytes(info, limits, settings)
+        # torch's attention gathers one layer's keys and values, padded to twice their size.
+        gathers = any((c.kind, c.name) == ("attention", PLAIN) for c in self.kernels.choices)
+        per_token = sum(sizes) + 2 * max(sizes, default=1) * (gathers or not sizes)
+        step = self._step_bytes(info, limits, settings) + tables.planned_bytes(
+            limits, self.vocabulary
+        )
         plan = memory.MemoryPlan(device, memory.free_memory(device), step, per_token)
         self.capacity = plan.fit_pool(limits, settings)
         slots = self.capacity.total_tokens + 1  # the last is scratch, which padding rows write
@@ -58,13 +57,16 @@ class TorchRunner:
             for heads, size in network.kv_shapes
         ]
 
+    def _load(self, checkpoint: Checkpoint, info: ModelInfo) -> None:
+        weights = Weights(StoredTensors(checkpoint), self.kernels, info.family.renames)
+        tower = Tower.load(info.images, weights.stored, weights.precision) if info.images else None
+        network = info.family.build(info.config, weights)
+        self.vocabulary = make_vocabulary(info, self.kernels, network.soft_embed)
+        weights.stored.check_all_read()
+        self.tower, self.network = tower, network
+
     def run(self, rows: Rows, inputs: ModelInput, scored: Tensor) -> tuple[Tensor, Tensor]:
-        attend: Attention
-        if self.pool and (c := c_kernels(self.pool[0])):
-            attend = PagedAttention(c, rows, self.pool)
-        else:
-            attend = BucketedAttention(rows, self.pool, self.device)
-        hidden = self._forward(inputs, to_device(rows.positions, self.device), attend)
+        hidden = self._forward(inputs, KVContext(rows, self.pool))
         return self.logits(hidden, scored), hidden
 
     def logits(self, hidden: Tensor, scored: Tensor) -> Tensor:
@@ -72,9 +74,10 @@ class TorchRunner:
             return hidden.new_empty(0, self.vocabulary.size, dtype=torch.float32)
         return self.network.head(hidden.index_select(0, scored)).float()
 
-    def _forward(self, inputs: ModelInput, positions: Tensor, attend: Attention) -> Tensor:
+    def _forward(self, inputs: ModelInput, context: KVContext) -> Tensor:
+        positions = to_device(context.rows.positions, self.device)
         extras = inputs.in_canvas, inputs.conditioning, inputs.images
-        return self.network(Pass(inputs.tokens, positions, attend, *extras))
+        return self.network(Pass(inputs.tokens, positions, context, *extras))
 
     def _step_bytes(self, info: ModelInfo, limits: Capacity, settings: Settings) -> int:
         scored = memory.most_scored_rows(info, limits)
@@ -85,13 +88,18 @@ class TorchRunner:
         return (peak + memory.decision_bytes(info, limits)) * (2 if settings.cuda_graphs else 1)
 
     def run_largest_pass(self, limits: Capacity, scored: int) -> Tensor:
-        """For its memory alone. It needs no pool."""
-        rows = torch.arange(limits.max_batch_tokens, device=self.device)
-        inputs = ModelInput.around(rows % self.vocabulary.size, self.vocabulary)
-        hidden = self._forward(inputs, rows % limits.max_model_len, _NoAttention())
-        return self.logits(hidden, rows[:scored])
-
-
-class _NoAttention(Attention):
-    def __call__(self, layer: int, q: Tensor, kv: Tensor, scale: float, window: int = 0) -> Tensor:
-        return q.flatten(1).clone(memory_format=torch.contiguous_format)
+        """For its memory alone. Layers of one shape share a pool that holds only this pass."""
+        count, longest, target = limits.max_batch_tokens, limits.max_model_len, self.kernels.target
+        ends = [min(longest, count - first) for first in range(0, count, longest)]
+        rows = sample_rows([0] * len(ends), ends, block=longest, page_size=limits.page_size)
+        pools = {
+            (heads, size): torch.empty(
+                num_slots(rows), 2 * heads, size, device=self.device, dtype=target.dtype
+            )
+            for heads, size in set(self.network.kv_shapes)
+        }
+        pool = [pools[shape] for shape in self.network.kv_shapes]
+        numbers = torch.arange(count, device=self.device)
+        inputs = ModelInput.around(numbers % self.vocabulary.size, self.vocabulary)
+        hidden = self._forward(inputs, KVContext(rows, pool, pad_rows(rows, 0, self.device)))
+        return self.logits(hidden, numbers[:scored])

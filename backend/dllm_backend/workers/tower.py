@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from dllm_backend.errors import Cancelled, StartupError
-from dllm_backend.kernels.linear import Precision
-from dllm_backend.kernels.linear.cpu import onednn_linear
 from dllm_backend.kernels.linear.quantized import widen
+from dllm_backend.kernels.target import Precision
 from dllm_backend.models.stored import MISMATCH, StoredTensors
 from dllm_backend.models.vision import ImageProcessor, Piece
 
@@ -73,5 +72,10 @@ def _multiply_with_onednn(module: nn.Module) -> None:
     """
     for layer in module.modules():
         if type(layer) is nn.Linear and torch.backends.mkldnn.is_available():
-            forward = partial(onednn_linear, weight=layer.weight, bias=layer.bias)
+            forward = partial(_onednn_linear, weight=layer.weight, bias=layer.bias)
             layer.forward = forward  # type: ignore[method-assign]
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return out

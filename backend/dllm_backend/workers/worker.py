@@ -11,15 +11,16 @@ from torch import Tensor
 
 from dllm_backend.batch import Results, Segment
 from dllm_backend.errors import OutOfMemory, StartupError
-from dllm_backend.kernels.attention import Rows
-from dllm_backend.kernels.choice import uses_triton
+from dllm_backend.kernels import recorder
+from dllm_backend.kernels.attention.context import Rows
+from dllm_backend.kernels.target import is_gpu
 from dllm_backend.kernels.transfer import to_device
 from dllm_backend.models.vision import Piece
 from dllm_backend.settings import Settings
-from dllm_backend.workers import graphs
 from dllm_backend.workers.executor import EagerExecutor, Executor, join
 from dllm_backend.workers.memory import is_out_of_memory
 from dllm_backend.workers.outcomes import read_reports
+from dllm_backend.workers.padded import PaddedExecutor
 from dllm_backend.workers.plan import drop_unused_lookahead, plan_step
 from dllm_backend.workers.runner import Runner, report_death
 from dllm_backend.workers.tables import CanvasTables
@@ -45,6 +46,8 @@ class ThreadedWorker:
         if loading not in wait(awaited, return_when=FIRST_COMPLETED).done:
             raise StartupError(self.death.result())
         loading.result()
+        if self.runner.device.type == "cuda":  # or waiting would make a context on GPU 0
+            self._waiter.submit(torch.cuda.set_device, self.runner.device).result()
 
     def submit(self, batch: list[Segment], *, follows: bool) -> Future[Results]:
         released, self._released = self._released, []
@@ -61,6 +64,18 @@ class ThreadedWorker:
         self._released.append(sequence_id)
 
     @property
+    def kernel_fallbacks(self) -> int:
+        return self.runner.kernels.fallbacks
+
+    def capture_graphs(self) -> None:
+        """After the warm-up. It is no part of a pass, so no `stall_timeout` cuts it short."""
+        self._thread.submit(torch.inference_mode()(self.executor.capture_usual_shapes)).result()
+
+    def close(self) -> Future[None]:
+        """Frees the graphs now. The collector might do so during another worker's capture."""
+        return self._thread.submit(self.executor.close)
+
+    @property
     def has_tower(self) -> bool:
         return isinstance(self.runner, TorchRunner) and self.runner.tower is not None
 
@@ -75,8 +90,6 @@ class ThreadedWorker:
         """Queues a step's work on the device. Returns the call that reads its results."""
         for sequence_id in released:
             self.tables.release(sequence_id)
-        for table in self.tables.drop_idle() if released else ():
-            self.executor.forget(table)
         if follows and self._has_failed:
             raise RuntimeError("the step before this one has failed")
         self._has_failed = True
@@ -94,8 +107,10 @@ class ThreadedWorker:
     def _load(self, load_runner: Callable[[Future[str]], Runner], settings: Settings) -> None:
         self.runner = runner = load_runner(self.death)
         self.capacity = runner.capacity
-        self.tables = CanvasTables(runner.capacity, runner.vocabulary, runner.device)
         self.executor = _choose_executor(runner, settings)
+        self.tables = CanvasTables(
+            runner.capacity, runner.vocabulary, runner.device, on_drop=self.executor.forget
+        )
 
     def _launch(self, batch: list[Segment]) -> Reader:
         if self.capacity.overlap and self.executor.pays_by_the_row:
@@ -141,11 +156,9 @@ class ThreadedWorker:
 
 
 def _choose_executor(runner: Runner, settings: Settings) -> Executor:
-    if isinstance(runner, TorchRunner) and runner.pool and uses_triton(runner.device):
-        from dllm_backend.workers.padded import PaddedExecutor  # imports triton
-
-        recorder = graphs.recorder_for(runner.device) if settings.cuda_graphs else None
-        return PaddedExecutor(runner, recorder)
+    if isinstance(runner, TorchRunner) and runner.pool and is_gpu(runner.device):
+        graphs = recorder.recorder_for(runner.device) if settings.cuda_graphs else None
+        return PaddedExecutor(runner, graphs)
     return EagerExecutor(runner)
 
 

@@ -5,14 +5,14 @@ import ctypes
 import numpy as np
 from torch import Tensor
 
-from dllm_backend.kernels.attention import Attention, Rows
+from dllm_backend.kernels.attention.context import Rows
 
 
 class _Plan(ctypes.Structure):
     _fields_ = [("arrays", ctypes.c_void_p * 6), ("segments", ctypes.c_int64)]
 
 
-class PagedAttention(Attention):
+class PagedAttention:
     """One pass's attention: planned once, then called by each layer."""
 
     def __init__(self, c: ctypes.CDLL, rows: Rows, pool: list[Tensor]) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-def rms_norm(c: CDLL, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(c: CDLL, weight: Tensor, eps: float, x: Tensor) -> Tensor:
     out, shape = torch.empty_like(x), x.shape
     assert x.is_contiguous()
     c.rms_norm(x.data_ptr(), out.data_ptr(), _gains(weight, x), *shape, x.itemsize, eps)

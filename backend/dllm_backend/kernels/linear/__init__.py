@@ -1,123 +1,176 @@
-"""Linear layers. Each format of weights is a subclass of `Linear`, and is chosen here."""
+"""Linear layers, whatever the format of their weights."""
 
+import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from dllm_backend.kernels.c import library
-from dllm_backend.kernels.choice import uses_triton
-from dllm_backend.kernels.linear import amx, cpu, narrow
-from dllm_backend.kernels.linear.base import AsFloat32, Joined, Linear
-from dllm_backend.kernels.linear.dense import DenseLinear, Float32Head
-from dllm_backend.kernels.linear.quantized import Matrix, QuantizedWeight, join_rows
+from dllm_backend.kernels.linear import cuda
+from dllm_backend.kernels.linear.base import (
+    InFloat32,
+    LinearSpec,
+    Matmul,
+    Neighbours,
+    Projection,
+    Unfused,
+)
+from dllm_backend.kernels.linear.cpu import ExactLinear
+from dllm_backend.kernels.linear.cpu_candidates import cpu_candidates
+from dllm_backend.kernels.linear.plain import PlainMatmul
+from dllm_backend.kernels.linear.quantized import Matrix, QuantizedWeight, describe, join_rows
 from dllm_backend.kernels.linear.rounding import quantize
+from dllm_backend.kernels.operation import PLAIN, Candidate, Operation, Trial
+from dllm_backend.kernels.rowwise import plain_silu_gated
+from dllm_backend.kernels.selection import Kernels
+from dllm_backend.kernels.target import Target
 
-__all__ = ["Linear", "Precision", "make_fused", "make_head", "make_linear", "make_tied"]
-
-
-@dataclass(frozen=True, slots=True)
-class Precision:
-    device: torch.device
-    dtype: torch.dtype
-    quantization: str = "none"  # what 16-bit matrices are rounded to
-
-    def convert(self, weight: Matrix) -> Matrix:
-        if isinstance(weight, QuantizedWeight):
-            return weight.to(self.device)
-        if self.quantization == "none":
-            return weight.to(self.device, self.dtype)
-        return quantize(weight.to(self.device), self.quantization)
-
-    def for_vocabulary(self) -> "Precision":
-        """Errors in these matrices reach the logits directly, so they are rounded less."""
-        is_rounded = self.quantization != "none" and self.dtype == torch.float32
-        return replace(self, quantization="int8" if is_rounded else "none")
+ALONE = Neighbours()
+# A trial has fewer rows than its class where it would pass these: the values of its largest
+# tensor, and on a CPU its multiplications.
+MAX_TRIAL_VALUES, MAX_CPU_TRIAL_WORK = 1 << 26, 1 << 30
 
 
-def make_linear(weight: Matrix, bias: Tensor | None, precision: Precision) -> Linear:
+class Linear(Operation[Projection]):
+    kind = "matmul"
+
+    def __init__(self, kernels: Kernels, spec: LinearSpec) -> None:
+        self._spec: LinearSpec | None = spec
+        self.weight_bytes, target = spec.weight.nbytes, kernels.target
+        features = {
+            "norm": spec.neighbours.norm,
+            "bias": spec.bias is not None,
+            "gate": spec.neighbours.gate,
+            "residual": spec.neighbours.adds,
+            "float32 outputs": spec.out_dtype != target.dtype,
+        }
+        shape = ", ".join([describe(spec.weight), *(name for name in features if features[name])])
+        super().__init__(kernels, shape, cuda.ROW_BOUNDS if target.is_gpu else ())
+        self._spec = None  # so that weights which have been packed are held once
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, /) -> Tensor:
+        return self.kernel(x.shape[0])(x, residual)
+
+    def candidates(self, max_rows: int) -> list[Candidate[Projection]]:
+        spec, target = self._spec, self.target
+        assert spec
+        if target.is_gpu:
+            fast = cuda.gpu_candidates(spec, target, max_rows)
+        else:
+            fast = cpu_candidates(spec, target)
+        plain: Matmul = PlainMatmul(spec.weight, spec.bias)
+        plain = plain if spec.out_dtype == target.dtype else InFloat32(plain)
+        return [*fast, spec.unfused(PLAIN, lambda: plain)]
+
+    def trials(self, max_rows: int) -> list[Trial[Projection]]:
+        assert self._spec
+        outputs, inputs = self._spec.weight.shape
+        if self.target.is_gpu:
+            counts = [max(1, min(max_rows, 2048) - 3)]
+            limit = MAX_TRIAL_VALUES // max(outputs, inputs)
+        else:
+            counts, limit = self.trial_rows(max_rows), MAX_CPU_TRIAL_WORK // (outputs * inputs)
+        return [self._trial(rows) for rows in sorted({min(n, max(2, limit)) for n in counts})]
+
+    def with_copied_weights(self) -> Self:
+        assert self._spec
+        twin = copy.copy(self)
+        twin._spec = replace(self._spec, weight=self._spec.weight.clone())
+        return twin
+
+    def _trial(self, rows: int) -> Trial[Projection]:
+        spec = self._spec
+        assert spec
+        (outputs, inputs), around = spec.weight.shape, spec.neighbours
+        x = self.noise(rows, inputs)
+
+        def product() -> Tensor:
+            normed = around.norm.reference(x.float()) if around.norm else x.float()
+            out = PlainMatmul(spec.weight, spec.bias)(normed)
+            return plain_silu_gated(out) if around.gate else out
+
+        if not around.adds:
+            return Trial(lambda kernel: [kernel(x)], lambda: [product()])
+        # As large as the product, so that neither hides an error in the other.
+        expected = product()
+        residual = (self.noise(rows, outputs).flip(1) * expected.std()).to(x.dtype)
+        return Trial(lambda kernel: [kernel(x, residual.clone())], lambda: [residual + expected])
+
+
+def convert(weight: Matrix, target: Target) -> Matrix:
+    """From the checkpoint's own type, into the one that the device holds."""
+    if isinstance(weight, QuantizedWeight):
+        return weight.to(target.device)
+    if target.quantization != "none":
+        return quantize(weight.to(target.device), target.quantization)
+    if target.is_gpu:
+        return weight.to(target.device, target.dtype)
+    # A CPU's kernels multiply 16-bit weights by float32 inputs, which is exact and reads less.
+    stays = target.dtype == torch.float32 and weight.itemsize == 2
+    return (weight if stays else weight.to(target.dtype)).contiguous()
+
+
+def for_vocabulary(target: Target) -> Target:
+    """Errors in these matrices reach the logits directly, so they are rounded less."""
+    is_rounded = target.quantization != "none" and target.dtype == torch.float32
+    return replace(target, quantization="int8" if is_rounded else "none")
+
+
+def make_linear(
+    kernels: Kernels, weight: Matrix, bias: Tensor | None = None, neighbours: Neighbours = ALONE
+) -> Linear:
     """`weight` is [out, in], in the checkpoint's own type."""
-    bias = None if bias is None else bias.to(precision.device, precision.dtype)
-    if not uses_triton(precision.device):
-        return _for_cpu(weight, bias, precision)
-    from dllm_backend.kernels.linear.cuda import make_cuda_linear  # imports triton
-
-    may_round = (precision.quantization, precision.dtype) == ("fp8", torch.bfloat16)
-    return make_cuda_linear(precision.convert(weight), bias, may_round=may_round)
+    target = kernels.target
+    bias = None if bias is None else bias.to(target.device, target.dtype)
+    return Linear(kernels, LinearSpec(convert(weight, target), bias, neighbours, target.dtype))
 
 
-def make_fused(parts: Sequence[Matrix], bias: Tensor | None, precision: Precision) -> Linear:
+def make_fused(
+    kernels: Kernels,
+    parts: Sequence[Matrix],
+    bias: Tensor | None = None,
+    neighbours: Neighbours = ALONE,
+) -> Projection:
     """One layer with the outputs of all. It is one matmul, unless their formats differ."""
     if (joined := join_rows(parts)) is not None:
-        return make_linear(joined, bias, precision)
-    biases = [None] * len(parts) if bias is None else bias.split([p.shape[0] for p in parts])
-    return Joined([make_linear(*pair, precision) for pair in zip(parts, biases, strict=True)])
+        return make_linear(kernels, joined, bias, neighbours)
+    biases = [None] * len(parts) if bias is None else bias.split(list(map(len, parts)))
+    layers = [make_linear(kernels, *pair) for pair in zip(parts, biases, strict=True)]
+    return Unfused(_SideBySide(layers), neighbours)
 
 
-def make_head(weight: Matrix, precision: Precision) -> Linear:
-    """Gives float32. Rounded to bfloat16, logits near 20 would tie within an eighth."""
-    if precision.dtype == torch.float32:
-        return make_linear(weight, None, precision.for_vocabulary())
-    if isinstance(weight, Tensor):
-        weight = weight.to(precision.device, precision.dtype)
-        return _paired(weight, None, torch.float32) or Float32Head(weight)
-    if not uses_triton(precision.device):
-        return AsFloat32(make_linear(weight, None, replace(precision, dtype=torch.float32)))
-    from dllm_backend.kernels.linear.cuda import NarrowHead
-
-    return NarrowHead(weight.to(precision.device))
+def make_head(kernels: Kernels, weight: Matrix) -> Linear:
+    return Linear(kernels, _head_spec(weight, kernels.target))
 
 
-def make_tied(table: Tensor, precision: Precision) -> tuple[Callable[[Tensor], Tensor], Linear]:
+def make_tied(kernels: Kernels, table: Tensor) -> tuple[Callable[[Tensor], Tensor], Linear]:
     """An embedding's lookup, and the head of the same matrix. They share memory where they can."""
-    head = make_head(table := table.to(precision.device), precision)
-    if isinstance(head, cpu.ExactLinear):
-        return head.weight_rows, head
+    head = make_head(kernels, table := table.to(kernels.target.device))
+    kernel = head.kernel(1)
+    matmul = kernel.matmul if isinstance(kernel, Unfused) else None
+    matmul = matmul.inner if isinstance(matmul, InFloat32) else matmul
+    if isinstance(matmul, ExactLinear):
+        return matmul.weight_rows, head
     return partial(table.index_select, 0), head
 
 
-def _for_cpu(weight: Matrix, bias: Tensor | None, precision: Precision) -> Linear:
-    c, is_float32 = library.build(), precision.dtype == torch.float32
-    if isinstance(weight, Tensor):
-        if precision.quantization == "none" and is_float32:
-            return _wide_for_cpu(weight, bias)
-        if precision.quantization == "none":
-            weight = weight.to(precision.dtype)
-            return _paired(weight, bias, weight.dtype) or DenseLinear(weight, bias)
-        if precision.quantization == "int8" and is_float32 and not c:
-            return cpu.FbgemmInt8Linear(weight.contiguous(), bias)
-        weight = quantize(weight, precision.quantization)
-    if c and is_float32 and cpu.Int8Linear.can_hold(weight):
-        return amx.int8_kind(c)(c, weight, bias)
-    if not c:
-        return narrow.PlainNarrowLinear(weight, bias)
-    if precision.quantization == "int4" and narrow.Int4Linear.can_hold(weight):
-        return narrow.Int4Linear(c, weight, bias)
-    return narrow.CpuNarrowLinear(c, weight, bias)
+def make_soft_embedding(kernels: Kernels, table: Tensor) -> Linear:
+    """[rows, vocab] probabilities -> [rows, hidden]."""
+    weight = convert(table.T, for_vocabulary(kernels.target))
+    return Linear(kernels, LinearSpec(weight, None, ALONE, kernels.target.dtype))
 
 
-def _paired(weight: Tensor, bias: Tensor | None, gives: torch.dtype) -> Linear | None:
-    """None where torch's matmul is the better one, as it is with AMX."""
-    c = None if uses_triton(weight.device) else library.build()
-    if c and _has_avx() and not library.has_amx(c) and cpu.PairedLinear.can_hold(weight):
-        return cpu.PairedLinear(c, weight, bias, gives)
-    return None
+def _head_spec(weight: Matrix, target: Target) -> LinearSpec:
+    """It gives float32. Rounded to bfloat16, logits near 20 would tie within an eighth."""
+    return LinearSpec(convert(weight, for_vocabulary(target)), None, ALONE, torch.float32)
 
 
-def _has_avx() -> bool:
-    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
+class _SideBySide(Matmul):
+    def __init__(self, parts: Sequence[Linear]) -> None:
+        self._parts = parts
 
-
-def _wide_for_cpu(weight: Tensor, bias: Tensor | None) -> Linear:
-    weight, c, has_avx = weight.contiguous(), library.build(), _has_avx()
-    if weight.dtype == torch.bfloat16 and has_avx and c:
-        return amx.bfloat16_kind(c)(c, weight, bias)
-    if cpu.Float16Linear.can_hold(weight):
-        return cpu.Float16Linear(weight, bias)
-    if has_avx and c:
-        return cpu.PanelLinear(c, weight.float(), bias)
-    if torch.backends.mkldnn.is_available():
-        return cpu.OneDnnLinear(weight, bias)
-    return DenseLinear(weight.float(), bias)
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.cat([part(x) for part in self._parts], 1)

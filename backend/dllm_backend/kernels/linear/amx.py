@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dllm_backend.kernels.c.library import constant, has_amx
-from dllm_backend.kernels.linear.base import Linear
-from dllm_backend.kernels.linear.cpu import ExactLinear, Int8Linear, PanelLinear
+from dllm_backend.kernels.c.library import constant
+from dllm_backend.kernels.linear.base import Matmul
+from dllm_backend.kernels.linear.cpu import ExactLinear
 from dllm_backend.kernels.linear.quantized import INT8, QuantizedWeight
 from dllm_backend.kernels.linear.rounding import LEAST_PEAK
 
@@ -36,7 +36,7 @@ class AmxBfloat16Linear(ExactLinear):
         self._c.amx_bfloat16_matmul(*map(Tensor.data_ptr, tensors), *x.shape, self._outputs, adds)
 
 
-class AmxInt8Linear(Linear):
+class AmxInt8Linear(Matmul):
     """Gives Int8Linear's very results."""
 
     def __init__(self, c: CDLL, weight: QuantizedWeight, bias: Tensor | None) -> None:
@@ -50,14 +50,6 @@ class AmxInt8Linear(Linear):
         tensors = x.contiguous(), _scratch(self._c, x, bytes_each=2), self._tiles, self._steps, out
         self._c.amx_int8_matmul(*map(Tensor.data_ptr, tensors), *x.shape, self._outputs, LEAST_PEAK)
         return out if self._bias is None else out.add_(self._bias)
-
-
-def bfloat16_kind(c: CDLL) -> type[ExactLinear]:
-    return AmxBfloat16Linear if has_amx(c) else PanelLinear
-
-
-def int8_kind(c: CDLL) -> type[AmxInt8Linear | Int8Linear]:
-    return AmxInt8Linear if has_amx(c) else Int8Linear
 
 
 def _in_tiles(weight: Tensor) -> Tensor:

@@ -1,45 +1,76 @@
-"""What a model asks of a linear layer, whatever the format of its weights."""
+"""A linear layer is a matmul and its neighbours: a norm before, and a gate or a residual after."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from dllm_backend.kernels.rowwise import RmsNorm, silu_gated
+from dllm_backend.kernels.linear.quantized import Matrix
+from dllm_backend.kernels.operation import Candidate
+from dllm_backend.kernels.rowwise import RmsNorm, SiluGate
 
 
-class Linear(ABC):
-    """A format must multiply. It overrides the other methods where it can fuse them."""
+class Projection(Protocol):
+    def __call__(self, x: Tensor, residual: Tensor | None = None, /) -> Tensor:
+        """[rows, in] -> [rows, out]. A layer that adds returns `residual`, changed in place."""
 
+
+@dataclass(frozen=True, slots=True)
+class Neighbours:
+    norm: RmsNorm | None = None
+    gate: SiluGate | None = None  # the first half of the outputs are its gates
+    adds: bool = False  # to a residual
+
+
+class Matmul(ABC):
     @abstractmethod
     def __call__(self, x: Tensor) -> Tensor:
-        """[rows, in] -> [rows, out]."""
-
-    def after_norm(self, x: Tensor, norm: RmsNorm) -> Tensor:
-        return self(norm(x))
-
-    def gated_after_norm(self, x: Tensor, norm: RmsNorm) -> Tensor:
-        """silu(gate) * up, where the first half of the outputs are the gates."""
-        return silu_gated(self(norm(x)))
+        """[rows, in] -> [rows, out], with the bias."""
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         residual.add_(self(x))
 
 
-class Joined(Linear):
-    """Several layers' outputs, side by side."""
+@dataclass(frozen=True, slots=True)
+class Unfused:
+    """A matmul, with a kernel for each of its neighbours."""
 
-    def __init__(self, parts: Sequence[Linear]) -> None:
-        self._parts = parts
+    matmul: Matmul
+    neighbours: Neighbours
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, /) -> Tensor:
+        norm, gate = self.neighbours.norm, self.neighbours.gate
+        if norm:
+            x = norm(x)
+        if residual is not None:
+            self.matmul.add_to(residual, x)
+            return residual
+        return gate(self.matmul(x)) if gate else self.matmul(x)
+
+
+@dataclass(frozen=True, slots=True)
+class LinearSpec:
+    """What a candidate is built from."""
+
+    weight: Matrix  # [out, in]
+    bias: Tensor | None
+    neighbours: Neighbours
+    out_dtype: torch.dtype  # a head's is float32, whatever its inputs are
+
+    def unfused(
+        self, name: str, build: Callable[[], Matmul], tolerance: float = 0.0
+    ) -> Candidate[Projection]:
+        return Candidate(name, lambda: Unfused(build(), self.neighbours), tolerance)
+
+
+class InFloat32(Matmul):
+    """Gives a head's 16-bit inputs to a matmul that computes in float32."""
+
+    def __init__(self, inner: Matmul) -> None:
+        self.inner = inner
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.cat([part(x) for part in self._parts], 1)
-
-
-class AsFloat32(Linear):
-    def __init__(self, inner: Linear) -> None:
-        self._inner = inner
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._inner(x.float())
+        return self.inner(x.float())

@@ -1,6 +1,5 @@
 """float32 arithmetic on a CPU. Weights are packed once, for the kernel that will read them."""
 
-import warnings
 from abc import abstractmethod
 from ctypes import CDLL
 
@@ -9,16 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dllm_backend.errors import StartupError
 from dllm_backend.kernels.c.library import constant
-from dllm_backend.kernels.linear.base import Linear
-from dllm_backend.kernels.linear.quantized import INT8, QuantizedWeight
+from dllm_backend.kernels.linear.base import Matmul
+from dllm_backend.kernels.linear.quantized import INT8, Matrix, QuantizedWeight
 from dllm_backend.kernels.linear.rounding import LEAST_PEAK
 
 BFLOAT16, FLOAT32, PAIRS = range(3)  # exact.c's kinds of product
 
 
-class ExactLinear(Linear):
+class ExactLinear(Matmul):
     """Weights that a C kernel multiplies by float32 inputs without rounding either."""
 
     def __init__(self, c: CDLL, weight: Tensor, bias: Tensor | None) -> None:
@@ -80,9 +78,9 @@ class PairedLinear(PanelLinear):
     """
 
     @staticmethod
-    def can_hold(weight: Tensor) -> bool:
+    def can_hold(weight: Matrix) -> bool:
         is_even = weight.shape[1] % 2 == 0
-        return weight.dtype == torch.bfloat16 and is_even and weight.is_contiguous()
+        return isinstance(weight, Tensor) and weight.dtype == torch.bfloat16 and is_even
 
     def __init__(self, c: CDLL, weight: Tensor, bias: Tensor | None, gives: torch.dtype) -> None:
         super().__init__(c, weight.view(torch.float32), bias)
@@ -99,7 +97,7 @@ class PairedLinear(PanelLinear):
         residual.add_(self(x))
 
 
-class Float16Linear(Linear):
+class Float16Linear(Matmul):
     """FBGEMM reads float16 weights and sums in float32: half the bytes of a memory-bound pass."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -111,30 +109,13 @@ class Float16Linear(Linear):
 
     @staticmethod
     def can_hold(weight: Tensor) -> bool:
-        """float16 holds a bfloat16 value exactly from 2^-17 up, and smaller ones within 2^-25."""
-        if weight.element_size() != 2 or not _has_fbgemm():
-            return False
-        least, most = weight.aminmax()
-        return max(-float(least), float(most)) <= torch.finfo(torch.float16).max
+        # torch is retiring its quantized operators.
+        has_operator = hasattr(torch.ops.quantized, "linear_dynamic_fp16")
+        has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm") and has_operator
+        return weight.dtype == torch.float16 and has_fbgemm
 
 
-class OneDnnLinear(Linear):
-    """Without gcc or AVX2. Memory grows, since oneDNN keeps a kernel for each number of rows."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._packed, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight.float(), 32), bias
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return onednn_linear(x, self._packed, self._bias)
-
-
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """As `F.linear`. The weight may be packed."""
-    out: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-    return out
-
-
-class Int8Linear(Linear):
+class Int8Linear(Matmul):
     """Lossy, with int8.c: weights have a scale an output, and 16-bit inputs a scale a row."""
 
     def __init__(self, c: CDLL, weight: QuantizedWeight, bias: Tensor | None) -> None:
@@ -159,32 +140,3 @@ class Int8Linear(Linear):
         addresses = (tensor.data_ptr() for tensor in (x, scratch, self._panels, self._steps, out))
         self._c.int8_matmul(*addresses, rows, inputs, self._outputs, LEAST_PEAK)
         return out if self._bias is None else out.add_(self._bias)
-
-
-class FbgemmInt8Linear(Linear):
-    """For a machine without gcc. It loses more, because inputs have only 7 or 8 bits."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        if not _has_fbgemm():
-            raise StartupError(
-                "setting quantization is 'int8', which needs gcc, or a torch with FBGEMM"
-            )
-        steps = ((weight := weight.float()).abs().amax(1).clamp_(min=LEAST_PEAK) / 127).double()
-        with warnings.catch_warnings(action="ignore"):
-            rounded = torch.quantize_per_channel(weight, steps, (0 * steps).long(), 0, torch.qint8)
-        self._packed, self._bias = torch.ops.quantized.linear_prepack(rounded, None), bias
-        # Without VNNI, sums of two products are held in 16 bits, so inputs give up one bit.
-        self._levels = 127 if torch.cpu._is_vnni_supported() else 63
-
-    def __call__(self, x: Tensor) -> Tensor:
-        multiply = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
-        peaks = x.abs().amax(1, keepdim=True).clamp_(min=LEAST_PEAK)
-        out: Tensor = multiply(x / peaks, 1 / self._levels, self._levels + 1, self._packed) * peaks
-        return out if self._bias is None else out.add_(self._bias)
-
-
-def _has_fbgemm() -> bool:
-    # torch is retiring its quantized operators.
-    return torch.backends.quantized.engine in ("x86", "fbgemm") and hasattr(
-        torch.ops.quantized, "linear_dynamic_fp16"
-    )

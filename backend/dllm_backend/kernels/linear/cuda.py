@@ -1,119 +1,111 @@
-"""Linear layers on a GPU. Which kernel multiplies depends on how many rows a pass has."""
+"""A linear layer's fast kernels on a GPU: ours in the Triton language, and torch's special ones.
+
+All but torch's int4 read the weights as they lie, so each class of rows can have its own.
+"""
+
+from collections.abc import Iterator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dllm_backend.kernels import choice
-from dllm_backend.kernels.linear.base import Linear
-from dllm_backend.kernels.linear.dense import DenseLinear
-from dllm_backend.kernels.linear.quantized import FP8, Matrix, QuantizedWeight
-from dllm_backend.kernels.rowwise import RmsNorm
-from dllm_backend.kernels.triton.linear import fused_linear
-from dllm_backend.kernels.triton.matmul import matmul
-from dllm_backend.kernels.triton.rowwise import round_to_fp8
-from dllm_backend.kernels.triton.weights import operands, widen
+from dllm_backend.kernels.linear.base import LinearSpec, Matmul, Projection
+from dllm_backend.kernels.linear.quantized import FP8, INT4, QuantizedWeight
+from dllm_backend.kernels.operation import Candidate
+from dllm_backend.kernels.target import ADA, AMPERE, Target
 
-# Up to this many rows, a pass is bound by reading the weights and by the gaps between kernels.
-FUSED_ROWS = 16
-# From this many, it is bound by arithmetic, in which cuBLAS gains more than widening costs.
-WIDENED_ROWS = 512
+ROW_BOUNDS = 8, 16, 32, 64, 128, 256, 512
+INPUTS_IN_FP8 = 0.15  # the tolerance of a kernel that rounds them so
+# These only order and prune the lists. Up to the first, a pass is bound by reading the weights.
+# Past the second it is bound by arithmetic, where cuBLAS should gain more than dequantizing costs.
+FEW_ROWS, MANY_ROWS = 64, 256
 
 
-class FusedLinear(Linear):
-    """A small pass gets one kernel for the matmul and its neighbours. A larger one gets `large`."""
-
-    def __init__(self, weight: Matrix, bias: Tensor | None, large: Linear) -> None:
-        self._operands, self._outputs = operands(weight), weight.shape[0]
-        self._bias, self._large = bias, large
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if len(x) > FUSED_ROWS:
-            return self._large(x)
-        return self._fused(x, None, x.new_empty(len(x), self._outputs))
-
-    def after_norm(self, x: Tensor, norm: RmsNorm) -> Tensor:
-        if not _can_fuse_norm(x):
-            return super().after_norm(x, norm)
-        return self._fused(x, norm, x.new_empty(len(x), self._outputs))
-
-    def gated_after_norm(self, x: Tensor, norm: RmsNorm) -> Tensor:
-        if not _can_fuse_norm(x):
-            return super().gated_after_norm(x, norm)
-        return self._fused(x, norm, x.new_empty(len(x), self._outputs // 2), gates=True)
-
-    def add_to(self, residual: Tensor, x: Tensor) -> None:
-        if len(x) > FUSED_ROWS:
-            self._large.add_to(residual, x)
-        else:
-            self._fused(x, None, residual, adds=True)
-
-    def _fused(
-        self, x: Tensor, norm: RmsNorm | None, out: Tensor, gates: bool = False, adds: bool = False
-    ) -> Tensor:
-        gain, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
-        fused_linear(x.contiguous(), *self._operands, self._bias, gain, eps, out, gates, adds)
-        return out
-
-
-class WideningLinear(Linear):
-    """Narrow weights times exact inputs."""
-
-    def __init__(self, weight: QuantizedWeight, bias: Tensor | None) -> None:
-        self._operands, self._shape, self._bias = operands(weight), weight.shape, bias
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if len(x) >= WIDENED_ROWS:
-            widen(*self._operands, weight := x.new_empty(self._shape))
-            return F.linear(x, weight, self._bias)
-        out = x.new_empty(len(x), self._shape[0])
-        matmul(x.contiguous(), *self._operands, self._bias, None, out)
-        return out
-
-
-class NarrowHead(Linear):
-    """Narrow weights, 16-bit inputs and float32 outputs. It is too large to be widened whole."""
-
-    def __init__(self, weight: QuantizedWeight) -> None:
-        self._operands, self._outputs = operands(weight), weight.shape[0]
-
-    def __call__(self, x: Tensor) -> Tensor:
-        out = x.new_empty(len(x), self._outputs, dtype=torch.float32)
-        matmul(x.contiguous(), *self._operands, None, None, out)
-        return out
-
-
-class Fp8Linear(Linear):
-    """Lossy, with torch's matmul: each row of inputs is rounded to FP8 too."""
-
-    @staticmethod
-    def can_hold(weight: QuantizedWeight) -> bool:
-        is_aligned = all(size % 16 == 0 for size in weight.shape)
-        is_by_row = weight.code == FP8 and weight.scales.shape[1] == 1
-        return is_by_row and is_aligned and choice.has_fp8(weight.codes.device)
-
-    def __init__(self, weight: QuantizedWeight, bias: Tensor | None) -> None:
-        self._columns, self._bias = weight.codes.view(torch.float8_e4m3fn).T, bias
-        self._scales = (weight.scales[:, 0] * weight.row_scales)[None]
-
-    def __call__(self, x: Tensor) -> Tensor:
-        codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
-        round_to_fp8(x.contiguous(), codes, steps := self._scales.new_empty(len(x), 1))
-        return torch._scaled_mm(
-            codes, self._columns, steps, self._scales, self._bias, out_dtype=x.dtype
-        )
-
-
-def make_cuda_linear(weight: Matrix, bias: Tensor | None, *, may_round: bool) -> Linear:
-    """`may_round`: the inputs are bfloat16, and the user has asked for FP8."""
+def gpu_candidates(
+    spec: LinearSpec, target: Target, max_rows: int
+) -> Iterator[Candidate[Projection]]:
+    weight, is_head = spec.weight, spec.out_dtype != target.dtype
+    if target.has_triton:
+        yield from _in_triton(spec, target, max_rows)
+    if target.capability < AMPERE:
+        return
     if isinstance(weight, Tensor):
-        large = DenseLinear(weight, bias)
-        # DiffusionGemma also multiplies by its embedding's transpose, which only cuBLAS reads.
-        return FusedLinear(weight, bias, large) if weight.is_contiguous() else large
-    kind = Fp8Linear if may_round and Fp8Linear.can_hold(weight) else WideningLinear
-    return FusedLinear(weight, bias, kind(weight, bias))
+        if is_head:
+            yield spec.unfused("torch-float32-out", partial(Float32Head, weight))
+    elif max_rows <= FEW_ROWS and not is_head and Int4PackMatmul.can_hold(weight, target):
+        yield spec.unfused("torch-int4", partial(Int4PackMatmul, weight, spec.bias))
 
 
-def _can_fuse_norm(x: Tensor) -> bool:
-    # The kernel multiplies before it divides by the norm, which could overflow float16.
-    return len(x) <= FUSED_ROWS and x.dtype != torch.float16
+def _in_triton(spec: LinearSpec, target: Target, max_rows: int) -> Iterator[Candidate[Projection]]:
+    from dllm_backend.kernels.triton import layers, linear, matmul
+
+    weight, bias, is_head = spec.weight, spec.bias, spec.out_dtype != target.dtype
+    # DiffusionGemma also multiplies by its embedding's transpose, which only cuBLAS reads.
+    is_readable = not isinstance(weight, Tensor) or weight.is_contiguous()
+    if max_rows <= linear.MAX_ROWS and is_readable and not is_head:
+        bits = 8 * weight.itemsize if isinstance(weight, Tensor) else weight.code.bits
+        for tile in linear.tiles_for(max_rows, len(weight), bits, target.dtype):
+            yield Candidate(f"fused {tile}", partial(layers.FusedLinear, spec, tile))
+    if isinstance(weight, Tensor):
+        return
+    if max_rows > linear.MAX_ROWS and not is_head and _may_round_to_fp8(weight, target):
+        yield spec.unfused("torch-fp8", partial(layers.Fp8Matmul, weight, bias), INPUTS_IN_FP8)
+    found = [
+        spec.unfused(f"tiled {tile}", partial(layers.TiledMatmul, spec, tile))
+        for tile in matmul.tiles_for(max_rows, target.dtype)
+    ]
+    if max_rows > FEW_ROWS and not is_head:  # a head is too large to be dequantized whole
+        whole = spec.unfused("dequantizing", partial(layers.DequantizingMatmul, weight, bias))
+        found.insert(0 if max_rows > MANY_ROWS else len(found), whole)
+    yield from found
+
+
+def _may_round_to_fp8(weight: QuantizedWeight, target: Target) -> bool:
+    is_wanted = (target.quantization, target.dtype) == ("fp8", torch.bfloat16)
+    is_by_row = weight.code == FP8 and weight.scales.shape[1] == 1
+    is_aligned = all(size % 16 == 0 for size in weight.shape)
+    return is_wanted and is_by_row and is_aligned and target.capability >= ADA
+
+
+class Float32Head(Matmul):
+    """16-bit weights and inputs, and float32 outputs."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._columns = weight.T
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.is_cpu:  # where the CUDA path is rehearsed, and torch has no such matmul
+            return x.float() @ self._columns.float()
+        return torch.mm(x, self._columns, out_dtype=torch.float32)
+
+
+class Int4PackMatmul(Matmul):
+    """torch's int4 matmul, on a copy of the weights in its own layout."""
+
+    INNER_TILES = 8  # of 16 inputs
+
+    @classmethod
+    def can_hold(cls, weight: QuantizedWeight, target: Target) -> bool:
+        outputs, inputs = weight.shape
+        is_plain = weight.code == INT4 and weight.zeros is None and weight.group in (32, 64, 128)
+        is_aligned = outputs % 16 == 0 and inputs % (16 * cls.INNER_TILES) == 0
+        is_bfloat16 = weight.scales.dtype == target.dtype == torch.bfloat16
+        return is_plain and is_aligned and is_bfloat16 and target.may_copy_weights
+
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None) -> None:
+        scales = (weight.scales * weight.row_scales[:, None]).bfloat16().T
+        self._scales_and_zeros = F.pad(scales[..., None], (0, 1)).contiguous()
+        self._group, self._bias = weight.group, bias
+        first, second = weight.codes & 15, weight.codes >> 4
+        if weight.codes.is_cpu:  # where the CUDA path is rehearsed
+            codes = torch.stack([first, second], 2).flatten(1).int()
+            self._packed = torch._convert_weight_to_int4pack_for_cpu(codes, 1)
+            self._multiply = torch._weight_int4pack_mm_for_cpu
+        else:
+            self._packed = torch._convert_weight_to_int4pack(first << 4 | second, self.INNER_TILES)
+            self._multiply = torch._weight_int4pack_mm
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = self._multiply(x.contiguous(), self._packed, self._group, self._scales_and_zeros)
+        return out if self._bias is None else out.add_(self._bias)

@@ -7,22 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dllm_backend.kernels.c.library import constant
-from dllm_backend.kernels.linear.base import Linear
+from dllm_backend.kernels.linear.base import Matmul
 from dllm_backend.kernels.linear.quantized import INT4, QuantizedWeight
 from dllm_backend.kernels.linear.rounding import INT4_GROUP
 
 
-class PlainNarrowLinear(Linear):
-    """For a machine without gcc: torch widens the whole matrix at each call."""
-
-    def __init__(self, weight: QuantizedWeight, bias: Tensor | None) -> None:
-        self._weight, self._bias = weight, bias
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self._weight.widen().to(x.dtype), self._bias)
-
-
-class CpuNarrowLinear(Linear):
+class CpuNarrowLinear(Matmul):
     """With narrow.c: float32 arithmetic on the weights' exact values."""
 
     def __init__(self, c: CDLL, weight: QuantizedWeight, bias: Tensor | None) -> None:

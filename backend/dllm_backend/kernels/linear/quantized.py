@@ -21,7 +21,6 @@ class Code(NamedTuple):
 
 
 INT4, INT8, FP4, FP8 = Code(4), Code(8), Code(4, 1), Code(8, 3)
-FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +43,17 @@ class QuantizedWeight:
         return self.codes.shape[-2], self.inputs
 
     @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, index: int | slice) -> "QuantizedWeight":
+        """Some of a matrix's rows, or one of a stack's experts."""
+        return _combine([self], lambda tensors: tensors[0][index])
+
+    @property
     def format(self) -> tuple[object, ...]:
         """Matrices that agree in this can be joined."""
         optional = self.zeros is None, self.scales.is_floating_point()
@@ -58,7 +68,9 @@ class QuantizedWeight:
         if self.code == FP8:
             values = codes.view(torch.float8_e4m3fn).float()
         elif self.code == FP4:
-            values = torch.tensor(FP4_VALUES, device=codes.device)[codes.int()]
+            # The sign and magnitude move to float16's places, whose exponent's bias is 14 more.
+            bits = (codes & 8) << 4 | (codes & 7) << 1
+            values = (bits.view(torch.int8).short() << 8).view(torch.float16).float().mul_(2**14)
         else:
             zeros = self.code.middle if self.zeros is None else self._by_column(self.zeros)
             values = codes.float().sub_(zeros)
@@ -69,6 +81,9 @@ class QuantizedWeight:
 
     def to(self, device: torch.device) -> "QuantizedWeight":
         return _combine([self], lambda tensors: tensors[0].to(device).contiguous())
+
+    def clone(self) -> "QuantizedWeight":
+        return _combine([self], lambda tensors: tensors[0].clone())
 
     def _by_column(self, by_group: Tensor) -> Tensor:
         return by_group.repeat_interleave(self.group, -1)[..., : self.inputs]
@@ -90,6 +105,21 @@ def pack_nibbles(values: Tensor) -> Tensor:
 
 def widen(matrix: Matrix) -> Tensor:
     return matrix if isinstance(matrix, Tensor) else matrix.widen()
+
+
+def describe(matrix: Matrix) -> str:
+    """Its sizes and format. Matrices that one compiled kernel can read have the same."""
+    sizes = f"{matrix.shape[-2]}x{matrix.shape[-1]}"
+    if isinstance(matrix, Tensor):
+        layout = "" if matrix.is_contiguous() else " transposed"
+        return f"{sizes} {_type_name(matrix)}{layout}"
+    code = f"{'fp' if matrix.code.mantissa_bits else 'int'}{matrix.code.bits}"
+    zeros = "" if matrix.zeros is None else " and zero points"
+    return f"{sizes} {code} with {_type_name(matrix.scales)} scales{zeros} per {matrix.group}"
+
+
+def _type_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def join_rows(parts: Sequence[Matrix]) -> Matrix | None:

@@ -3,51 +3,26 @@
 Where a tile's keys are split into parts, the program that finishes last joins them.
 """
 
-from dataclasses import dataclass
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from dllm_backend.kernels import tiles as tiling
-from dllm_backend.kernels.attention import Attention
-from dllm_backend.kernels.rowwise import RmsNorm, Rotation
-from dllm_backend.kernels.triton.rowwise import rotate_
+from dllm_backend.kernels.attention import tiles as tiling
+from dllm_backend.kernels.attention.context import PaddedRows
 
 NARROW_CANVAS = 4  # the grid has a program for this many rows; more tiles than that take turns
 ROWS, FIELDS = tl.constexpr(tiling.TILE_ROWS), tl.constexpr(tiling.TILE_FIELDS)
 
 
-@dataclass(frozen=True, slots=True)
-class TiledAttention(Attention):
-    """One pass's attention. All that differs from pass to pass is in its tensors."""
-
-    pool: list[Tensor]
-    page_size: int
-    slots: Tensor  # [rows]: where each row's keys and values go
-    visible_until: Tensor  # [rows]
-    window_end: Tensor  # [rows]
-    tiles: Tensor  # their count, then what `cut_into_tiles` made
-    pages: Tensor
-    arrivals: Tensor  # int32 [MOST_SPLIT_TILES * heads]: zeros, which the kernel leaves as zeros
-
-    def __call__(self, layer: int, q: Tensor, kv: Tensor, scale: float, window: int = 0) -> Tensor:
-        self.pool[layer].index_copy_(0, self.slots, kv)
-        return self._attend(layer, q, scale, window)
-
-    def rotated(
-        self, layer: int, qkv: Tensor, heads: int, rotation: Rotation, norm: RmsNorm | None
-    ) -> Tensor:
-        gain, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
-        rotate_(qkv, rotation.cos, rotation.sin, gain, eps, self.pool[layer], self.slots)
-        return self._attend(layer, rotation.scale_(qkv[:, :heads]), qkv.shape[2] ** -0.5, 0)
-
-    def _attend(self, layer: int, q: Tensor, scale: float, window: int) -> Tensor:
-        plan = self.tiles, self.pages, self.visible_until, self.window_end, self.arrivals
-        out = q.new_empty(q.shape)
-        paged_attention(q, self.pool[layer], *plan, out, scale, window, self.page_size)
-        return out.flatten(1)
+def attend(
+    q: Tensor, pool: Tensor, rows: PaddedRows, scale: float, window: int, stages: int
+) -> Tensor:
+    """[rows, heads, size] -> [rows, heads * size]. The rows' keys and values are in the pool."""
+    plan = rows.tiles, rows.pages, rows.visible_until, rows.window_end, rows.arrivals
+    out = q.new_empty(q.shape)
+    paged_attention(q, pool, *plan, out, scale, window, rows.page_size, stages)
+    return out.flatten(1)
 
 
 @triton.jit
@@ -169,6 +144,7 @@ def paged_attention(
     scale: float,
     window: int,
     page_size: int,
+    stages: int,
 ) -> None:
     (rows, heads, size), kv_heads = q.shape, pool.shape[1] // 2
     # These sizes keep a program within a GPU's registers and shared memory.
@@ -185,6 +161,6 @@ def paged_attention(
         *(q, pool, tiles, pages, visible_until, window_end, arrivals, sums, scales, out),
         *(q.stride(0), scale, window, heads, kv_heads, size, page_size, shared, padded, keys),
         num_warps=4 if lanes * padded <= 4096 else 8,
-        num_stages=3,
+        num_stages=stages,
         maxnreg=255,  # left to itself, the assembler spills to stay at 128
     )

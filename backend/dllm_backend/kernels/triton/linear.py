@@ -13,19 +13,28 @@ from torch import Tensor
 
 from dllm_backend.kernels.triton.weights import Weights, format_of, load_weights, scale_outputs
 
+MAX_ROWS = 16
+
 
 class Tile(NamedTuple):
+    rows: int
     warps: int
     columns: int  # with gating, half are gates and half are ups
     depth: int  # inputs a warp, a turn
     stages: int
 
+    def __str__(self) -> str:
+        return "x".join(map(str, self))
 
-def choose_tile(outputs: int, bits: int, x: Tensor) -> Tile:
-    if x.element_size() == 4:
-        return Tile(4, 16, 32, 2)
-    depth = 128 if bits == 4 and len(x) <= 8 else 64  # many cards have 99 KB of shared memory
-    return Tile(4, 32, depth, 3) if outputs > 8192 else Tile(8, 16, depth, 3)
+
+def tiles_for(max_rows: int, outputs: int, bits: int, dtype: torch.dtype) -> list[Tile]:
+    """The default comes first. Each fits the 99 KB of shared memory that many cards have."""
+    rows = 8 if max_rows <= 8 else 16
+    if dtype.itemsize == 4:
+        return [Tile(rows, 4, 16, 32, 2)]
+    depth = 128 if bits == 4 and rows == 8 else 64
+    tiles = [Tile(rows, 8, 16, depth, 3), Tile(rows, 4, 32, depth, 3)]
+    return tiles[::-1] if outputs > 8192 else tiles
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -98,13 +107,13 @@ def fused_linear(
     out: Tensor,
     gates: bool,
     adds: bool,
+    tile: list[int],
 ) -> None:
     assert x.is_contiguous() and out.is_contiguous()
     (rows, inputs), weights = x.shape, Weights(codes, scales, zeros, row_scales)
-    format = format_of(codes, coding, inputs)
-    tile = choose_tile(len(codes), format.bits, x)
-    linear_kernel[(triton.cdiv(len(codes), tile.columns),)](
-        *(x, weights, bias, gain, out, rows, eps, format, out.shape[1], gates, adds),
-        *(max(8, triton.next_power_of_2(rows)), *tile),
-        num_warps=tile.warps,
+    format, own = format_of(codes, coding, inputs), Tile(*tile)
+    assert rows <= own.rows
+    linear_kernel[(triton.cdiv(len(codes), own.columns),)](
+        *(x, weights, bias, gain, out, rows, eps, format, out.shape[1], gates, adds, *own),
+        num_warps=own.warps,
     )

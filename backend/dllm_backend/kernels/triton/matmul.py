@@ -7,7 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dllm_backend.kernels.triton.weights import Weights, format_of, load_weights, scale_outputs
+from dllm_backend.kernels.linear.quantized import Matrix
+from dllm_backend.kernels.triton.weights import (
+    Weights,
+    format_of,
+    load_weights,
+    operands,
+    scale_outputs,
+)
+
+IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter has no assembly
 
 
 class Tile(NamedTuple):
@@ -16,12 +25,18 @@ class Tile(NamedTuple):
     depth: int
     stages: int
 
+    def __str__(self) -> str:
+        return "x".join(map(str, self))
 
-def choose_tile(rows: int, experts: int, x: Tensor) -> Tile:
-    height = min(128, max(16, triton.next_power_of_2(triton.cdiv(rows, experts))))
-    if x.element_size() == 4:
-        return Tile(min(height, 64), 64, 32, 2)
-    return Tile(height, 128, 64, 3) if height == 128 else Tile(height, 64, 128, 3)
+
+def tiles_for(rows: int, dtype: torch.dtype) -> list[Tile]:
+    """For a dense layer's rows, or an expert's on average. The default comes first."""
+    height = min(128, max(16, triton.next_power_of_2(rows)))
+    if dtype.itemsize == 4:
+        return [Tile(min(height, 64), 64, 32, 2)]
+    # A lower tile makes more programs, for a matrix that would leave multiprocessors idle.
+    lower = Tile(height // 2, 64, 128, 3) if height > 16 else Tile(height, 32, 128, 3)
+    return [Tile(height, 128, 64, 3) if height == 128 else Tile(height, 64, 128, 3), lower]
 
 
 @triton.jit
@@ -38,6 +53,16 @@ def _find_tile(
     within = (tile - tl.sum(tl.where(is_before, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
     is_row = within < tl.sum(tl.where(ids == expert, count, 0), 0)
     return expert, (first_row + within)[:, None], is_row[:, None]
+
+
+@triton.jit
+def _wait_for(sums: tl.tensor) -> tl.tensor:
+    """Hopper's matmul is asynchronous, and Triton before 3.9 lets a loop's next turn overwrite the
+    registers that it is still reading (triton-lang/triton#9433). A use of the sums prevents that.
+    """
+    if IS_COMPILED:
+        sums = tl.inline_asm_elementwise("", "=f,0", [sums], tl.float32, is_pure=False, pack=1)
+    return sums
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -74,6 +99,8 @@ def matmul_kernel(
         k = start + tl.arange(0, DEPTH)
         right = tl.load(x + row * FORMAT.inputs + k, is_row & (k < FORMAT.inputs), 0.0)
         sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
+        if weights.scales is not None:  # only dequantized weights are in registers
+            sums = _wait_for(sums)
     sums = scale_outputs(sums, weights, output, FORMAT)
     if bias is not None:
         sums += tl.load(bias + output)
@@ -91,15 +118,22 @@ def matmul(
     bias: Tensor | None,
     counts: Tensor | None,
     out: Tensor,
+    tile: list[int],
 ) -> None:
     assert x.is_contiguous() and out.is_contiguous()
     (rows, inputs), outputs, experts = x.shape, out.shape[1], 1 if counts is None else len(counts)
     weights, format = Weights(codes, scales, zeros, row_scales), format_of(codes, coding, inputs)
-    tile = choose_tile(rows, experts, x)
-    most_tiles = min(rows, (rows - 1) // tile.rows + experts)
-    matmul_kernel[most_tiles, triton.cdiv(outputs, tile.columns)](
+    own = Tile(*tile)
+    most_tiles = min(rows, (rows - 1) // own.rows + experts)
+    matmul_kernel[most_tiles, triton.cdiv(outputs, own.columns)](
         *(x, weights, bias, counts, out, rows, experts, format, triton.next_power_of_2(experts)),
-        *(outputs, tile.rows, tile.columns, tile.depth),
-        num_warps=tile.columns // 16,
-        num_stages=tile.stages,
+        *(outputs, own.rows, own.columns, own.depth),
+        num_warps=own.columns // 16,
+        num_stages=own.stages,
     )
+
+
+def grouped(weights: Matrix, tile: Tile, x: Tensor, counts: Tensor) -> Tensor:
+    out = x.new_empty(len(x), weights.shape[-2])
+    matmul(x.contiguous(), *operands(weights), None, counts, out, list(tile))
+    return out

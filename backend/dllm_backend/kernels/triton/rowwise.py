@@ -37,14 +37,19 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
     norm_kernel[(rows,)](x, weight, out, eps, size, padded, num_warps=warps)
 
 
+def normalize(weight: Tensor, eps: float, x: Tensor) -> Tensor:
+    rms_norm(x, weight, eps, out := torch.empty_like(x))
+    return out
+
+
 @triton.jit
 def rotation_kernel(
     x: tl.tensor,  # [rows, heads, size], rows `stride` apart
     cos: tl.tensor,  # [rows, pairs]
     sin: tl.tensor,
     weight: tl.tensor,  # [heads that turn, size], or None
-    pool: tl.tensor,  # [slots, 2 * KV_HEADS, size], or None
-    slots: tl.tensor,  # [rows], or None
+    pool: tl.tensor,  # [slots, 2 * KV_HEADS, size]
+    slots: tl.tensor,  # [rows]
     stride: int,
     eps: float,
     HEADS: tl.constexpr,
@@ -74,10 +79,9 @@ def rotation_kernel(
     is_query = head < HEADS - 2 * KV_HEADS
     tl.store(x + row * stride + first, a, is_real & is_query)
     tl.store(x + row * stride + second, b, is_real & is_query)
-    if pool is not None:
-        stored = pool + ((tl.load(slots + row) + 1) * 2 * KV_HEADS - HEADS) * SIZE
-        tl.store(stored + first, a, is_real & ~is_query)
-        tl.store(stored + second, b, is_real & ~is_query)
+    stored = pool + ((tl.load(slots + row) + 1) * 2 * KV_HEADS - HEADS) * SIZE
+    tl.store(stored + first, a, is_real & ~is_query)
+    tl.store(stored + second, b, is_real & ~is_query)
 
 
 @torch.library.custom_op("dllm::rotate_", mutates_args=["x", "pool"])
@@ -87,11 +91,11 @@ def rotate_(
     sin: Tensor,
     weight: Tensor | None,
     eps: float,
-    pool: Tensor | None,
-    slots: Tensor | None,
+    pool: Tensor,
+    slots: Tensor,
 ) -> None:
-    """With a pool, x's last heads are keys and values, and go there. Values don't turn."""
-    (rows, heads, size), kv_heads = x.shape, 0 if pool is None else pool.shape[1] // 2
+    """x's last heads are keys and values, and go to the pool. Values don't turn."""
+    (rows, heads, size), kv_heads = x.shape, pool.shape[1] // 2
     assert size % 2 == 0 and x.stride()[1:] == (size, 1)
     lanes = triton.next_power_of_2(size // 2)
     own_heads = max(1, TILE // lanes)
@@ -113,6 +117,12 @@ def gating_kernel(x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, TILE: tl.con
 def silu_gated(gate_and_up: Tensor, out: Tensor) -> None:
     rows, size = out.shape
     gating_kernel[rows, triton.cdiv(size, TILE)](gate_and_up, out, size, TILE)
+
+
+def gate(gate_and_up: Tensor) -> Tensor:
+    out = gate_and_up.new_empty(len(gate_and_up), gate_and_up.shape[1] // 2)
+    silu_gated(gate_and_up.contiguous(), out)
+    return out
 
 
 @triton.jit

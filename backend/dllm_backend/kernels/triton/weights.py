@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dllm_backend.kernels import choice
+from dllm_backend.kernels import target
 from dllm_backend.kernels.linear.quantized import Matrix
 
 WIDENED_OUTPUTS, WIDENED_INPUTS = 16, 512  # of a program
@@ -52,7 +52,8 @@ def operands(
 
 def format_of(codes: Tensor, coding: list[int], inputs: int) -> Format:
     assert codes.is_contiguous()
-    (bits, mantissa_bits, group), converts_fp8 = coding, choice.has_fp8(codes.device)
+    bits, mantissa_bits, group = coding
+    converts_fp8 = target.capability(codes.device) >= target.ADA
     groups = triton.cdiv(inputs, group)
     return Format(bits, mantissa_bits, group, inputs, codes.shape[-1], groups, converts_fp8)
 

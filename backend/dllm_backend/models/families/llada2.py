@@ -25,10 +25,10 @@ class Mixture:
         # float32 whatever the model computes in: near-tied scores decide which experts run.
         self._router = weights.read(f"{name}.gate.weight", count, hidden).to(device, torch.float32)
         self._bias = weights.read(f"{name}.gate.expert_bias", count).to(device, torch.float32)
-        self._experts = Experts(weights, f"{name}.experts", count, hidden, size)
+        self._top_k, self._scale = raw["num_experts_per_tok"], raw["routed_scaling_factor"]
+        self._experts = Experts(weights, f"{name}.experts", count, self._top_k, hidden, size)
         shared = size * raw["num_shared_experts"]
         self._shared = GatedMlp(weights, f"{name}.shared_experts", hidden, shared)
-        self._top_k, self._scale = raw["num_experts_per_tok"], raw["routed_scaling_factor"]
         self._capacity, self._block = raw.get("expert_capacity"), raw.get("block_size", 32)
         self._groups = (1, 1) if self._capacity else (raw["n_group"], raw["topk_group"])
 

@@ -34,8 +34,9 @@ class SdarMoe(Sdar):
         if (layer + 1) % raw.get("decoder_sparse_step", 1):
             return None
         count, top_k = raw["num_experts"], raw["num_experts_per_tok"]
+        size = raw["moe_intermediate_size"]
         router = weights.tensor(f"{name}.gate.weight", count, hidden)
-        experts = Experts(weights, f"{name}.experts", count, hidden, raw["moe_intermediate_size"])
+        experts = Experts(weights, f"{name}.experts", count, top_k, hidden, size)
 
         def mix(x: Tensor, positions: Tensor) -> Tensor:
             shares, chosen = F.linear(x, router).float().softmax(-1).topk(top_k)

@@ -8,7 +8,6 @@ from torch import Tensor
 from dllm_backend.algorithms.base import Canvases
 from dllm_backend.algorithms.scores import Scores
 from dllm_backend.algorithms.slots import AllSlots
-from dllm_backend.kernels.noise import noise_keys
 from dllm_backend.workers.denoising import Decision, Denoising
 from dllm_backend.workers.drafts.guessing import guess
 from dllm_backend.workers.plan import Group
@@ -93,14 +92,15 @@ class DraftedDenoising(Denoising):
             canvas.final,
             state,
         )
-        logits = decision.scores.logits
+        logits, vocabulary = decision.scores.logits, self.table.vocabulary
+        sample_keys = self.record.sample_key[reached]
         rows = decision.scores.spread(torch.arange(len(logits), device=logits.device))[reached]
         scores = Scores(
             logits.index_select(0, rows.flatten()),
             AllSlots(self.changeable(canvases)),
             decision.sampling[reached],
-            noise_keys(self.record.sample_key[reached], self.positions[reached], canvas.step),
-            self.table.vocabulary,
+            vocabulary.noise_keys(sample_keys, self.positions[reached], canvas.step),
+            vocabulary,
         )
         numbers = {name: values[reached] for name, values in decision.numbers.items()}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.linear import Precision
+from dllm_backend.kernels.target import Precision
 from dllm_backend.models.checkpoint import WEIGHT_INDEX, Checkpoint
 from dllm_backend.models.config import DecoderConfig
 from dllm_backend.models.family import ModelInfo

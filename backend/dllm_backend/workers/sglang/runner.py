@@ -11,17 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dllm_backend.algorithms.scores import Vocabulary
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.attention import Rows
-from dllm_backend.kernels.linear import Precision
+from dllm_backend.kernels.attention.context import Rows
+from dllm_backend.kernels.target import Precision
 from dllm_backend.kernels.transfer import to_device
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.settings import Settings
-from dllm_backend.workers import memory
+from dllm_backend.workers import memory, tables
 from dllm_backend.workers.limits import resolve_limits
-from dllm_backend.workers.runner import ModelInput, report_death
+from dllm_backend.workers.runner import ModelInput, make_kernels, make_vocabulary, report_death
 from dllm_backend.workers.sglang.followers import Followers
 from dllm_backend.workers.sglang.launch import check_support, most_entries, plan_launch
 from dllm_backend.workers.sglang.rank import Entries, Rank
@@ -42,11 +41,15 @@ class SglangRunner:
     ) -> None:
         config = check_support(info, precision)
         self.device, self._death, self._width = precision.device, death, info.block_size
-        self.vocabulary = Vocabulary(config.vocab_size, info.mask_token_id)
         self._is_parallel = settings.tensor_parallel_size > 1
         kv_heads = max(1, config.kv_heads // settings.tensor_parallel_size)
         token_bytes = 2 * config.layers * kv_heads * config.head_dim * precision.dtype.itemsize
         limits = resolve_limits(info, settings, self.device)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        # SGLang has its own kernels for the forward pass. Ours make the decision.
+        self.kernels = make_kernels(checkpoint, settings, precision, limits)
+        self.vocabulary = make_vocabulary(info, self.kernels)
         self._most_entries = most_entries(limits, self._width)
         if self.device.type == "cpu" and not settings.max_total_tokens:
             limits = limits.within(CPU_POOL_TOKENS)
@@ -54,6 +57,7 @@ class SglangRunner:
         free = memory.free_memory(self.device) - _weight_bytes(checkpoint, settings)
         logit_rows = self._most_entries * self._width + memory.most_scored_rows(info, limits)
         step = memory.estimate_step(info, limits, logit_rows)
+        step += tables.planned_bytes(limits, self.vocabulary)
         plan = memory.MemoryPlan(self.device, free, step, token_bytes).fit_pool(limits, settings)
 
         with tempfile.TemporaryDirectory(prefix="dllm_sglang_") as scratch:
@@ -135,5 +139,5 @@ class SglangRunner:
 
 def _weight_bytes(checkpoint: Checkpoint, settings: Settings) -> int:
     """On one rank, roughly. SGLang shrinks the pool if they turn out larger."""
-    stored = sum(file.stat().st_size for file in checkpoint.weight_files().paths)
+    stored = checkpoint.weight_files().nbytes
     return stored // settings.tensor_parallel_size // (2 if settings.quantization == "fp8" else 1)

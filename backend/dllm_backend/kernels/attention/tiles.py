@@ -1,8 +1,9 @@
 """Cuts a pass's attention into tiles: the pieces of work that the CUDA kernel's programs take."""
 
 import numpy as np
+import torch
 
-from dllm_backend.kernels.attention import Rows
+from dllm_backend.kernels.attention.context import Rows
 from dllm_backend.kernels.transfer import Indices
 
 TILE_ROWS = 16
@@ -10,6 +11,11 @@ TILE_ROWS = 16
 TILE_FIELDS = 8
 # A tile with a large share of the pass's keys is split, or the GPU would wait for it alone.
 MOST_SPLIT_TILES, MOST_PARTS, LEAST_PART_KEYS = 64, 16, 256
+MOST_HEADS = 1024
+
+
+def new_arrivals(device: torch.device) -> torch.Tensor:
+    return torch.zeros(MOST_SPLIT_TILES * MOST_HEADS, dtype=torch.int32, device=device)
 
 
 def most_tiles(padded_rows: int, most_segments: int) -> int:

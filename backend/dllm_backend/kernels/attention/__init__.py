@@ -1,0 +1,1 @@
+"""Attention over the paged KV pool: rotating the heads, storing keys and values, and attending."""

@@ -1,0 +1,139 @@
+"""One layer's attention, as an operation."""
+
+from collections.abc import Callable
+from ctypes import CDLL
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from dllm_backend.kernels.attention.bucketed import BucketedAttention
+from dllm_backend.kernels.attention.context import KVContext, Rows
+from dllm_backend.kernels.attention.rotation import Rotation, plain_rotate_
+from dllm_backend.kernels.attention.samples import num_slots, pad_rows, sample_rows
+from dllm_backend.kernels.c import rowwise as c_rowwise
+from dllm_backend.kernels.c.attention import PagedAttention
+from dllm_backend.kernels.operation import PLAIN, Candidate, Operation, Trial
+from dllm_backend.kernels.selection import Kernels
+from dllm_backend.kernels.transfer import to_device
+
+AttentionKernel = Callable[[int, Tensor, Rotation, KVContext], Tensor]
+
+PROMPT_ROWS = 512  # on a GPU, passes with more rows are a class of their own
+STAGES = 3, 5  # of the Triton kernel's pipeline. Five give its keys a second buffer.
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    heads: int
+    kv_heads: int
+    size: int
+    rotary_pairs: int
+    scale: float
+    window: int = 0  # how far back a row sees, if not to the start
+    gain: Tensor | None = None  # [heads + kv_heads, size], for a norm of queries and keys
+    eps: float = 0.0
+
+    def __str__(self) -> str:
+        norm = "" if self.gain is None else ", norm"
+        window = f", window {self.window}" if self.window else ""
+        sizes = f"{self.heads} heads of {self.size} on {self.kv_heads}, {self.rotary_pairs} pairs"
+        return sizes + norm + window
+
+
+class Attention(Operation[AttentionKernel]):
+    kind = "attention"
+
+    def __init__(self, kernels: Kernels, layer: int, heads: Heads) -> None:
+        self._layer, self._heads = layer, heads
+        super().__init__(kernels, str(heads), [PROMPT_ROWS] if kernels.target.is_gpu else [])
+
+    def __call__(self, qkv: Tensor, rotation: Rotation, context: KVContext) -> Tensor:
+        """[rows, heads + 2 * kv_heads, size], which it changes -> [rows, heads * size]."""
+        return self.kernel(qkv.shape[0])(self._layer, qkv, rotation, context)
+
+    def candidates(self, max_rows: int) -> list[Candidate[AttentionKernel]]:
+        target, heads = self.target, self._heads
+        found: list[Candidate[AttentionKernel]] = []
+        if c := target.c_for_activations:
+            found.append(Candidate.of("C", partial(_in_c, c, heads)))
+        for stages in STAGES if target.has_triton else ():
+            found.append(Candidate.of(f"Triton {stages}", partial(_in_triton, stages, heads)))
+        return [*found, Candidate.of(PLAIN, partial(_plain, heads), can_be_captured=False)]
+
+    def trials(self, max_rows: int) -> list[Trial[AttentionKernel]]:
+        """Contexts this long have their keys split between programs, or between threads."""
+        if not self.target.is_gpu:
+            passes = [([300], [304]), ([0, 131, 7], [37, 135, 8])]
+        elif max_rows <= PROMPT_ROWS:
+            passes = [([1300, 131, 0], [1304, 139, min(max_rows, 37)])]
+        else:
+            passes = [([64], [64 + min(max_rows, 2048) - 3]), ([252] * 128, [260] * 128)]
+        page_size = self.target.page_size
+        return [self._trial(sample_rows(*bounds, 4, page_size)) for bounds in passes]
+
+    def _trial(self, rows: Rows) -> Trial[AttentionKernel]:
+        heads, device, count = self._heads, self.target.device, len(rows.positions)
+        padded = pad_rows(rows, 3, device) if self.target.is_gpu else None
+        total = len(padded.slots) if padded else count
+        qkv = self.noise(total, heads.heads + 2 * heads.kv_heads, heads.size)
+        angles = self.noise(total, heads.rotary_pairs, dtype=torch.float32)
+        # Scores of about 1, whatever the scale and the gains. A sharper softmax would magnify the
+        # rounding of 16-bit inputs, which is no fault of a kernel's.
+        spread = heads.scale * heads.size**0.5
+        if heads.gain is not None:
+            query, key = heads.gain[[0, -1]].float().square()
+            spread *= float((query * key.clamp(min=1)).mean().sqrt())
+        query_scale = angles.new_full([total, 1, 1], 1 / max(1.0, spread))
+        rotation = Rotation(angles.cos(), angles.sin(), query_scale)
+        pool = self.noise(num_slots(rows), 2 * heads.kv_heads, heads.size)
+        written = to_device(rows.slots(rows.segment, rows.positions), device)
+        pool[written] = torch.nan  # so that a kernel which does not store them is found out
+        context = KVContext(rows, [pool], padded)
+        reference_context = KVContext(rows, [pool.to(torch.float32, copy=True)], padded)
+
+        def run(kernel: AttentionKernel, qkv: Tensor, context: KVContext) -> list[Tensor]:
+            out = kernel(0, qkv.clone(), rotation, context)
+            # A long context averages its values down, so a short one's would hide its errors.
+            by_segment = out.tensor_split(rows.first_rows[1:3].tolist())
+            return [*by_segment, *context.pool[0].index_select(0, written).chunk(2, 1)]
+
+        exact = replace(heads, gain=None if heads.gain is None else heads.gain.float())
+        return Trial(
+            lambda kernel: run(kernel, qkv, context),
+            lambda: run(partial(_plain, exact), qkv.float(), reference_context),
+        )
+
+
+def _in_c(
+    c: CDLL, heads: Heads, layer: int, qkv: Tensor, rotation: Rotation, context: KVContext
+) -> Tensor:
+    turned = qkv[:, : heads.heads + heads.kv_heads]
+    c_rowwise.rotate_(c, turned, rotation.cos, rotation.sin, heads.gain, heads.eps)
+    attend = context.plan(PagedAttention, lambda: PagedAttention(c, context.rows, context.pool))
+    q, kv = qkv.tensor_split([heads.heads], 1)
+    return attend(layer, rotation.scale_(q), kv, heads.scale, heads.window)
+
+
+def _in_triton(
+    stages: int, heads: Heads, layer: int, qkv: Tensor, rotation: Rotation, context: KVContext
+) -> Tensor:
+    from dllm_backend.kernels.triton.attention import attend
+    from dllm_backend.kernels.triton.rowwise import rotate_
+
+    pool, rows = context.pool[layer], context.padded
+    assert rows
+    rotate_(qkv, rotation.cos, rotation.sin, heads.gain, heads.eps, pool, rows.slots)
+    q = rotation.scale_(qkv[:, : heads.heads])
+    return attend(q, pool, rows, heads.scale, heads.window, stages)
+
+
+def _plain(heads: Heads, layer: int, qkv: Tensor, rotation: Rotation, context: KVContext) -> Tensor:
+    turned = qkv[:, : heads.heads + heads.kv_heads]
+    plain_rotate_(turned, rotation.cos, rotation.sin, heads.gain, heads.eps)
+    attend = context.plan(
+        BucketedAttention, lambda: BucketedAttention(context.rows, context.pool, context.padded)
+    )
+    q, kv = qkv.tensor_split([heads.heads], 1)
+    return attend(layer, rotation.scale_(q), kv, heads.scale, heads.window)

@@ -1,0 +1,172 @@
+"""The life of CUDA graphs, and what must never happen while serving, on the stand-in."""
+
+import gc
+import time
+from unittest import mock
+
+import pytest
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from dllm_backend import LLM, Settings, StartupError, load
+from dllm_backend import engine as engines
+from dllm_backend.workers import graphs, padded
+from dllm_backend.workers.worker import ThreadedWorker
+from dllm_client._limits import LISTED_TOKENS
+from load.standin import cuda_path, kernels
+from load.standin.replay import ReplayRecorder
+from support import families
+from support.cases import requests_for
+from support.engine import Engine, ask
+from support.oracle import decode, random_prompt
+
+SMALL = {"max_batch_tokens": 96, "max_running_requests": 3}
+
+
+@pytest.fixture
+def activity(monkeypatch):
+    monkeypatch.setattr(graphs, "STEPS_BEFORE_CAPTURE", 1)
+    with cuda_path() as activity:
+        yield activity
+
+
+def check_answer(engine, sdar, width=4, prompt=(5,)):
+    output = engine.one(list(prompt), max_tokens=6, diffusion_canvas_length=width)
+    decode(sdar.model, list(prompt), 6, block=width).check(output.samples[0].token_ids)
+
+
+def test_the_stand_in_fails_if_a_graph_is_destroyed_while_others_live():
+    recorder, x = ReplayRecorder(), torch.ones(1)
+    first, second = (recorder.record(lambda: [x + 1]) for _ in range(2))
+    del second
+    gc.collect()
+    assert first()[0] == 2  # its recorder still holds it
+    recorder._graphs.pop()
+    with pytest.raises(RuntimeError, match="has been destroyed"):
+        first()
+
+
+def test_when_there_are_too_many_all_go_together_and_capturing_goes_on(sdar, activity, monkeypatch):
+    with Engine(sdar.folder, block_size=32, **SMALL) as engine:
+        held = engine.worker.executor.graphs
+        monkeypatch.setattr(graphs, "MOST_GRAPHS", most := len(held.replays) + 3)
+        for width in [*range(1, 14), 32]:
+            replays, passes = activity.replays, engine.stats.forward_passes_total
+            check_answer(engine, sdar, width)
+            assert activity.replays - replays == engine.stats.forward_passes_total - passes
+            assert held._recorder.num_graphs <= most
+
+
+def test_only_shapes_without_prompt_rows_are_captured_while_serving(sdar, activity):
+    with Engine(sdar.folder, **SMALL) as engine:
+        before = set(engine.worker.executor.graphs.replays)
+        for length in (24, 40, 56, 72):
+            engine.one(random_prompt(length, length), max_tokens=4, algorithm="factor")
+        assert [shape.rows for shape in engine.worker.executor.graphs.replays.keys() - before] == [
+            4
+        ]
+
+
+def test_lack_of_memory_never_ends_capturing(sdar, activity, monkeypatch, caplog):
+    monkeypatch.setattr(graphs, "STEPS_BEFORE_RETRY", 2)
+    with (
+        mock.patch.object(ReplayRecorder, "_capture", side_effect=torch.OutOfMemoryError),
+        Engine(sdar.folder, **SMALL) as engine,
+    ):
+        assert caplog.text.count("could not capture") > graphs.MOST_FAILURES
+        assert "no more will be tried" not in caplog.text
+    with Engine(sdar.folder, **SMALL) as engine:
+        (held := engine.worker.executor.graphs).clear()
+        with mock.patch.object(ReplayRecorder, "_capture", side_effect=torch.OutOfMemoryError):
+            check_answer(engine, sdar)
+        assert not held.replays
+        check_answer(engine, sdar)
+        assert held.replays
+
+
+def test_a_replay_that_differs_from_the_eager_step_ends_graphs(sdar, activity, monkeypatch, caplog):
+    def loses_a_kernel(recorder, work, capture=ReplayRecorder._capture):
+        replay = capture(recorder, work)
+        recorded = recorder._graphs[-1].kernels
+        recorded.remove(next(k for k in recorded if k.name == "dllm::rms_norm"))
+        for kernel in recorded:  # as memory that graphs share would be
+            for output in kernel.inputs if kernel.name == "aten::copy_" else ():
+                output.zero_()
+        return replay
+
+    monkeypatch.setattr(ReplayRecorder, "_capture", loses_a_kernel)
+    with Engine(sdar.folder, fallbacks=1, **SMALL) as engine:
+        replays = activity.replays
+        check_answer(engine, sdar)
+    assert activity.replays == replays and "without CUDA graphs, since a replay" in caplog.text
+
+
+def test_closing_an_llm_frees_its_graphs(sdar, activity):
+    with LLM(sdar.folder, kernels="untuned", **SMALL) as llm:
+        worker = llm._engine.worker
+        recorder = worker.executor.graphs._recorder
+        assert recorder.num_graphs
+    worker._thread.submit(lambda: None).result()
+    assert not recorder.num_graphs
+
+
+def test_the_warm_up_has_the_users_stall_timeout_and_capturing_has_none(activity, monkeypatch):
+    def slowly(function):
+        return lambda *arguments: time.sleep(1.5) or function(*arguments)
+
+    settings = Settings(stall_timeout=1, request_timeout=0.001, kernels="untuned", **SMALL)
+    monkeypatch.setattr(
+        padded.PaddedExecutor, "_usual_shapes", slowly(padded.PaddedExecutor._usual_shapes)
+    )
+    assert load(settings)[0].executor.graphs.replays
+    monkeypatch.setattr(ThreadedWorker, "launch", slowly(ThreadedWorker.launch))
+    with pytest.raises(StartupError, match="warm-up"):
+        load(settings)
+
+
+@pytest.mark.parametrize(
+    ("make", "quantization"),
+    [(families.llada2, "none"), (families.llada2, "int4"), (families.diffusion_gemma, "none")],
+)
+def test_every_kernel_that_serves_was_compiled_and_checked_at_start_up(
+    tmp_path, activity, make, quantization
+):
+    """Triton's own binder says which launches would share a compiled kernel."""
+    backend, variants, binders = make_backend(GPUTarget("cuda", 90, 32)), set(), {}
+
+    def note(kernel, *arguments, grid, warmup, **options):
+        if kernel not in binders:
+            binders[kernel] = create_function_from_signature(
+                kernel.signature, kernel.params, backend
+            )
+        variants.add((kernel.__name__, repr(binders[kernel](*arguments, **options)[1:])))
+
+    for operator, plain in kernels.PLAIN.items():
+        operator._backend_fns[None] = lambda *a, o=operator, f=plain: (o._init_fn(*a), f(*a))[1]
+    settings = {"max_batch_tokens": 160, "max_running_requests": 6, "dtype": "bfloat16"}
+    settings |= {"quantization": quantization, "cuda_graphs": False, "overlap": True}
+    checked, warm_up = set(), engines._warm_up
+    with (
+        mock.patch.object(JITFunction, "run", note),
+        mock.patch.object(engines, "_warm_up", lambda *a: checked.update(variants) or warm_up(*a)),
+        Engine(make(tmp_path).folder, **settings) as engine,
+    ):
+        requests = requests_for(make.__name__)
+        engine.tokens([*requests[:2], *requests[-3:], ask(random_prompt(150, 0), max_tokens=2)])
+    assert len({name for name, _ in checked}) >= 9 and variants == checked
+
+
+def test_the_longest_records_of_a_full_batch_keep_their_graph(sdar, activity):
+    listed = list(range(5, 5 + LISTED_TOKENS))
+    options = {"logit_bias": dict.fromkeys(map(str, range(5, 400)), 0.1), "max_tokens": 4}
+    options |= {"logprob_token_ids": listed, "diffusion_constrained": True, "min_tokens": 4}
+    options |= {"stop_token_ids": listed[:200], "repetition_penalty": 1.1}
+    with (
+        mock.patch.object(padded.PaddedExecutor, "_usual_shapes", return_value=[]),
+        Engine(sdar.folder, max_batch_tokens=1024, max_model_len=16) as engine,
+    ):
+        engine.tokens([ask([5], **options)] * 128)
+    shapes = engine.worker.executor.graphs.replays
+    assert 128 in [group.records for shape in shapes for group in shape.groups]
