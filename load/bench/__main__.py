@@ -12,6 +12,7 @@ from typing import Any
 
 from load.bench import (
     approximate,
+    checks,
     close,
     drafts,
     footprint,
@@ -41,6 +42,7 @@ def main() -> None:
         "speed": partial(speed.measure, args.repeats),
         "close": partial(close.measure, args.repeats),
         "footprint": footprint.measure,
+        "checks": partial(checks.measure, args.repeats),
         "gateway": partial(gateway.measure, args.repeats),
         "images": partial(images.measure, args.repeats),
         "tradeoff": quality.tradeoff,

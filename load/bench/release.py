@@ -17,7 +17,7 @@ from load.checkpoints import BENCH, write
 from load.environment import ROOT, make_environment
 from load.server import COMMAND
 
-RELEASE = "cf31e0b"
+RELEASE = "9099dee"
 # The differences are small beside a machine's drift, so there are many turns, and short ones.
 TURNS_A_REPEAT = 10
 ONE, EIGHT = Workload("1 at once", 1, 32, 16), Workload("8 at once", 8, 16, 8)

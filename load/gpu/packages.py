@@ -18,11 +18,12 @@ PACKAGES = [
     *("nvidia-pytriton", "numpy", "tritonclient", "grpcio", "protobuf", "python-rapidjson"),
     *("llguidance", "pydantic", "pydantic-core", "annotated-types", "typing-inspection"),
     "typing-extensions",
+    "ml-dtypes",  # the machine's own may be built for numpy 2 alone
 ]
 # pip matches these exactly. Without the last it takes a pure-Python protobuf, which crashes if the
 # machine has a newer one.
 PLATFORMS = [*(f"manylinux_2_{glibc}" for glibc in (35, 31, 28, 17)), "manylinux2014"]
-MAX_BYTES = 58 << 20  # which leaves room for the checkout
+MAX_BYTES = 57 << 20  # which leaves room for the checkout
 
 
 def pack(python_version: str, archive: Path) -> None:

@@ -27,7 +27,7 @@ def find_fault(kernel: K, trials: Sequence[Trial[K]], tolerance: float) -> Fault
         with _PoisonedAllocations():
             first = trial.run(kernel)
         for result, right in zip(first, expected, strict=True):
-            if difference := describe_difference(result, right, max(tolerance, trial.tolerance)):
+            if difference := describe_difference(result, right, trial.tolerance or tolerance):
                 return Fault(f"differs from plain torch {difference}", is_wrong_result=True)
         del expected
 

@@ -38,7 +38,7 @@ class Trial(Generic[K]):
 
     run: Callable[[K], Sequence[Tensor]]
     reference: Callable[[], Sequence[Tensor]]  # the same, from plain torch in float32
-    tolerance: float = 0.0  # if it needs more than its type's
+    tolerance: float | None = None  # for results that don't have the model's type
 
 
 class Operation(ABC, Generic[K]):
