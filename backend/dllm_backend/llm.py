@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Generator, Iterable, Iterator
+from concurrent import futures
 from contextlib import closing, contextmanager
 from typing import Any, Self
 
@@ -17,6 +18,8 @@ from dllm_client._limits import EMBEDDING_INPUTS, INPUT_BYTES
 from dllm_client._progress import progress_bar
 from dllm_client._results import join
 from dllm_client._wire import Prompt, embedding_inputs, own_inputs
+
+CLOSE_S = 10  # for the worker to free its graphs. One that is stuck never will.
 
 
 class LLM:
@@ -81,7 +84,7 @@ class LLM:
         if engine:
             self._stop()
             engine.session.close()
-            engine.worker.close()
+            futures.wait([engine.worker.close()], CLOSE_S)
 
     def __enter__(self) -> Self:
         return self

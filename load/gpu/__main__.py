@@ -22,7 +22,7 @@ MODELS = [*USUAL_MODELS, "sdar-1.7b", "diffusion-gemma-fp8"]
 USUAL_PARTS, PARTS = (["tests", "serving", *models] for models in (USUAL_MODELS, MODELS))
 # From the start. The checks run side by side, and then each model is timed alone on the card.
 CHECKS_END_S, ALL_ENDS_S, GRACE_S = 210, 465, 4
-ROOMY_BYTES = 70e9  # a card that holds every model's check at once
+ROOMY_BYTES = 70e9  # a card that holds all the checks at once
 PROBE = """
 import json, platform, torch, triton
 card = torch.cuda.get_device_properties(0) if torch.cuda.is_available() else None
@@ -130,16 +130,23 @@ def _run(parts: list[str], python: Path, device: str, report: Report, started: f
             start("tests", *pytest, "--numprocesses", str(workers), OMP_NUM_THREADS="1")
         if "serving" in parts:
             start("serving", "load.gpu.serving", device, OMP_NUM_THREADS="1")
-        is_roomy = report.figures["machine"]["bytes"] > ROOMY_BYTES
-        for names in [[name] for name in models] if is_roomy else [models] * bool(models):
-            name = f"layers of {' '.join(names)}"
-            start(name, "load.gpu.layers", device, *names, OMP_NUM_THREADS="1")
         # With fewer models to time, the checks get their share.
         spare = 1 - min(1, len(models) / len(USUAL_MODELS))
+        checks_end = started + CHECKS_END_S + spare * (ALL_ENDS_S - CHECKS_END_S - 30)
+        is_roomy = report.figures["machine"]["bytes"] > ROOMY_BYTES
+        for name in models if is_roomy else ():
+            start(f"layers of {name}", "load.gpu.layers", device, name, OMP_NUM_THREADS="1")
         for job in jobs:
-            job.finish(started + CHECKS_END_S + spare * (ALL_ENDS_S - CHECKS_END_S - 30), report)
+            job.finish(checks_end, report)
+        if models and not is_roomy:
+            job = start(f"layers of {' '.join(models)}", "load.gpu.layers", device, *models)
+            job.finish(started + ALL_ENDS_S, report)
         for done, name in enumerate(models):
-            left_s = started + ALL_ENDS_S - time.monotonic()
+            if (left_s := started + ALL_ENDS_S - time.monotonic()) < 2 * GRACE_S:
+                report.add(
+                    f"speed of {name}", "ran out of time", "Name this part to run it alone.", None
+                )
+                continue
             # It leaves out figures to keep to its share, and is stopped only at twice that.
             share_s = left_s / (len(models) - done)
             job = start(f"speed of {name}", "load.gpu.speed", device, name, f"{share_s:.0f}")

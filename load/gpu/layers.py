@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from dllm_backend.kernels import tuning
 from dllm_backend.logs import start_logging
 from load.gpu import models
 from load.gpu.figures import note
@@ -59,6 +60,7 @@ def _read(model: models.Model, device: str, **settings: Any) -> tuple[torch.Tens
 
 if __name__ == "__main__":
     start_logging("warning")
+    tuning.BUDGET_S *= 2  # compiling is slower beside the other checks
     device, *names = sys.argv[1:]
     if failed := [name for name in names if not check(name, device)]:
         sys.exit(f"A kernel was replaced, or the answers differ, for {', '.join(failed)}")

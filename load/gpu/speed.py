@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from dllm_backend.kernels import tuning
 from dllm_backend.logs import start_logging
 from load.bench.local import Direct
 from load.bench.workload import Workload, figures
@@ -111,5 +112,6 @@ def _measure_card(device: str) -> dict[str, float]:
 if __name__ == "__main__":
     start_logging("warning")
     device, name, seconds = sys.argv[1:]
+    tuning.BUDGET_S = min(tuning.BUDGET_S, float(seconds) / 2)  # the summary says what is left
     if measure(name, device, float(seconds)):
         sys.exit("A kernel failed its check, and was replaced.")

@@ -154,6 +154,13 @@ def test_no_tile_of_any_format_races_on_hopper(for_hopper, layout):
     assert sum("wgmma" in kernel.asm["ptx"] for kernel in for_hopper) >= len(tiles) - 1
 
 
+def test_nor_in_float16(for_hopper):
+    layer = make_linear(Unchecked(dtype=torch.float16), random_weight("int4", 1024, 2048))
+    for rows in (32, 128):
+        layer(half(rows, 2048).half())
+    check(for_hopper, 2)
+
+
 def test_nor_does_a_quantized_head_or_a_group_of_odd_size(for_hopper):
     head = make_head(gpu(), random_weight("int4 with zeros", 1024, 2048))
     for rows in (16, 32, 64, 128):

@@ -12,6 +12,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from dllm_backend import LLM, Settings, StartupError, load
 from dllm_backend import engine as engines
+from dllm_backend.kernels.recorder import CudaRecorder
 from dllm_backend.workers import graphs, padded
 from dllm_backend.workers.worker import ThreadedWorker
 from dllm_client._limits import LISTED_TOKENS
@@ -108,7 +109,6 @@ def test_closing_an_llm_frees_its_graphs(sdar, activity):
         worker = llm._engine.worker
         recorder = worker.executor.graphs._recorder
         assert recorder.num_graphs
-    worker._thread.submit(lambda: None).result()
     assert not recorder.num_graphs
 
 
@@ -170,3 +170,20 @@ def test_the_longest_records_of_a_full_batch_keep_their_graph(sdar, activity):
         engine.tokens([ask([5], **options)] * 128)
     shapes = engine.worker.executor.graphs.replays
     assert 128 in [group.records for shape in shapes for group in shape.groups]
+
+
+@pytest.mark.parametrize("is_left_open", [False, True])
+def test_a_failed_capture_costs_the_pool_only_if_torch_left_it_recording(is_left_open):
+    """torch's CUDA calls are mocks here, so this shows only what the recorder asks of them."""
+    cuda, private = mock.MagicMock(), mock.MagicMock()
+    cuda.graph_pool_handle.side_effect = range(9)
+    private._cuda_endAllocateToPool.side_effect = None if is_left_open else RuntimeError
+    with mock.patch("dllm_backend.kernels.recorder.torch", mock.Mock(cuda=cuda, _C=private)):
+        (recorder := CudaRecorder()).record(list)
+        with pytest.raises(torch.OutOfMemoryError):
+            recorder.record(mock.Mock(side_effect=[[], torch.OutOfMemoryError]))
+        recorder.record(list)
+        assert not cuda.CUDAGraph().reset.called
+        recorder.close()
+    assert [call.args[1] for call in cuda.graph.call_args_list] == [0, 0, int(is_left_open)]
+    assert cuda.CUDAGraph().reset.call_count == 3

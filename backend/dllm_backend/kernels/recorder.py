@@ -63,10 +63,11 @@ class CudaRecorder(Recorder):
                 with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
                     outputs = work()
         except Exception:
-            # torch may have left its allocator serving the pool, and the pool unfit for reuse.
+            # A capture that could not be ended leaves the allocator serving the pool, which is then
+            # unfit for reuse. Otherwise this call raises, and the pool's memory serves on.
             with contextlib.suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(stream.device_index, self._pool)
-            self._pool = torch.cuda.graph_pool_handle()
+                self._pool = torch.cuda.graph_pool_handle()
             raise
         finally:
             torch._C._cuda_clearCublasWorkspaces()

@@ -4,18 +4,22 @@ Sequences of like size are padded into one bucket, so a layer loops over a few b
 many requests there are.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dllm_backend.kernels.attention.context import PaddedRows, Rows
 from dllm_backend.kernels.transfer import Indices, to_device
 
 # Below these sizes, padding costs less than another bucket.
 SMALL_QUERY, SMALL_CONTEXT = 16, 128
+# Not cuDNN, which builds and keeps a plan for each new shape. Nearly every pass has one.
+CUDA_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class BucketedAttention:
@@ -104,7 +108,8 @@ def _attend(q: Tensor, pool: Tensor, bucket: _Bucket, scale: float) -> Tensor:
     (n, _, lanes, keys), (rows, _, size), kv_heads = bucket.bias.shape, q.shape, pool.shape[1] // 2
     q = q.reshape(n, rows // n, kv_heads, -1, size).transpose(1, 2).reshape(n, -1, lanes, size)
     k, v = pool.index_select(0, bucket.slots).unflatten(0, (n, keys)).transpose(1, 2).chunk(2, 1)
-    out = F.scaled_dot_product_attention(q, k, v, bucket.bias, scale=scale)
+    with sdpa_kernel(CUDA_BACKENDS) if q.is_cuda else nullcontext():
+        out = F.scaled_dot_product_attention(q, k, v, bucket.bias, scale=scale)
     return torch.unflatten(out, 2, (rows // n, -1)).transpose(1, 2).reshape(rows, -1)
 
 
