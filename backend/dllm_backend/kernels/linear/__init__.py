@@ -52,7 +52,9 @@ class Linear(Operation[Projection]):
         self._spec = None  # so that weights which have been packed are held once
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, /) -> Tensor:
-        return self.kernel(x.shape[0])(x, residual)
+        # A CPU has one class, and its small matmuls are quick enough for the search to show.
+        kernel = self.kernel(x.shape[0]) if self._row_bounds else self._kernels[0]
+        return kernel(x, residual)
 
     def candidates(self, max_rows: int) -> list[Candidate[Projection]]:
         spec, target = self._spec, self.target

@@ -14,6 +14,7 @@ from dllm_backend.kernels.linear.quantized import INT8, Matrix, QuantizedWeight
 from dllm_backend.kernels.linear.rounding import LEAST_PEAK
 
 BFLOAT16, FLOAT32, PAIRS = range(3)  # exact.c's kinds of product
+MAX_STACK_FLOATS = 1 << 16
 
 
 class ExactLinear(Matmul):
@@ -66,8 +67,11 @@ class PanelLinear(ExactLinear):
 
     def _run(self, x: Tensor, out: Tensor, adds: bool) -> None:
         rows, inputs = x.shape
-        scratch = x.new_empty(min(rows, self._cached_rows), inputs)
-        addresses = x.data_ptr(), scratch.data_ptr(), self._panels.data_ptr(), out.data_ptr()
+        # For a few rows, making a tensor would take a good part of the call's time.
+        is_small = rows * inputs <= MAX_STACK_FLOATS
+        scratch = None if is_small else x.new_empty(min(rows, self._cached_rows), inputs)
+        room = None if scratch is None else scratch.data_ptr()
+        addresses = x.data_ptr(), room, self._panels.data_ptr(), out.data_ptr()
         self._c.exact_matmul(*addresses, rows, inputs, self._outputs, self._kind, adds)
 
 
