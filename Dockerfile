@@ -3,6 +3,8 @@
 ARG TRITON_IMAGE=nvcr.io/nvidia/tritonserver:26.10-py3
 FROM ${TRITON_IMAGE}
 
+# NVIDIA's image points this at a folder with its own numpy, which would beat our environment's.
+ENV PYTHONPATH=""
 ARG EXTRAS=sglang
 COPY pyproject.toml README.md LICENSE /opt/dllm-triton/
 COPY backend/dllm_backend /opt/dllm-triton/backend/dllm_backend

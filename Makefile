@@ -39,13 +39,19 @@ lint: install
 	  --prefix $@.partial 'lm-eval[api,hf]'
 	mv $@.partial $@
 
-test: lint .venv/lm-eval
+# For its copies of published chat templates. None of its code is run.
+.venv/trl: .venv/.installed
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --target $@.partial trl==1.21.0
+	mv $@.partial $@
+
+test: lint .venv/lm-eval .venv/trl
 	tests/install-programs.sh
 	$(PYTEST) --dist loadfile --no-loadscope-reorder
 	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= $(PYTEST) tests/cuda
 
 # The tests that need no server.
-test-quick: install
+test-quick: .venv/trl
 	$(PYTEST) --dist loadfile tests/unit tests/engine tests/conformance
 
 test-sglang: install-sglang

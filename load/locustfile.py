@@ -20,6 +20,7 @@ grpc.experimental.gevent.init_gevent()
 import httpx  # noqa: E402
 
 from dllm_client import Client, Completion, DllmError  # noqa: E402
+from dllm_client._keys import key_from_environment  # noqa: E402
 
 logging.getLogger("httpx").setLevel(logging.WARNING)  # or each call is a line of the log
 
@@ -141,7 +142,9 @@ class HttpStreamUser(Streamer):
 class SyncUser(Caller):
     def on_start(self) -> None:
         super().on_start()
-        self.web = httpx.Client(base_url=self.host or "", timeout=600)
+        key = key_from_environment()
+        headers = {"x-api-key": key} if key else {}
+        self.web = httpx.Client(base_url=self.host or "", headers=headers, timeout=600)
 
     def on_stop(self) -> None:
         self.web.close()

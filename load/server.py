@@ -15,6 +15,8 @@ from pathlib import Path
 import httpx
 import psutil
 
+from load.faults import refuse_faults
+
 COMMAND = Path(sys.executable).with_name("dllm-triton")
 
 
@@ -58,8 +60,11 @@ def free_ports(count: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def running(command: Sequence[object], ready_url: str) -> Iterator[psutil.Process]:
-    with tempfile.TemporaryFile("w+") as log:
+def running(
+    command: Sequence[object], ready_url: str, *, may_fail: bool = False
+) -> Iterator[psutil.Process]:
+    """Raises at the end if one of its passes or requests has failed, unless they `may_fail`."""
+    with tempfile.TemporaryFile("a+", errors="replace") as log:
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + 600
@@ -69,6 +74,9 @@ def running(command: Sequence[object], ready_url: str) -> Iterator[psutil.Proces
                         raise RuntimeError(f"{command[0]} did not start")
                     time.sleep(0.1)
             yield psutil.Process(process.pid)
+            if not may_fail:
+                log.seek(0)
+                refuse_faults(log.read())
         except Exception:
             log.seek(0)
             print(f"The log of {command[0]} ends:\n{log.read()[-4000:]}", file=sys.stderr)
@@ -81,11 +89,12 @@ def running(command: Sequence[object], ready_url: str) -> Iterator[psutil.Proces
 
 
 @contextlib.contextmanager
-def serve(*flags: object, command: Path = COMMAND) -> Iterator[Server]:
+def serve(*flags: object, command: Path = COMMAND, may_fail: bool = False) -> Iterator[Server]:
     http, grpc, metrics = free_ports(3)
     ports = ["--http-port", http, "--grpc-port", grpc, "--metrics-port", metrics]
     url, started = f"http://127.0.0.1:{http}", time.monotonic()
-    with running([command, "serve", *ports, *flags], f"{url}/v2/health/ready") as process:
+    arguments = [command, "serve", *ports, *flags]
+    with running(arguments, f"{url}/v2/health/ready", may_fail=may_fail) as process:
         metrics_url, seconds = f"http://127.0.0.1:{metrics}/metrics", time.monotonic() - started
         yield Server(process, url, f"grpc://127.0.0.1:{grpc}", metrics_url, seconds)
 

@@ -1,6 +1,5 @@
 """Reads all that a checkpoint says about itself, which needs none of its weights."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -20,36 +19,43 @@ from dllm_backend.text.special_tokens import find_mask, find_stops
 from dllm_backend.text.tokenizer import Tokenizer
 from dllm_backend.validation import brief
 
-logger = logging.getLogger(__name__)
-
 CONTEXTS = {"grid": "by blocks", "causal": "causal", "full": "full"}
 
 
 def describe(
     checkpoint: Checkpoint, settings: Settings, families: Iterable[type[Family]]
 ) -> tuple[ModelInfo, Tokenizer]:
+    if (checkpoint.folder / "adapter_config.json").is_file():
+        raise StartupError(
+            f"{checkpoint.name} holds an adapter (adapter_config.json), which can't be applied. "
+            "Merge it into its base with PEFT's merge_and_unload, and serve that. To serve the "
+            "weights here as they are, remove that file"
+        )
     raw = checkpoint.read_json("config.json")
     generation = checkpoint.read_json("generation_config.json", optional=True)
     if settings.worker == "torch":
         read_schemes(checkpoint)  # to refuse a format before its weights are fetched
-    if (checkpoint.folder / "adapter_config.json").is_file():
-        logger.warning("the adapter of adapter_config.json is not applied; merge it to serve it")
     with naming_missing_keys(checkpoint):
         family = find_family(checkpoint, families, settings.family)
         config = family.read_config(raw)
         algorithm_defaults = family.read_algorithm_defaults(raw, generation)
-    block_size = find_block_size(raw, family, settings.block_size)
+    block_size = find_block_size(checkpoint, family, settings.block_size)
 
-    trusted, source = settings.trust_remote_code, checkpoint
-    if settings.tokenizer:
-        source = Checkpoint.open(settings.tokenizer, with_code=trusted)
     pretrained = load_pretrained(
-        source, trust_remote_code=trusted, tokenizer_type=family.tokenizer_type
+        tokenizer_source(checkpoint, settings),
+        trust_remote_code=settings.trust_remote_code,
+        tokenizer_type=family.tokenizer_type,
     )
     tokenizer = Tokenizer(pretrained, settings.chat_template, family.headers)
     mask = find_mask(checkpoint, family, tokenizer, settings.mask_token_id, config.vocab_size)
     stops = find_stops(checkpoint, family, tokenizer, config.vocab_size)
     return ModelInfo(family, config, block_size, mask, stops, algorithm_defaults), tokenizer
+
+
+def tokenizer_source(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+    if not settings.tokenizer:
+        return checkpoint
+    return Checkpoint.open(settings.tokenizer, with_code=settings.trust_remote_code)
 
 
 def find_images(

@@ -4,6 +4,7 @@ import logging
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,14 +14,22 @@ from dllm_backend.algorithms.registry import AlgorithmRegistry
 from dllm_backend.algorithms.traits import traits_of
 from dllm_backend.batch import Worker
 from dllm_backend.collector import collector_paused
-from dllm_backend.describe import describe, find_images, naming_missing_keys, summary
+from dllm_backend.describe import (
+    describe,
+    find_images,
+    naming_missing_keys,
+    summary,
+    tokenizer_source,
+)
 from dllm_backend.discovery import Catalog
 from dllm_backend.driver import Session
 from dllm_backend.errors import InvalidRequest, RequestError, StartupError
+from dllm_backend.identity import ModelIdentity
 from dllm_backend.images.encoder import ImageEncoder
 from dllm_backend.kernels.target import Precision
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family, ModelInfo
+from dllm_backend.models.identify import setting_name
 from dllm_backend.models.vision import ImageProcessor
 from dllm_backend.request import Output
 from dllm_backend.settings import BUNDLED_MODELS, Settings
@@ -87,7 +96,8 @@ def load(settings: Settings) -> tuple[ThreadedWorker, RequestBuilder]:
         encoder = ImageEncoder(info.images, worker.run_tower)
     processors = catalog.find(InputProcessor)
     reader = PromptReader(info, capacity, tokenizer, processors, encoder, settings.max_images)
-    build_request = RequestBuilder(info, capacity, reader, algorithms, settings)
+    identity = _identity(checkpoint, info, settings, algorithms.default, precision)
+    build_request = RequestBuilder(info, capacity, reader, algorithms, settings, identity)
     _warm_up(worker, build_request, algorithms, settings)
     no_images, kernels = encoder if isinstance(encoder, str) else None, worker.runner.kernels
     logger.info(
@@ -110,6 +120,31 @@ def answer(
     """Runs requests that don't stream, on a scheduler of their own. Raises the first error."""
     with Session(worker, build, settings) as session:
         return session.answer(requests)
+
+
+def _identity(
+    checkpoint: Checkpoint,
+    info: ModelInfo,
+    settings: Settings,
+    algorithm: Algorithm,
+    precision: Precision,
+) -> ModelIdentity:
+    files = [
+        *checkpoint.weight_files().paths,
+        *checkpoint.config_files(),
+        *tokenizer_source(checkpoint, settings).tokenizer_files(),
+        *([Path(settings.chat_template).expanduser()] if settings.chat_template else []),
+    ]
+    changing_answers = {
+        "family": setting_name(info.family.name),
+        "block_size": info.block_size,
+        "mask_token_id": info.mask_token_id,
+        "algorithm": algorithm.name,
+        "dtype": str(precision.dtype),
+        **settings.model_dump(include={"algorithm_config", "approximate_cache", "quantization"}),
+    }
+    name = settings.served_model_name or settings.model or "bundled:toy"
+    return ModelIdentity(name, files, changing_answers)
 
 
 def _warm_up(

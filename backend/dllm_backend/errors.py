@@ -1,5 +1,8 @@
 """The errors that reach users: one for starting up, and one for each way a request can fail."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class StartupError(Exception):
     """The server can't start. The message is the whole explanation."""
@@ -20,7 +23,9 @@ class RequestError(Exception):
     outcome = "error"
 
 
-class InvalidRequest(RequestError):
+class InvalidRequest(RequestError, ValueError):
+    """The only refusal. Any other ValueError is a fault of ours, though pydantic takes both."""
+
     code = "INVALID_ARG"
     outcome = "invalid"
 
@@ -39,6 +44,15 @@ class Unavailable(RequestError):
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(f"{reason}: {detail}")
         self.outcome = reason
+
+
+@contextmanager
+def as_refusal() -> Iterator[None]:
+    """Around a plugin or a library whose way to refuse an input is a ValueError."""
+    try:
+        yield
+    except ValueError as error:
+        raise InvalidRequest(str(error)) from None
 
 
 def internal_error(action: str) -> RequestError:

@@ -1,11 +1,13 @@
 """Threads for heavy work, so that it holds up no other request."""
 
 import contextlib
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextvars import ContextVar
+from queue import PriorityQueue
 from typing import Any, TypeVar
 
 from dllm_backend.errors import Cancelled
@@ -30,11 +32,14 @@ class Lane:
 
     def __init__(self, threads: int, name: str) -> None:
         self._pool = ThreadPoolExecutor(threads, name)
+        self._waiting: PriorityQueue[tuple[int, int, Any, Future[Any]]] = PriorityQueue()
+        self._arrivals = itertools.count()
 
-    def submit(self, work: Callable[[], T]) -> Future[T]:
-        """Unlike an executor's, this future can be cancelled while its work runs."""
+    def submit(self, work: Callable[[], T], priority: int = 0) -> Future[T]:
+        """The lowest priority starts first. The future can be cancelled while its work runs."""
         job: Future[T] = Future()
-        self._pool.submit(self._run, work, job)
+        self._waiting.put((priority, next(self._arrivals), work, job))
+        self._pool.submit(lambda: self._run(*self._waiting.get()[2:]))
         return job
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ from concurrent import futures
 from contextlib import closing, contextmanager
 from typing import Any, Self
 
+from dllm_backend.driver import Session
 from dllm_backend.errors import StartupError
 from dllm_backend.local import LocalEngine
 from dllm_backend.logs import start_logging
@@ -19,7 +20,7 @@ from dllm_client._progress import progress_bar
 from dllm_client._results import join
 from dllm_client._wire import Prompt, embedding_inputs, own_inputs
 
-CLOSE_S = 10  # for the worker to free its graphs. One that is stuck never will.
+CLOSE_S = 10  # for the worker to free its memory. One that is stuck never will.
 
 
 class LLM:
@@ -41,7 +42,8 @@ class LLM:
         if parsed.model_fields_set & {"log_level", "log_requests"}:  # else the program's own rules
             start_logging(parsed.log_level, requests=parsed.log_requests)
         self._engine: LocalEngine | None = LocalEngine(parsed)
-        self._stop = weakref.finalize(self, self._engine.session.stop)
+        self._stop = weakref.finalize(self, _stop_if_ours, self._engine.session, os.getpid())
+        self._pid = os.getpid()
 
     def generate(self, prompts: Iterable[Prompt], /, **parameters: Any) -> list[Completion]:
         """One result for each prompt, in order. A bad prompt is named before any work is done."""
@@ -69,7 +71,10 @@ class LLM:
         self, prompt: Prompt, /, *, canvas: bool = False, **parameters: Any
     ) -> Generator[Completion]:
         """Yields each finished block. Closing or dropping the generator cancels the request."""
-        yield from self._open().send(own_inputs(prompt, parameters, canvas))
+        with closing(self._open().send(own_inputs(prompt, parameters, canvas))) as chunks:
+            for chunk in chunks:
+                yield chunk
+                self._refuse_if_forked()
 
     def embed(self, texts: EmbeddingInput, /, **parameters: Any) -> list[list[float]]:
         """One unit vector for each text or list of token ids."""
@@ -80,11 +85,14 @@ class LLM:
         ]
 
     def close(self) -> None:
-        engine, self._engine = self._engine, None
-        if engine:
-            self._stop()
-            engine.session.close()
-            futures.wait([engine.worker.close()], CLOSE_S)
+        """Frees the model's memory."""
+        if self._pid != os.getpid() or not (engine := self._engine):
+            return
+        self._engine, worker = None, engine.worker
+        self._stop()
+        engine.session.close()
+        del engine
+        futures.wait([worker.free()], CLOSE_S)
 
     def __enter__(self) -> Self:
         return self
@@ -93,9 +101,23 @@ class LLM:
         self.close()
 
     def _open(self) -> LocalEngine:
+        self._refuse_if_forked()
         if not self._engine:
             raise Unavailable("shutting_down: the engine has been closed")
         return self._engine
+
+    def _refuse_if_forked(self) -> None:
+        if self._pid != os.getpid():
+            raise Unavailable(
+                "engine_down: this LLM came through a fork, which leaves its threads behind; "
+                "make the LLM in the child process"
+            )
+
+
+def _stop_if_ours(session: Session, pid: int) -> None:
+    """After a fork, a thread that is gone may hold the session's locks."""
+    if pid == os.getpid():
+        session.stop()
 
 
 @contextmanager

@@ -105,6 +105,6 @@ def _as_the_clients_error() -> Iterator[None]:
     try:
         yield
     except (RequestError, ValueError) as error:
-        is_invalid = refusal(error).code == "INVALID_ARG"
-        kind = dllm_client.InvalidRequest if is_invalid else dllm_client.ServerError
-        raise error_for(str(error), kind) from None
+        told = refusal(error)
+        kind = dllm_client.InvalidRequest if told.code == "INVALID_ARG" else dllm_client.ServerError
+        raise error_for(str(told), kind) from None

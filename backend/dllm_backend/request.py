@@ -65,6 +65,8 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     min_p: float = 0.0
+    # A drawn token's confidence is its chance under the rules above, and not the model's own.
+    sampled_confidence: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,6 +161,7 @@ class Request:
     encode_images: Callable[[], Future[None]] | None = None  # starts what must end before a pass
     scoring: Scoring | None = None  # runs before the samples
     reply: str | None = None  # for a request with no samples, which needs no pass
+    cache_salt: bytes = b""  # only requests with the same one share cached pages
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,6 +21,7 @@ from dllm_backend.validation import (
     parse_json,
     unknown_name,
 )
+from dllm_client._keys import KEY_VARIABLE
 
 logger = logging.getLogger(__name__)
 
@@ -187,7 +188,7 @@ def _read_variables(environment: Mapping[str, str]) -> dict[str, str]:
         if name in keys:
             if value:
                 values[keys[name]] = value
-        elif name.startswith(VARIABLE_PREFIX) and name != "DLLM_API_KEY":
+        elif name.startswith(VARIABLE_PREFIX) and name != KEY_VARIABLE:
             message = unknown_name("variable", name, keys)
             if difflib.get_close_matches(name, keys, cutoff=0.85):
                 raise ValueError(message)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
+from dllm_backend.errors import InvalidRequest
 from dllm_client import _limits as limits
 from dllm_client._names import hint
 
@@ -24,7 +25,7 @@ def brief(value: object) -> str:
 
 def _not_boolean(value: object) -> object:
     if isinstance(value, bool):
-        raise ValueError("input should be a number, not a boolean")
+        raise InvalidRequest("input should be a number, not a boolean")
     return value
 
 
@@ -32,7 +33,7 @@ def valid_unicode(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise ValueError(f"character {error.start} is a lone surrogate") from None
+        raise InvalidRequest(f"character {error.start} is a lone surrogate") from None
     return text
 
 
@@ -42,7 +43,7 @@ def from_json(value: object) -> object:
 
 def _draft_states(value: object) -> object:
     if str(value) not in ("auto", *map(str, range(limits.DRAFTS + 1))):
-        raise ValueError(f"it must be auto, or a whole number from 0 to {limits.DRAFTS}")
+        raise InvalidRequest(f"it must be auto, or a whole number from 0 to {limits.DRAFTS}")
     return value
 
 
@@ -67,10 +68,10 @@ def unknown_name(kind: str, name: object, valid: Iterable[str]) -> str:
 
 
 def parse_fields(model: type[FieldsT], values: Mapping[str, Any], kind: str) -> FieldsT:
-    """Validates `values`, where null means the default. Raises a one-line ValueError."""
+    """Validates `values`, where null means the default. A refusal is one line."""
     for name in values:
         if name not in model.model_fields:
-            raise ValueError(unknown_name(kind, name, model.model_fields))
+            raise InvalidRequest(unknown_name(kind, name, model.model_fields))
     try:
         return model.model_validate({k: v for k, v in values.items() if v is not None})
     except ValidationError as error:
@@ -80,17 +81,17 @@ def parse_fields(model: type[FieldsT], values: Mapping[str, Any], kind: str) -> 
         if first["loc"]:
             name = str(first["loc"][0])
             message = f"{kind} {name} is {brief(values.get(name))}: {message}"
-        raise ValueError(message) from None
+        raise InvalidRequest(message) from None
 
 
 def parse_json(text: str, name: str) -> Any:
-    too_deep = ValueError(f"{name} is nested more than {limits.JSON_DEPTH} levels deep")
+    too_deep = InvalidRequest(f"{name} is nested more than {limits.JSON_DEPTH} levels deep")
     try:
         value = json.loads(text)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise ValueError(f"{name} is not valid JSON: {error}") from None
+        raise InvalidRequest(f"{name} is not valid JSON: {error}") from None
     if text.count("[") + text.count("{") <= limits.JSON_DEPTH:
         return value  # without a walk over what may be a million numbers
     level = [value]

@@ -42,8 +42,6 @@ def run_command(
     except expected as error:
         print(harmless(f"{parser.prog}: {error}"), file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130
     except BrokenPipeError:
         # Otherwise the flush at exit fails too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

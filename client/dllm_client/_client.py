@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from dllm_client._classify import probabilities, read_parameters
 from dllm_client._errors import ConnectionFailed, InvalidRequest
+from dllm_client._keys import DIGEST_HEADER, KEY_PARAMETER, digest, key_from_environment, keys_in
 from dllm_client._results import Completion, join
 from dllm_client._turns import in_turns
 from dllm_client._wire import Inputs, Prompt, embedding_inputs, json_bytes, own_inputs, read_chunk
@@ -28,6 +29,7 @@ class Client:
         *,
         model: str = DEFAULT_MODEL,
         headers: Mapping[str, str] | None = None,
+        api_key: str | None = None,
     ) -> None:
         # The server imports this package too, and needs neither of these slow imports.
         from dllm_client._grpc import GrpcTransport
@@ -35,6 +37,7 @@ class Client:
 
         is_grpc, tls, address = _parse_url(url)
         transport = GrpcTransport if is_grpc else HttpTransport
+        self._api_key = _choose_key(api_key, headers or {})
         self._transport = transport(address, model, tls, headers or {})
 
     def generate(self, prompt: Prompt, /, **parameters: Any) -> Completion:
@@ -93,12 +96,14 @@ class AsyncClient:
         *,
         model: str = DEFAULT_MODEL,
         headers: Mapping[str, str] | None = None,
+        api_key: str | None = None,
     ) -> None:
         from dllm_client._grpc import AsyncGrpcTransport
         from dllm_client._http import AsyncHttpTransport
 
         is_grpc, tls, address = _parse_url(url)
         transport = AsyncGrpcTransport if is_grpc else AsyncHttpTransport
+        self._api_key = _choose_key(api_key, headers or {})
         self._transport = transport(address, model, tls, headers or {})
 
     async def generate(self, prompt: Prompt, /, **parameters: Any) -> Completion:
@@ -141,7 +146,7 @@ class AsyncClient:
 def send(client: Client, inputs: Inputs) -> Generator[Completion]:
     """Input tensors in, chunks out. The commands and the gateway build their own tensors."""
     chunk = None
-    with closing(client._transport.send(inputs)) as responses:
+    with closing(client._transport.send(_with_key(inputs, client._api_key))) as responses:
         for outputs in responses:
             yield (chunk := read_chunk(outputs))
     if not chunk or not chunk.stats:
@@ -150,7 +155,7 @@ def send(client: Client, inputs: Inputs) -> Generator[Completion]:
 
 async def send_async(client: AsyncClient, inputs: Inputs) -> AsyncGenerator[Completion]:
     chunk = None
-    async with aclosing(client._transport.send(inputs)) as responses:
+    async with aclosing(client._transport.send(_with_key(inputs, client._api_key))) as responses:
         async for outputs in responses:
             yield (chunk := await in_turns(partial(read_chunk, outputs), json_bytes(outputs)))
     if not chunk or not chunk.stats:
@@ -159,14 +164,24 @@ async def send_async(client: AsyncClient, inputs: Inputs) -> AsyncGenerator[Comp
 
 async def list_models(client: AsyncClient) -> list[str]:
     """The names of the server's ready models that are ours, without their `_sync` twins."""
-    transport = client._transport
-    ready = {own["name"] for own in await transport.index() if own.get("state") == "READY"}
+    transport, key = client._transport, client._api_key
+    index = await transport.index({DIGEST_HEADER: digest(key)} if key else {})
+    ready = {own["name"] for own in index if own.get("state") == "READY"}
     return [name for name in sorted(ready) if _is_ours(await transport.config(name))]
 
 
 def _is_ours(config: dict[str, Any]) -> bool:
     is_decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
     return is_decoupled and any(own["name"] == "canvas" for own in config.get("output", ()))
+
+
+def _choose_key(given: str | None, headers: Mapping[str, str]) -> str | None:
+    return given or next(iter(keys_in(headers.items())), None) or key_from_environment()
+
+
+def _with_key(inputs: Inputs, key: str | None) -> Inputs:
+    """The gateway's inputs already have their caller's."""
+    return {KEY_PARAMETER: key, **inputs} if key else inputs
 
 
 def _parse_url(url: str) -> tuple[bool, bool, str]:

@@ -9,7 +9,9 @@ import sys
 from typing import Any
 
 from dllm_client._batch.lines import read_lines
+from dllm_client._batch.results import Results
 from dllm_client._batch.run import Batch
+from dllm_client._batch.tasks import Options
 from dllm_client._client import DEFAULT_MODEL, DEFAULT_URL
 from dllm_client._errors import InvalidRequest
 from dllm_client._gateway.access import Access, add_access_flags
@@ -34,6 +36,13 @@ def add_client_commands(
     )
     generate.add_argument(
         "--output", metavar="FILE", help="Results, as JSON Lines (standard output)."
+    )
+    generate.add_argument(
+        "--extra",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="A key or column that is your data, though named as a parameter; may be repeated.",
     )
     generate.add_argument("--concurrency", type=int, help="Lines at once (32 for a server).")
     generate.add_argument("--watch", action="store_true", help="Show each block as it settles.")
@@ -97,8 +106,8 @@ def _gateway(args: argparse.Namespace) -> None:
 def _generate(args: argparse.Namespace) -> int:
     if args.raw and args.system:
         raise InvalidRequest("--system needs the chat template, which --raw turns off")
-    if args.output and not args.input:
-        raise InvalidRequest("--output needs --input")
+    if (args.output or args.extra) and not args.input:
+        raise InvalidRequest(f"{'--output' if args.output else '--extra'} needs --input")
     if args.input and args.watch:
         raise InvalidRequest("--watch shows one answer, so it can't go with --input")
     if args.concurrency is not None and args.concurrency < 1:
@@ -109,9 +118,11 @@ def _generate(args: argparse.Namespace) -> int:
 
     parameters = _parameters(args) | ({"images": args.image} if args.image else {})
     if args.input:
-        batch = Batch(read_lines(args.input), args.output or "-", to_prompt, parameters)
-        with args.open_target(args) as target:
-            return int(batch.run(target, args.concurrency or target.concurrency) > 0)
+        options = Options(to_prompt, parameters, frozenset(args.extra))
+        with (results := Results(args.output or "-")).locked():
+            batch = Batch(read_lines(args.input), results, options)
+            with args.open_target(args) as target:
+                return int(batch.run(target, args.concurrency or target.concurrency) > 0)
     text = sys.stdin.read().removesuffix("\n") if args.prompt == "-" else args.prompt
     with args.open_target(args) as target:
         _answer(target, to_prompt(text), parameters, watched=args.watch)

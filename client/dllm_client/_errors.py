@@ -3,8 +3,11 @@
 import re
 
 UNAVAILABLE_REASONS = ("queue_full", "deadline", "shutting_down", "engine_down")
+# These start a refusal that would meet any other request too.
+UNAUTHORIZED, MODEL_CHANGED = "unauthorized", "model_changed"
 TRITON_IS_NOT_READY = re.compile(
-    "Server (not ready|exiting)|Request for unknown model: .*(no available versions|ready state)"
+    "Server (not ready|exiting)|GRPC server is shutting down"
+    "|Request for unknown model: .*(no available versions|ready state)"
 )
 # The model's refusals never start with a capital, and Triton's own faults nearly always do.
 TRITONS_OWN_FAULT = re.compile(
@@ -41,6 +44,12 @@ class Cancelled(DllmError):
 
 class ServerError(DllmError):
     """A fault in the server. Its log has the details."""
+
+
+def stops_any_request(error: DllmError) -> bool:
+    if isinstance(error, Unavailable):
+        return error.reason != "deadline"
+    return str(error).partition(":")[0] in (UNAUTHORIZED, MODEL_CHANGED)
 
 
 def error_for(message: str, otherwise: type[DllmError], *, is_vague: bool = False) -> DllmError:

@@ -25,6 +25,7 @@ from dllm_client._errors import (
     ServerError,
     error_for,
 )
+from dllm_client._keys import KEY_PARAMETER
 from dllm_client._wire import READY_TIMEOUT_S, REQUEST_ID, Inputs, Outputs, as_arrays, as_values
 
 ABORT_PATIENCE_S = 2.0
@@ -35,6 +36,15 @@ ERRORS: dict[str | None, type[DllmError]] = {
     "StatusCode.NOT_FOUND": InvalidRequest,
     "StatusCode.UNAVAILABLE": ConnectionFailed,
     "StatusCode.CANCELLED": Cancelled,
+}
+# These replace tritonclient's own. gRPC would wait up to two minutes before it tried again to
+# reach a server that has been away, and 30 s before it looked up its address again.
+CHANNEL = {
+    "grpc.max_send_message_length": -1,
+    "grpc.max_receive_message_length": -1,
+    "grpc.initial_reconnect_backoff_ms": 250,
+    "grpc.max_reconnect_backoff_ms": 500,
+    "grpc.dns_min_time_between_resolutions_ms": 1000,
 }
 
 Event = tuple[Any, Any]  # a result or an error, as tritonclient gives them
@@ -122,16 +132,20 @@ class AsyncGrpcTransport:
         except InferenceServerException:
             return False
 
-    async def index(self) -> list[dict[str, Any]]:
-        return list((await self._ask("get_model_repository_index")).get("models", ()))
+    async def index(self, credentials: dict[str, str]) -> list[dict[str, Any]]:
+        headers = {f"triton-grpc-protocol-{name}": value for name, value in credentials.items()}
+        return list((await self._ask("get_model_repository_index", headers)).get("models", ()))
 
     async def config(self, model: str) -> dict[str, Any]:
-        return dict((await self._ask("get_model_config", model))["config"])
+        return dict((await self._ask("get_model_config", {}, model))["config"])
 
-    async def _ask(self, method: str, *arguments: str) -> Any:
+    async def _ask(self, method: str, headers: dict[str, str], *arguments: str) -> Any:
         try:
             return await getattr(self._connected(), method)(
-                *arguments, headers=self._headers, as_json=True, client_timeout=READY_TIMEOUT_S
+                *arguments,
+                headers=self._headers | headers,
+                as_json=True,
+                client_timeout=READY_TIMEOUT_S,
             )
         except InferenceServerException as error:
             raise _translate(error, self._address) from None
@@ -196,23 +210,21 @@ class _AsyncCall:
 
 
 def _options(address: str, tls: bool) -> dict[str, Any]:
-    if not is_local(address):
-        return {"ssl": tls}
-    # These replace tritonclient's own arguments, which lift the limits on a message's size.
-    sizes = [(f"grpc.max_{way}_message_length", -1) for way in ("send", "receive")]
-    return {"ssl": tls, "channel_args": [*sizes, ("grpc.enable_http_proxy", 0)]}
+    no_proxy = {"grpc.enable_http_proxy": 0} if is_local(address) else {}
+    return {"ssl": tls, "channel_args": list((CHANNEL | no_proxy).items())}
 
 
 def _request_and_abort(model: str, inputs: Inputs) -> tuple[dict[str, Any], dict[str, Any]]:
     key = secrets.token_hex(16)
+    api_key = {KEY_PARAMETER: inputs[KEY_PARAMETER]} if KEY_PARAMETER in inputs else {}
     return (
         {
             "model_name": model,
             "inputs": _tensors(inputs),
-            "parameters": {"call_key": key},
+            "parameters": {"call_key": key, **api_key},
             "request_id": inputs.get(REQUEST_ID, ""),
         },
-        {"model_name": model, "inputs": [], "parameters": {"abort_call_key": key}},
+        {"model_name": model, "inputs": [], "parameters": {"abort_call_key": key, **api_key}},
     )
 
 
@@ -247,6 +259,8 @@ def _read(result: Any, error: Any, address: str) -> Outputs:
 
 def _translate(error: Any, address: str) -> DllmError:
     kind = ERRORS.get(error.status(), ServerError)
+    if error.message().startswith("This protocol is restricted"):  # its status is UNAVAILABLE
+        kind = InvalidRequest
     translated = error_for(error.message(), kind, is_vague=error.status() is None)
     if isinstance(translated, ConnectionFailed):
         return ConnectionFailed(f"no connection to grpc://{address}: {translated}")

@@ -64,16 +64,18 @@ class AsyncHttpTransport:
         except httpx.HTTPError:
             return False
 
-    async def index(self) -> list[dict[str, Any]]:
-        return list(await self._ask("POST", "repository/index"))
+    async def index(self, credentials: dict[str, str]) -> list[dict[str, Any]]:
+        return list(await self._ask("POST", "repository/index", credentials))
 
     async def config(self, model: str) -> dict[str, Any]:
-        return dict(await self._ask("GET", f"models/{quote(model)}/config"))
+        return dict(await self._ask("GET", f"models/{quote(model)}/config", {}))
 
-    async def _ask(self, method: str, path: str) -> Any:
+    async def _ask(self, method: str, path: str, headers: dict[str, str]) -> Any:
         url = f"{self._url.rpartition('/v2/models/')[0]}/v2/{path}"
         with _translated(url):
-            response = await self._http.request(method, url, timeout=READY_TIMEOUT_S)
+            response = await self._http.request(
+                method, url, headers=headers, timeout=READY_TIMEOUT_S
+            )
         if not response.is_success:
             raise _refusal(response.status_code, response.content)
         return response.json()

@@ -21,6 +21,7 @@ class Target:
     send_async: Callable[[Inputs], AsyncGenerator[Completion]]
     close_async: Callable[[], Awaitable[None]] = _nothing  # in the loop that `send_async` ran in
     concurrency: int = 32  # that suits it
+    name: str | None = None  # on a server, if the command gives one
 
 
 @contextmanager
@@ -28,4 +29,4 @@ def remote_target(args: argparse.Namespace) -> Iterator[Target]:
     url, model = args.url or DEFAULT_URL, args.name or DEFAULT_MODEL
     with Client(url, model=model) as client:
         later = AsyncClient(url, model=model)
-        yield Target(partial(send, client), partial(send_async, later), later.close)
+        yield Target(partial(send, client), partial(send_async, later), later.close, name=args.name)

@@ -10,6 +10,7 @@ import numpy as np
 
 from dllm_client._errors import InvalidRequest
 from dllm_client._images import as_base64, with_images
+from dllm_client._keys import KEY_PARAMETER
 from dllm_client._results import Canvas, Completion, Sample, Slot, Stats, TokenChoice, TokenLogprob
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -18,6 +19,8 @@ Outputs = dict[str, list[Any]]
 
 READY_TIMEOUT_S = 5
 REQUEST_ID = "id"  # among the inputs, as in a body for /generate; it is no tensor
+# Sampling parameters of a batch. One asks which model this is, and the other insists on that one.
+IDENTIFY, EXPECTED_FINGERPRINT = "identify_model", "expected_model_fingerprint"
 ALWAYS_RETURNED = ("token_ids", "finish_reason", "num_input_tokens", "num_output_tokens", "stats")
 
 
@@ -63,8 +66,14 @@ def lookup_inputs(
     return inputs | {"tokenize_request": _to_json(request)}
 
 
+def identify_inputs() -> Inputs:
+    """It needs no tensor that a repository from an earlier release lacks."""
+    return _common_inputs({IDENTIFY: True})
+
+
 def as_arrays(inputs: Inputs) -> dict[str, Any]:
-    return {name: _array(name, value) for name, value in inputs.items() if name != REQUEST_ID}
+    tensors = (name for name in inputs if name not in (REQUEST_ID, KEY_PARAMETER))
+    return {name: _array(name, inputs[name]) for name in tensors}
 
 
 def as_values(array: Any) -> list[Any]:

@@ -26,7 +26,7 @@ spec:
           env:
             - { name: DLLM_MODEL, value: JetLM/SDAR-8B-Chat }
             - { name: DLLM_SHUTDOWN_GRACE, value: "30" }
-            - name: DLLM_API_KEY # without this secret, the gateway asks for no key
+            - name: DLLM_API_KEY # without this secret, no port asks for a key
               valueFrom:
                 secretKeyRef: { name: dllm-triton, key: api-key, optional: true }
           ports:

@@ -30,6 +30,7 @@ from load.bench import (
     speed,
     step,
 )
+from load.faults import without_faults
 
 
 def main() -> None:
@@ -67,7 +68,7 @@ def main() -> None:
     for name in args.parts or parts:
         # A process each, so that no part's threads are left to slow the next.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-            result = child.submit(parts[name]).result()
+            result = child.submit(without_faults, parts[name]).result()
         (args.output / f"{name}.json").write_text(json.dumps(result, indent=1), "utf-8")
         _show(name, result, args.output)
 

@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from load.bench.workload import Answer
+from load.faults import without_faults
 
 _system: list[Any] = []  # in the child
 
@@ -18,14 +19,14 @@ class Isolated:
         self._child = stack.enter_context(
             ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         )
-        self._child.submit(_make, make, *arguments).result()
+        self._child.submit(without_faults, _make, make, *arguments).result()
 
     def run(self, prompts: list[list[int]], length: int) -> list[Answer]:
         answers: list[Answer] = self.call("run", prompts, length)
         return answers
 
     def call(self, method: str, *arguments: object) -> Any:
-        return self._child.submit(_call, method, *arguments).result()
+        return self._child.submit(without_faults, _call, method, *arguments).result()
 
 
 def _make(make: Callable[..., Any], *arguments: object) -> None:

@@ -1,7 +1,6 @@
 """Goodput through Triton as the offered load goes past what the server holds."""
 
 import asyncio
-import contextlib
 import tempfile
 import time
 from pathlib import Path
@@ -19,9 +18,12 @@ async def _offer(url: str, per_second: float) -> float:
     finished: list[float] = []
 
     async def call(client: AsyncClient, number: int) -> None:
-        with contextlib.suppress(Unavailable):
+        try:
             await client.generate(ONE.prompts(number)[0], max_tokens=16, ignore_eos=True)
             finished.append(time.monotonic())
+        except Unavailable as error:
+            if error.reason != "queue_full":  # which is what an overload is meant to bring
+                raise
 
     async with AsyncClient(url) as client, asyncio.TaskGroup() as calls:
         started, base = time.monotonic(), time.time_ns()

@@ -86,6 +86,8 @@ def step_ms(policy: str, waiting: int) -> float:
         scheduler.receive(wait=False)
         scheduler.turn()
         for message in scheduler.outbox.queue:
+            if message.type == "error":
+                raise message.data
             if message.type != "stream":
                 scheduler.inbox.put(messages.pop())
         scheduler.outbox.queue.clear()

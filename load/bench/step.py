@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -22,6 +23,8 @@ from dllm_backend.batch import Segment
 from dllm_backend.collector import calm_collector
 from dllm_backend.kernels.recorder import Work
 from dllm_backend.kernels.triton.sampling import sample
+from dllm_backend.scheduler import prompt_budget
+from dllm_backend.scheduler.prompt_budget import PromptBudget
 from dllm_backend.text.builder import RequestBuilder
 from dllm_backend.workers import graphs
 from dllm_backend.workers.padded import PaddedExecutor
@@ -100,7 +103,11 @@ def host_ms(requests: int, sampling: str, repeats: int) -> list[float]:
     The first run's graphs compute their results. Later runs take the same steps, and are given
     those results. What is left is the scheduler, the worker and the text, with no overlap.
     """
-    with _engine(TINY, overlap=False) as (worker, build, _):
+    with (
+        _engine(TINY, overlap=False) as (worker, build, _),
+        mock.patch.object(PromptBudget, "note"),  # or the clock would choose the batches
+        mock.patch.object(prompt_budget, "FIRST_ROWS", sys.maxsize),
+    ):
         results: list[list[torch.Tensor]] = []
         marks: list[float] = []
 
@@ -143,7 +150,7 @@ def logit_traffic() -> dict[str, float]:
         reads = []
         for spread in (0.01, 1, 4):
             loaded.clear()
-            rest = torch.zeros(1), torch.tensor([[*rule, 0.0, 0.0]]), torch.zeros(1).int()
+            rest = torch.zeros(1), torch.tensor([[*rule, 0.0, 0.0, 0.0]]), torch.zeros(1).int()
             with mock.patch.object(InterpreterBuilder, "create_masked_load", counted):
                 sample(noise * spread, *rest)
             reads.append(sum(loaded) / SDAR_1_7B.vocab)

@@ -1,12 +1,15 @@
 """Runs the callers against a server, and checks its accounts and its memory."""
 
 import asyncio
+import contextlib
 import os
 import random
 import statistics
+import subprocess
+import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -15,26 +18,25 @@ import psutil
 
 from dllm_client import AsyncClient, Client, DllmError
 from load.environment import ROOT
-from load.server import Server, family, free_ports, resident_bytes, serve, shared_regions
+from load.server import COMMAND, Server, family, free_ports, resident_bytes, serve, shared_regions
 from load.soak.callers import Caller
 from load.soak.cases import POOL_TOKENS, Case, make_cases
+from load.soak.reloads import Reloads
 
 CALLERS = 32
 MEMORY_GROWTH = 0.03  # of the last quarter over the second
 FLAGS = ["--overlap", "--schedule-policy=lpm", "--plugins=support.faults"]
+EXPLICIT = ["--", "--model-control-mode=explicit", "--load-model=*"]
 BUNDLED = [f"--max-total-tokens={POOL_TOKENS}", "--chunked-prefill-size=64"]
 
 
-async def run(
-    server: Server, gateway: str, cases: list[Case], seconds: float, least_requests: int
-) -> tuple[Counter[str], list[tuple[int, int]]]:
-    """For that long, and for that many."""
-    outcomes: Counter[str] = Counter()
-    memory, end = [], time.monotonic() + seconds
-
-    def goes_on() -> bool:
-        return time.monotonic() < end or outcomes.total() < least_requests
-
+async def call_while(
+    goes_on: Callable[[], bool],
+    server: Server,
+    gateway: str,
+    cases: list[Case],
+    outcomes: Counter[str],
+) -> None:
     async def keep_calling(number: int) -> None:
         rng = random.Random(number)
         async with (
@@ -51,7 +53,20 @@ async def run(
                     outcome = f"LOST {error!r}"
                 outcomes[outcome] += 1
 
-    callers = asyncio.gather(*map(keep_calling, range(CALLERS)))
+    await asyncio.gather(*map(keep_calling, range(CALLERS)))
+
+
+async def run(
+    server: Server, gateway: str, cases: list[Case], seconds: float, least_requests: int
+) -> tuple[Counter[str], list[tuple[int, int]]]:
+    """For that long, and for that many."""
+    outcomes: Counter[str] = Counter()
+    memory, end = [], time.monotonic() + seconds
+
+    def goes_on() -> bool:
+        return time.monotonic() < end or outcomes.total() < least_requests
+
+    callers = asyncio.create_task(call_while(goes_on, server, gateway, cases, outcomes))
     while goes_on():
         members = family(server.process)
         if any(member.status() == psutil.STATUS_ZOMBIE for member in members):
@@ -62,9 +77,35 @@ async def run(
     return outcomes, memory
 
 
+async def run_reloads(
+    server: Server, gateway: str, cases: list[Case], repository: Path, count: int
+) -> dict[str, bool]:
+    """They come last, since each starts the counters and the memory afresh. Returns its checks."""
+    outcomes, reloads = Counter[str](), Reloads(server, repository)
+    processes = len(family(server.process))
+    reloading = asyncio.create_task(reloads.run(count))
+    await call_while(lambda: not reloading.done(), server, gateway, cases, outcomes)
+    await reloading
+    await asyncio.sleep(3)
+    print(f"{outcomes.total()} requests during {count} reloads: {dict(outcomes)}")
+    return {
+        "every answer is right during reloads": not any(name[0].isupper() for name in outcomes),
+        "each load has its metrics": len(reloads.seen) == count + 1 and not reloads.had_no_metrics,
+        "reloads leave no process behind": len(family(server.process)) == processes,
+    }
+
+
 def _shared_bytes(members: list[psutil.Process]) -> int:
     mapped = {path for process in members for path in shared_regions(process)}
     return sum(Path(path).stat().st_size for path in mapped)
+
+
+@contextlib.contextmanager
+def _exported(flags: list[str]) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [str(COMMAND), "export", folder, *FLAGS, *flags]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        yield Path(folder)
 
 
 def soak(
@@ -72,12 +113,16 @@ def soak(
     least_requests: int,
     flags: list[str] = BUNDLED,
     make: Callable[[Client, int], list[Case]] = make_cases,
+    reloads: int = 0,
 ) -> list[str]:
     """Returns what went wrong."""
     (port,) = free_ports(1)
     with (
         mock.patch.dict(os.environ, PYTHONPATH=str(ROOT / "tests")),
-        serve(*FLAGS, *flags, "--openai-port", port) as server,
+        _exported(flags) as repository,
+        serve(
+            "--model-repository", repository, "--openai-port", port, *EXPLICIT, may_fail=True
+        ) as server,
         Client(server.grpc) as client,
     ):
         cases = make(client, min(1000, int(3 * seconds)))
@@ -92,9 +137,12 @@ def soak(
         ]
         ended = server.metric("requests_total") - before
         preempted, accepted = map(server.metric, ("preemptions_total", "drafts_accepted_total"))
+        checks = {}
+        if reloads:
+            checks = asyncio.run(run_reloads(server, gateway, cases, repository, reloads))
     print(f"{outcomes.total()} requests in {seconds:.0f} s: {dict(outcomes)}")
     print(f"{preempted:g} preemptions, {accepted:g} drafts accepted")
-    checks = {
+    checks |= {
         "every answer is right": not any(name[0].isupper() for name in outcomes),
         "the server ended each request once": ended == outcomes.total(),
         "the gauges are back at 0": not any(gauges),

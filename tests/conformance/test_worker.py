@@ -84,3 +84,11 @@ def test_a_whole_prompt_and_each_commit_share_a_pass(served):
         )
     # With overlap, one more pass may be in flight when the last block finishes.
     assert result.stats.passes in ((3, 4) if "--overlap" in server.process.args else (3,))
+
+
+def test_nearly_greedy_settings_give_the_greedy_answer(served):
+    server, model, block = served
+    settings = [{"temperature": 1e-4}, {"temperature": 1, "top_k": 1}]
+    prompt, options = random_prompt(9, 0), {"max_tokens": 16, "threshold": 0.6, "seed": 0}
+    for result in all_at_once(server, [(prompt, options | own) for own in settings]):
+        decode(model, prompt, 16, block=block, threshold=0.6).check(result.token_ids)

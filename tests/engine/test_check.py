@@ -63,7 +63,7 @@ def test_without_the_flag_no_checkpoint_code_runs(with_own_code):
 
 @pytest.mark.parametrize("name", [*FAMILIES, "mdlm"])
 def test_every_family_agrees_with_transformers(tmp_path, capsys, name):
-    folder = FAMILIES.get(name, families.a2d)(tmp_path / name).folder
+    folder = FAMILIES.get(name, families.a2d)(tmp_path / name.replace("a2d", "bd3lm")).folder
     assert check(Settings(model=str(folder)), ["a longer prompt, past the window", "hi"], 14)
     assert "against transformers' " in capsys.readouterr().out
 
@@ -94,10 +94,22 @@ def test_a_wrong_mask_makes_the_command_exit_1():
     assert "mask token: served with 7, but the checkpoint has 1" in result.stdout
 
 
+@pytest.mark.parametrize(
+    ("make", "name", "family"),
+    [(families.a2d, "checkpoint-500", "a2d-mdlm"), (checkpoints.sdar, "SDAR-Chat-b16", None)],
+)
+def test_what_no_file_says_comes_from_the_name_or_the_user(tmp_path, make, name, family):
+    assert check(Settings(model=str(make(tmp_path / name).folder), family=family), ["hi"], 20)
+
+
 WRONG = {
     "mask": (checkpoints.sdar, {"mask_token_id": 7}, None),
     "block size": (checkpoints.sdar, {"block_size": 8}, None),
-    "layout by setting": (families.a2d, {"family": "a2d-mdlm"}, None),
+    "layout by setting": (
+        lambda folder: families.a2d(folder / "bd3lm"),
+        {"family": "a2d-mdlm"},
+        None,
+    ),
     "layout": (checkpoints.sdar, {}, (Sdar, {"masks": Layout("causal", two_way_canvas=True)})),
     "shift": (checkpoints.sdar, {}, (Sdar, {"masks": Layout("grid", shift=True)})),
     "no shift": (families.dream, {}, (Dream, {"masks": Layout("full")})),

@@ -41,7 +41,7 @@ def test_a_step_never_waits_for_the_device_nor_mixes_in_the_hosts_tensors(
 ):
     monkeypatch.setattr(engine, "_warm_up", lambda *_: None)
     monkeypatch.setattr(Kernels, "_check", lambda *_: None)  # it would read values
-    model = str(FAMILIES[family](tmp_path).folder)
+    model = str(FAMILIES[family](tmp_path / family.replace("a2d", "bd3lm")).folder)
     settings = Settings(
         model=model, max_total_tokens=4096, overlap=True, draft_states=drafts, kernels="untuned"
     )

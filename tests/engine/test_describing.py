@@ -1,9 +1,14 @@
 """What is read from a checkpoint's small files, what is guessed, and what is refused."""
 
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import transformers
+from huggingface_hub import snapshot_download
 
 from dllm_backend import RequestError, Settings, StartupError, load
 from dllm_backend.describe import describe
@@ -114,11 +119,9 @@ def test_the_mask_comes_from_the_first_that_names_one(tmp_path, caplog, monkeypa
     assert "guessed block_size 4" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("make", "guess", "other"),
-    [(families.a2d, "a2d-bd3lm", "a2d-mdlm"), (families.llada2, "llada2.0", "llada2.1")],
-)
-def test_families_that_share_a_config(tmp_path, caplog, monkeypatch, make, guess, other):
+def test_families_that_differ_only_in_their_default_algorithm(tmp_path, caplog, monkeypatch):
+    make, guess, other = families.llada2, "llada2.0", "llada2.1"
+
     def family(folder, **settings):
         return read(folder, **settings)[0].family.name.lower().replace(" ", "-")
 
@@ -132,6 +135,65 @@ def test_families_that_share_a_config(tmp_path, caplog, monkeypatch, make, guess
     assert family(folder.rename(cached)) == other
     monkeypatch.chdir(cached)
     assert family(".") == other
+
+
+def test_a2ds_kind_must_be_in_its_name_or_be_given(tmp_path):
+    folder = families.a2d(tmp_path / "bd3lm").folder
+    for name in ("checkpoint-500", "mdlm-from-bd3lm"):
+        with pytest.raises(StartupError, match=r"a2d-bd3lm and a2d-mdlm .* setting family"):
+            read(folder := folder.rename(tmp_path / name))
+        assert read(folder, family="a2d-mdlm")[0].layout.context == "full"
+    for name, context in (("Qwen3-MDLM-v0.1", "full"), ("Qwen3-bd3lm-v0.1", "grid")):
+        folder = folder.rename(tmp_path / name)
+        assert read(folder)[0].layout.context == context
+
+
+@pytest.mark.parametrize(
+    ("file", "sign"),
+    [
+        ("config.json", {"mask_token_id": MASK, "block_size": 4}),
+        ("config.json", {"bd_size": 32}),
+        ("tokenizer_config.json", {"mask_token": "<|MASK|>"}),
+    ],
+)
+def test_a_diffusion_model_saved_through_its_parents_class(tmp_path, file, sign):
+    checkpoints.build(tmp_path, "Qwen3", {"architectures": ["Qwen3ForCausalLM"]})
+    edit(tmp_path / "config.json", mask_token_id=None, block_size=None)
+    assert read(tmp_path)[0].layout.context == "causal"
+    edit(tmp_path / file, **sign)
+    with pytest.raises(StartupError, match=f"{file} has {next(iter(sign))}.* setting family"):
+        read(tmp_path)
+    assert read(tmp_path, family="sdar", mask_token_id=MASK)[0].layout.context == "grid"
+    assert read(tmp_path, family="qwen3")[0].layout.context == "causal"
+
+
+@pytest.mark.parametrize(
+    ("name", "in_config", "expected"),
+    [("SDAR-4B-Chat-b16", None, 16), ("x-b32-sft", None, 32), ("x-b32", 8, 8), ("x-b160", None, 4)],
+)
+def test_sdars_block_size_may_be_in_its_name(tmp_path, name, in_config, expected):
+    edit(checkpoints.sdar(tmp_path / name).folder / "config.json", block_size=in_config)
+    assert read(tmp_path / name)[0].block_size == expected
+
+
+def test_an_adapter_is_refused_with_or_without_its_base(tmp_path):
+    for folder in (tmp_path, checkpoints.sdar(tmp_path / "base").folder):
+        (folder / "adapter_config.json").write_text("{}")
+        with pytest.raises(StartupError, match=r"holds an adapter .* Merge it"):
+            read(folder)
+
+
+def test_offline_a_cache_needs_only_the_files_that_are_read(tmp_path):
+    def opens():
+        code = f"from {Checkpoint.__module__} import Checkpoint; Checkpoint.open('{model}')"
+        offline = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+        return subprocess.run([sys.executable, "-c", code], env=offline, capture_output=True)
+
+    model, needed = checkpoints.SMOLLM, ["*config.json", "tokenizer.json"]
+    folder = Path(snapshot_download(model, cache_dir=tmp_path, allow_patterns=needed))
+    assert opens().returncode == 0
+    (folder / "generation_config.json").unlink()  # without which it would answer differently
+    assert b"generation_config.json" in opens().stderr
 
 
 def test_a_family_that_its_config_decides_is_no_guess(tmp_path, caplog):
@@ -187,7 +249,8 @@ def test_robertas_positions_start_after_its_padding(tmp_path):
     ],
 )
 def test_a_bad_value_is_refused_with_its_file_and_key(tmp_path, file, changes, named):
-    edit(checkpoints.sdar(tmp_path).folder / file, **changes)
+    make = checkpoints.llama if "Qwen3" in str(changes) else checkpoints.sdar
+    edit(make(tmp_path).folder / file, **changes)
     with pytest.raises(StartupError, match=named):
         load(Settings(model=str(tmp_path)))
 
@@ -214,9 +277,8 @@ def test_a_turn_ends_whatever_the_template(tmp_path, monkeypatch, template, is_s
 def test_what_is_of_no_use_is_logged(tmp_path, caplog):
     edit(checkpoints.sdar(tmp_path).folder / "generation_config.json", eos_token_id=999)
     (tmp_path / "chat_template.jinja").write_text("{% for %}")
-    (tmp_path / "adapter_config.json").write_text("{}")
     read(tmp_path)
-    for words in ("[999] is outside", "chats will be refused: line 1", "adapter"):
+    for words in ("[999] is outside", "chats will be refused: line 1"):
         assert words in caplog.text
 
 
@@ -274,3 +336,9 @@ def test_a_stop_string_that_is_a_marker_ends_the_answer(bundled):
     seed = bundled.build.tokenizer.encode("ab<|user|>cd")
     (sample,) = bundled.one("x", diffusion_seed_canvas=seed, stop="<|user|>").samples
     assert (sample.text, sample.finish_reason, sample.token_ids) == ("ab", "stop", seed[:3])
+
+
+@pytest.mark.parametrize("stop", ["", [""], ["", " two"]])
+def test_an_empty_stop_string_is_none(bundled, stop):
+    text = bundled.one(user("spell 1207"), stop=stop).samples[0].text
+    assert text == ("one thousand" if len(stop) == 2 else "one thousand two hundred seven")

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from dllm_backend import RequestError
 from dllm_backend.settings import BUNDLED_MODEL
+from dllm_backend.text import builder
 from dllm_backend.text.parameters import SamplingParameters
 from support.checkpoints import END, MASK
 
@@ -95,3 +96,9 @@ def check_sample(sample, prompt, parameters):
         before = prompt.get("input_ids", [])
         text = DECODER.decode(before + tokens)
         assert text.endswith(sample.text) if before else text == sample.text
+
+
+def test_a_value_error_of_our_own_is_no_refusal(bundled, monkeypatch, caplog):
+    monkeypatch.setattr(builder, "size_sequence", lambda *_, **__: int("a bug"))
+    (end,) = bundled.run([{"text_input": "x"}])
+    assert end.code == "INTERNAL" and "a bug" not in str(end) and "a bug" in caplog.text

@@ -121,7 +121,8 @@ def test_the_warm_up_has_the_users_stall_timeout_and_capturing_has_none(activity
         padded.PaddedExecutor, "_usual_shapes", slowly(padded.PaddedExecutor._usual_shapes)
     )
     assert load(settings)[0].executor.graphs.replays
-    monkeypatch.setattr(ThreadedWorker, "launch", slowly(ThreadedWorker.launch))
+    # It launches nothing, which would then run beside the next test.
+    monkeypatch.setattr(ThreadedWorker, "launch", slowly(lambda *_: dict))
     with pytest.raises(StartupError, match="warm-up"):
         load(settings)
 

@@ -215,3 +215,13 @@ def test_an_image_that_no_pass_holds_is_refused(gemma):
         pytest.raises(RequestError, match="64 rows"),
     ):
         engine.build(request([SQUARE]))
+
+
+def test_only_requests_with_one_salt_share_an_images_rows(gemma):
+    with Engine(gemma.folder) as engine:
+        runs, seen = [], []
+        engine.worker.runner.tower._module.register_forward_hook(lambda *_: runs.append(1))
+        for salt in ("a", "b", None, "a"):
+            (output,) = engine.run([request([SQUARE], cache_salt=salt, **READ)])
+            seen.append((len(runs), output.stats.cached_tokens > 0))
+    assert seen == [(1, False), (2, False), (3, False), (3, True)]

@@ -315,3 +315,26 @@ def test_the_stage_contract(caplog):
     assert text == "one hundred twenty three thousand four hundred fifty six"
     assert "'ping'" in caplog.text
     assert scheduler.outbox.empty()
+
+
+@pytest.mark.parametrize("widths", [(16, 16), (4, 28), (8, 8, 8, 8)])
+def test_wide_requests_hold_each_other_to_no_share(sdar, widths):
+    def passes(*widths):
+        options = {"max_tokens": 12, "threshold": 1, "ignore_eos": True}
+        before = engine.stats.forward_passes_total
+        engine.tokens([ask([5 + index] * 4, n=n, **options) for index, n in enumerate(widths)])
+        return engine.stats.forward_passes_total - before
+
+    with Engine(sdar.folder, overlap=False) as engine:
+        spy_on(engine, lambda batch: time.sleep(0.07))
+        assert passes(*widths) <= 1.2 * passes(sum(widths))
+
+
+def test_only_requests_with_one_salt_and_one_caller_share_pages(sdar):
+    def cached(caller, salt):
+        request = ask(random_prompt(40, 0), max_tokens=1, cache_salt=salt) | {"caller": caller}
+        return engine.run([request])[0].stats.cached_tokens
+
+    scopes = [(None, None), (None, "a"), (None, "b"), ("a", None), ("a", "b"), ("ab", None)]
+    with Engine(sdar.folder) as engine:
+        assert [cached(*scope) for scope in scopes * 2] == [0] * 6 + [32] * 6

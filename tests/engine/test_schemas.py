@@ -10,7 +10,9 @@ import pydantic
 import pytest
 
 from dllm_backend import RequestError
-from support.engine import ask
+from dllm_backend.text import schemas
+from dllm_client import _limits as limits
+from support.engine import Engine, ask
 
 Digit = Annotated[int, pydantic.Field(ge=0, le=9)]
 DIGIT, FLAG = {"type": "integer", "minimum": 0, "maximum": 9}, {"type": "boolean"}
@@ -94,3 +96,21 @@ def test_a_rule_that_is_checked_afterwards_opens_no_file(bundled, tmp_path):
     (file := tmp_path / "schema.json").write_text("false")
     with pytest.raises(RequestError, match="json_schema can't be used"):
         bundled.one("x", json_schema=FLAG | {"not": {"$ref": file.as_uri()}})
+
+
+def optional(count, start=0):
+    return {"properties": {f"p{n}": {"type": "integer"} for n in range(start, start + count)}}
+
+
+def test_the_most_optional_properties_work_and_more_are_refused_before_compiling(monkeypatch):
+    most = {"type": "object", "additionalProperties": False} | optional(limits.OPTIONAL_PROPERTIES)
+    with Engine("bundled:agent") as engine:
+        output = engine.one("x", json_schema=most, max_tokens=40)
+        assert output.samples[0].text.startswith("{")
+        monkeypatch.setattr(schemas, "grammar_of", None)
+        halves = {"allOf": [optional(600), optional(600, 600)]}
+        for schema in (optional(7500), {"items": optional(1001)}, halves):
+            with pytest.raises(
+                RequestError, match=r"optional properties: at most 1000\. Group them"
+            ):
+                engine.one("x", json_schema=schema)

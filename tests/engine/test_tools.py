@@ -7,6 +7,8 @@ import jsonschema
 import pytest
 
 from dllm_backend import RequestError
+from dllm_backend.text.prompt_reader import PromptReader
+from dllm_client import _limits as limits
 from support import agents
 from support.agents import called, tool
 from support.engine import Engine, ask, user
@@ -332,3 +334,13 @@ def test_bad_tools_are_refused_by_name(model, fields, named):
     with pytest.raises(RequestError, match=named) as refusal:
         model.engine.build(model.request(**{"messages": user("hi"), "tools": FREE} | fields))
     assert refusal.value.code == "INVALID_ARG"
+
+
+@pytest.mark.parametrize("name", ["hermes", "tags", "gemma"])
+def test_a_tool_may_have_the_most_optional_arguments(models, name, monkeypatch):
+    monkeypatch.setattr(PromptReader, "_template_options", lambda *_: {})  # it is too long to show
+    wide = tool("f", required=[], **{f"p{n}": DIGIT for n in range(limits.OPTIONAL_PROPERTIES)})
+    model = models(name)
+    request = model.request(user("hi"), [wide], tool_choice="required", max_tokens=60)
+    (output,) = model.engine.run([request])
+    assert not isinstance(output, RequestError), output

@@ -3,6 +3,7 @@
 import json
 
 import anthropic
+import httpx
 import openai
 import pydantic
 import pydantic_ai
@@ -13,6 +14,7 @@ from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from dllm_client import Client
+from support import agents
 from support.agents import ARITHMETIC
 from support.engine import user
 from support.faults import ENDLESS
@@ -258,3 +260,16 @@ def test_a_text_grammar_beside_a_required_tool_is_refused(agent_server, own):
     }
     reply = agent_server._web.post(f"{agent_server.openai}/chat/completions", json=body | own)
     assert reply.status_code == 400 and f"{next(iter(own))} can't apply" in reply.text
+
+
+def test_results_in_either_order_give_one_prompt(agent_server):
+    def tokens(order):
+        calls = [agents.called("add", a=n, b=n) | {"id": f"c{n}"} for n in (1, 2)]
+        results = [{"role": "tool", "tool_call_id": f"c{n}", "content": str(2 * n)} for n in order]
+        messages = [*user("add 1 and 1"), {"role": "assistant", "tool_calls": calls}, *results]
+        return httpx.post(
+            agent_server.openai.replace("v1", "tokenize"), json={"messages": messages}
+        )
+
+    assert tokens([2, 1]).json()["tokens"] == tokens([1, 2]).json()["tokens"]
+    assert "the call 'c1' has no result" in tokens([2]).json()["error"]["message"]

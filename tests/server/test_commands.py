@@ -10,6 +10,13 @@ import subprocess
 
 import pytest
 
+from dllm_client import AsyncClient, InvalidRequest
+from dllm_client._batch.lines import read_lines
+from dllm_client._batch.results import Results
+from dllm_client._batch.run import Batch
+from dllm_client._batch.tasks import Options
+from dllm_client._client import send_async
+from dllm_client._target import Target
 from support.engine import user
 from support.server import COMMAND, ROOT, eventually, free_ports, run_cli
 
@@ -122,7 +129,7 @@ def test_an_interrupted_run_resumes(batch, server, tmp_path):
         # A shell starts background jobs, these tests perhaps, with SIGINT ignored.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as run:
-        eventually(lambda: batch.output.read_text().count("\n") >= 3)
+        eventually(lambda: batch.output.exists() and batch.output.read_text().count("\n") >= 3)
         run.send_signal(signal.SIGINT)
     assert run.returncode == 130
     kept = batch.output.read_text()
@@ -209,3 +216,61 @@ def test_resuming_tries_again_what_met_its_deadline(batch, tmp_path, suffix):
     )
     texts = [json.loads(row)["text"] for row in unpack(batch.output.read_bytes()).splitlines()]
     assert texts == ["one", "two", "kept", "four"]
+
+
+def test_results_belong_to_the_model_that_began_them(batch, agent_server):
+    shutil.copy(ROOT / "tests/stored/results-0.2.jsonl", batch.output)
+    stored = batch.output.read_bytes()
+    for prompts in ("spell 1\nspell 2", "spell 1\nspell 2\nspell 3"):
+        refused = batch(prompts, name="a.txt", url=agent_server.http)
+        assert refused.returncode == 1 and batch.output.read_bytes() == stored
+        assert "'bundled:toy'" in refused.stderr and "'bundled:agent'" in refused.stderr
+    assert "2 of them from an earlier run" in batch(prompts, name="a.txt").stderr
+    first, _, last = results(batch.output)
+    assert (last["text"], last["fingerprint"]) == ("three", first["fingerprint"])
+
+
+def test_a_run_stops_if_its_server_changes_its_model(server, agent_server, tmp_path):
+    sent = []
+
+    def send(inputs):
+        sent.append(inputs)
+        return send_async(first if len(sent) < 4 else second, inputs)
+
+    (tmp_path / "in.txt").write_text("spell 1\n" * 9)
+    first, second = AsyncClient(server.http), AsyncClient(agent_server.http)
+    run = Batch(read_lines(tmp_path / "in.txt"), Results(str(tmp_path / "out")), Options(user))
+    with pytest.raises(InvalidRequest, match="model_changed: the server now has 'bundled:agent'"):
+        run.run(Target(None, send), 1)
+    assert [record["text"] for record in results(tmp_path / "out")] == ["one"] * 2
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.jsonl.gz"])
+def test_one_run_at_a_time_and_a_killed_one_holds_no_lock(batch, server, tmp_path, name):
+    batch.output, content = tmp_path / name, "parity 1\n" * 30
+    (tmp_path / "in.txt").write_text(content)
+    flags = ["-p", "algorithm=faulty", "-p", "delay=0.05"]
+    files = ["--input", tmp_path / "in.txt", "--output", batch.output, "--concurrency=1"]
+    with subprocess.Popen([COMMAND, "generate", "--url", server.grpc, *files, *flags]) as run:
+        eventually(lambda: batch.output.exists() and batch.output.stat().st_size > 200)
+        run.send_signal(signal.SIGSTOP)
+        second = batch(content, *flags, name="in.txt")
+        run.kill()
+    assert second.returncode == 1 and "another run is writing" in second.stderr
+    assert batch(content, *flags, name="in.txt").returncode == 0
+    with (gzip.open if name.endswith("gz") else open)(batch.output) as file:
+        assert [json.loads(row)["line"] for row in file] == list(range(1, 31))
+    assert {file.name for file in tmp_path.iterdir()} == {"in.txt", name}
+
+
+def test_a_key_that_may_be_data_stops_the_run_and_asks(batch):
+    line = {"prompt": "spell 12", "choice": ["A", "B"], "confidence": 0.5}
+    for key in ("choice", "labels", "template", "suffix"):
+        asked = batch(f'"spell 1"\n{json.dumps({"prompt": "spell 12", key: "A"})}')
+        assert asked.returncode == 1 and not batch.output.exists()
+        assert f"line 2 has the key '{key}'" in asked.stderr and f"--extra {key}" in asked.stderr
+    meant = {"prompt": "spell 12", "n": 7, "sampling_parameters": {"choice": ["a", "b"]}}
+    batch(f"{json.dumps(line)}\n{json.dumps(meant)}", "--extra=choice", "--extra=n")
+    data, parameter = results(batch.output)
+    assert (data["text"], data["extra"]) == ("twelve", {"choice": ["A", "B"], "confidence": 0.5})
+    assert parameter["text"] in ("a", "b") and parameter["extra"] == {"n": 7}

@@ -2,17 +2,21 @@
 
 import asyncio
 import json
+import os
 import queue
 import socket
 import time
 from collections import Counter
 from contextlib import closing
+from unittest import mock
 
 import pytest
 import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException
 
 from dllm_backend import errors as backend_errors
+from dllm_backend.wire import credentials
+from dllm_backend.wire.inputs import CALLERS_PARAMETERS, FORWARDERS_SECRET
 from dllm_client import AsyncClient, Cancelled, Client, ServerError, Unavailable, _grpc
 from support.engine import user
 from support.faults import ENDLESS
@@ -90,10 +94,10 @@ def test_an_abort_ends_only_the_request_with_its_key(server, model):
     inputs, events = tensors(grpc, **with_parameters(**ENDLESS)), queue.Queue()
     with grpc.InferenceServerClient(server.grpc.removeprefix("grpc://")) as client:
         client.start_stream(lambda result, error: events.put(str(error)))
-        for key in "ab":
+        for key in ("a" * 16, "b" * 16):
             client.async_stream_infer(model, inputs, parameters={"call_key": key})
         eventually(lambda: server.metric("requests_running") == 2)
-        for key, left in (("a", 1), ("unknown", 1), ("b", 0)):
+        for key, left in (("a" * 16, 1), ("c" * 16, 1), ("b" * 16, 0)):
             client.async_stream_infer(model, [], parameters={"abort_call_key": key})
             time.sleep(0.3)
             eventually(lambda left=left: server.metric("requests_running") == left)
@@ -161,11 +165,29 @@ def test_a_deadline_bounds_a_dropped_call_that_triton_does_not_notice(server):
 
 
 @pytest.mark.parametrize("model", ["dllm", "dllm_sync"])
-@pytest.mark.parametrize("value", [5, "{}"])
-def test_a_caller_cannot_pass_for_dllm_sync(server, model, value):
-    response = server.post(model=model, text_input="x", sync_parameters=value)
-    assert response.status_code == 400
-    assert "unknown parameter 'sync_parameters'" in response.json()["error"]
+@pytest.mark.parametrize("name", ["call_key", "abort_call_key"])
+@pytest.mark.parametrize("key", ["", True, 1, "a" * 15])
+def test_a_call_key_that_could_be_guessed_is_refused(server, model, name, key):
+    response = server.post(model=model, text_input="x", **{name: key})
+    assert response.json()["error"].startswith(f"{name} must be a string that nobody can guess")
+
+
+@pytest.mark.parametrize("model", ["dllm", "dllm_sync"])
+def test_only_the_secret_lets_a_caller_pass_for_dllm_sync(server, model):
+    (triton,) = [own for own in server.descendants() if own.name() == "tritonserver"]
+    given = triton.environ()[credentials.SECRET_VARIABLE]
+
+    def post(secret):
+        inner = {CALLERS_PARAMETERS: '{"max_tokens": 1}', FORWARDERS_SECRET: secret}
+        return server.post("generate_stream", model, text_input="x", **inner).text
+
+    with mock.patch.object(os, "getppid", return_value=triton.pid):
+        from_the_process_alone = credentials.siblings_secret()
+        with mock.patch.dict(os.environ, {credentials.SECRET_VARIABLE: given}):
+            secret = credentials.siblings_secret()
+    for guess in (triton.pid, "", given, from_the_process_alone):
+        assert "unknown parameter 'forwarded_" in post(guess)
+    assert ("text_output" in post(secret)) == (model == "dllm")
 
 
 def test_tritons_own_timeout_counts(server):

@@ -3,7 +3,10 @@
 import gc
 import json
 import logging
+import os
 import signal
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -144,3 +147,47 @@ def test_the_command_needs_no_server():
     assert run_cli("generate", flags[0], "sort b a").stdout == "a b\n"
     assert "needs --model" in run_cli("generate", flags[1], "x").stderr
     assert "runs without one" in run_cli("generate", flags[0], "--url=localhost:1", "x").stderr
+
+
+def test_closing_frees_the_weights_and_the_pool_with_no_help_from_the_collector():
+    gc.disable()
+    try:
+        with LLM(max_total_tokens=8192) as llm:
+            next(unfinished := llm.stream(user("spell 123456789")))
+            runner = weakref.ref(llm._engine.worker.runner)
+            parts = [weakref.ref(runner().pool), weakref.ref(runner().network)]
+        assert [own() for own in (runner, *parts)] == [None] * 3
+        unfinished.close()
+    finally:
+        gc.enable()
+
+
+FORKS = """
+import os, sys
+from dllm_backend import LLM
+from dllm_client import Unavailable
+
+chat = [{"role": "user", "content": "spell 123456789"}]
+llm = LLM(max_total_tokens=4096)
+next(stream := llm.stream(chat))
+if not os.fork():
+    for use in (lambda: llm.generate([chat]), lambda: llm.embed("x"), lambda: list(stream)):
+        try:
+            use()
+        except Unavailable as error:
+            print(error)
+    llm.close()
+    with LLM(max_total_tokens=4096) as own:
+        print(own.generate([chat])[0].text)
+    sys.exit()
+print(os.wait()[1], llm.generate([chat])[0].text)
+"""
+
+
+def test_after_a_fork_it_says_to_make_another_and_that_one_works():
+    threads = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    command = [sys.executable, "-c", FORKS]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, env=threads)
+    *refusals, childs, parents = done.stdout.splitlines()
+    assert ["make the LLM in the child" in line for line in refusals] == [True] * 3, done.stderr
+    assert childs.startswith("one hundred twenty three") and parents == f"0 {childs}"

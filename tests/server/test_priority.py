@@ -1,6 +1,7 @@
 """A wide request keeps out neither urgent requests nor its equals, and stays right."""
 
 import asyncio
+import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -8,7 +9,8 @@ from contextlib import closing
 import httpx
 import pytest
 
-from dllm_client import AsyncClient, Client
+from dllm_client import AsyncClient, Client, InvalidRequest
+from support import agents
 from support.engine import user
 from support.faults import ENDLESS
 from support.server import Server, eventually, run_cli
@@ -97,3 +99,24 @@ def test_one_call_to_the_gateway_leaves_room_for_others(server):
             time.sleep(0.02)
     assert 1 < max(running) <= 64
     assert [choice["text"] for choice in call.result().json()["choices"]] == ["even", "odd"] * 64
+
+
+def test_a_request_that_is_slow_to_build_waits_for_no_slower_kind_and_by_priority(server):
+    async def run():
+        ended = []
+
+        async def call(name, prompt="x", **options):
+            with contextlib.suppress(InvalidRequest):
+                await client.generate(prompt, max_tokens=1, **options)
+            ended.append(name)
+
+        async with AsyncClient(server.grpc) as client, asyncio.TaskGroup() as calls:
+            for _ in range(8):
+                calls.create_task(call("slow", input_processor="slow", images=[b"a picture"]))
+            await asyncio.to_thread(eventually, lambda: server.metric("requests_waiting") == 8)
+            calls.create_task(call("urgent", images=[b"a picture"], priority=-1))
+            calls.create_task(call("tools", user("add 1 and 2"), tools=agents.ARITHMETIC))
+        return ended
+
+    ended = asyncio.run(run())
+    assert ended[0] == "tools" and ended.index("urgent") <= 5

@@ -64,7 +64,7 @@ def test_make_serve_prints_a_request_that_works(tmp_path):
 
 def test_links_and_make_targets_exist():
     targets = set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.M))
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         text = page.read_text()
         assert set(re.findall(r"(?:^|`)make ([a-z-]+)", text, re.M)) <= targets
         for link, section in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):

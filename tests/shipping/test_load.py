@@ -1,14 +1,21 @@
 import json
+import random
 import re
 import subprocess
 import sys
 
+import httpx
 import pytest
 
+from dllm_backend.scheduler.pipeline import Pipeline
 from dllm_client import Completion, Sample, TokenChoice, TokenLogprob
+from load.bench import step
+from load.faults import without_faults
+from load.server import serve
 from load.soak.cases import Case
 from load.soak.run import soak
 from support import families, pictures
+from support.engine import Engine, ask
 from support.faults import ENDLESS
 from support.server import ROOT, eventually
 
@@ -106,7 +113,7 @@ def test_the_soak_excuses_only_a_tie_where_the_answers_part(tokens, is_whole, ve
 
 
 def test_a_minute_of_the_soak():
-    assert soak(60, least_requests=500) == []
+    assert soak(60, least_requests=500, reloads=3) == []
 
 
 def test_a_soak_with_images(tmp_path):
@@ -140,3 +147,32 @@ def test_a_soak_with_an_approximate_cache(tmp_path, cache):
     families.llada(tmp_path)
     flags = [f"--model={tmp_path}", f"--approximate-cache={cache}", "--max-total-tokens=768"]
     assert soak(10, 2000, flags, make) == []
+
+
+def test_a_benchmark_in_which_a_pass_fails_gives_no_figure(monkeypatch):
+    def fails_once_and_answers():
+        with Engine() as engine:
+            failure, launch = [ValueError()], engine.worker._launch
+            engine.worker._launch = lambda batch: int(failure.pop()) if failure else launch(batch)
+            assert all(engine.tokens([ask("a", max_tokens=1), ask("b", max_tokens=1)]))
+
+    def fails_in_a_server():
+        body = {"text_input": "x", "algorithm": "faulty", "fault": "exception"}
+        with serve("--plugins=support.faults") as server:
+            httpx.post(f"{server.http}/v2/models/dllm/generate", json=body)
+
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    for part in (fails_once_and_answers, fails_in_a_server):
+        with pytest.raises(RuntimeError, match="passes or requests failed"):
+            without_faults(part)
+
+
+def test_the_step_benchmark_replays_the_same_batches_however_slow_a_pass_is(monkeypatch):
+    rng, note = random.Random(0), Pipeline.read
+
+    def slowed(pipeline):
+        pipeline._last_progress -= rng.choice([0, 0.5])
+        return note(pipeline)
+
+    monkeypatch.setattr(Pipeline, "read", slowed)
+    assert len(without_faults(step.host_ms, 16, "greedy", 2)) == 2

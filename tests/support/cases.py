@@ -48,6 +48,11 @@ def released_cases(family):
     """Requests, and the tokens that the first release answered them with."""
     lines = (Path(__file__).parents[1] / "stored/answers-0.1.jsonl").read_text().splitlines()
     cases = [case for case in map(json.loads, lines) if case["family"] == family]
+    for case in list(cases):
+        parameters = case["request"]["sampling_parameters"]
+        parameters["confidence"] = "sampled"  # as it was then
+        if parameters.get("algorithm") == "joint_threshold_indel" and parameters["temperature"]:
+            cases.remove(case)  # that release edited with the drawn token, unlike the authors
     for case in cases if family == "diffusion_gemma" else ():
         # That release stopped at Gemma's usual ids whatever the vocabulary, so ask for those.
         parameters = case["request"]["sampling_parameters"]

@@ -2,8 +2,18 @@
 
 import itertools
 import threading
+from pathlib import Path
 
 from dllm_backend import DllmScheduler, IncomingMessage, Settings, load
+
+
+def unsaid_by(model):
+    """The settings that a checkpoint needs because a test's folder has no telling name."""
+    config = Path(str(model), "config.json")
+    is_a2d = (
+        config.exists() and "A2DQwen3" in config.read_text() and "mdlm" not in config.parent.name
+    )
+    return {"family": "a2d-bd3lm"} if is_a2d else {}
 
 
 class Engine:
@@ -11,6 +21,7 @@ class Engine:
         self._fallbacks = fallbacks  # right answers alone would not show that a kernel is wrong
         # Untuned, or which kernels a test covers would depend on this machine's timings.
         defaults = {"max_total_tokens": 4096, "kernels": "untuned"}
+        defaults |= unsaid_by(model)
         settings = Settings(model=model and str(model), **defaults | settings)
         self.worker, self.build = load(settings)
         if prepare:

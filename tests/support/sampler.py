@@ -23,7 +23,8 @@ def random_logits(rows, size):
     return torch.randn(rows, size, generator=torch.Generator().manual_seed(size))
 
 
-def run(sample, device, logits, mask_logit, rules):
+def run(sample, device, logits, mask_logit, rules, sampled_confidence=True):
+    rules = [(*rule, sampled_confidence) for rule in rules]
     keys = scramble(torch.arange(len(logits), dtype=torch.int32))
     inputs = logits, mask_logit, torch.tensor(rules, dtype=torch.float32), keys
     return keys, *(x.cpu() for x in sample(*(x.to(device) for x in inputs)))
@@ -50,6 +51,10 @@ def check_sampled(sample, device, size, spread):
     logits[:, 1] = -torch.inf
     keys, tokens, confidence, log_total = run(sample, device, logits, logits[:, 1].clone(), RULES)
     torch.testing.assert_close(log_total, logits.logsumexp(1))
+    _, same, own, _ = run(sample, device, logits, logits[:, 1].clone(), RULES, False)
+    assert same.tolist() == tokens.tolist()
+    expected = logits.softmax(1).gather(1, tokens[:, None])[:, 0]
+    torch.testing.assert_close(own, expected, atol=0, rtol=1e-3)
     for row, (temperature, top_p, top_k, min_p) in enumerate(RULES):
         scaled, noise = logits[row, None].double(), 0
         if temperature:

@@ -7,9 +7,11 @@ import torch
 
 from dllm_backend.algorithms.base import Canvases
 from dllm_backend.algorithms.scores import Scores, Vocabulary
+from dllm_backend.kernels.noise import scramble
 from dllm_backend.request import Sampling
 
 MASK = 1
+GREEDY = Sampling()
 
 
 def history(rule, tokens, logits_for, vocab_size):
@@ -18,7 +20,7 @@ def history(rule, tokens, logits_for, vocab_size):
     ]
 
 
-def steps(rule, tokens, logits_for, vocabulary):
+def steps(rule, tokens, logits_for, vocabulary, sampling=GREEDY):
     """The canvas after each pass, from `tokens`, whose unmasked slots are the prompt's."""
     tokens = torch.tensor([tokens])
     width, zero = tokens.shape[1], torch.zeros(1, 1, dtype=torch.long)
@@ -29,7 +31,8 @@ def steps(rule, tokens, logits_for, vocabulary):
     while not canvases.final:
         assert len(seen) < most
         logits = logits_for(canvases.tokens[0].tolist()).clone()
-        scores = Scores(logits, np.arange(width), [Sampling()], tokens.int(), vocabulary)
+        keys = scramble(torch.arange(width, dtype=torch.int32) + width * len(seen))[None]
+        scores = Scores(logits, np.arange(width), [sampling], keys, vocabulary)
         step = zero + len(seen)
         canvases = rule.step(
             replace(canvases, step=step, is_last=step + 1 >= most), scores, numbers

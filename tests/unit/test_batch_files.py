@@ -3,14 +3,16 @@
 import csv
 import gzip
 import io
+import json
 import random
 
 import pytest
 
 from dllm_backend.validation import unknown_name
 from dllm_client import InvalidRequest
+from dllm_client._batch import documents, source
 from dllm_client._batch.lines import read_lines
-from dllm_client._batch.tasks import Task
+from dllm_client._batch.tasks import Options, Task
 
 
 def read(folder, name, content):
@@ -18,7 +20,7 @@ def read(folder, name, content):
     found = []
     for line in read_lines(folder / name):
         try:
-            (task := Task()).read(line, str)
+            (task := Task()).read(line, Options(str))
             found.append((line.number, task.prompt, task.extra))
         except InvalidRequest as error:
             found.append((line.number, str(error)))
@@ -108,3 +110,26 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, name, content, named):
 def test_only_a_near_name_is_hinted_at():
     assert unknown_name("parameter", "banana", ["max_tokens", "n"]) == "unknown parameter 'banana'"
     assert unknown_name("parameter", "maxTokens", ["max_tokens", "n"]).endswith("'max_tokens'")
+
+
+@pytest.mark.parametrize("piece", [4, 5, 7, 64])
+def test_where_a_file_is_cut_into_pieces_makes_no_difference(tmp_path, monkeypatch, piece):
+    rng = random.Random(piece)
+    for module in (source, documents):
+        monkeypatch.setattr(module, "PIECE", piece)
+    for _ in range(200):
+        values = ["é世\n", -1.5e-7, 123456, True, None, "\U0001f30d" * 9, {"a": [{}, "]"]}]
+        items = rng.choices(values, k=rng.randrange(1, 6))
+        text = json.dumps(items, indent=rng.choice([None, 1]), ensure_ascii=rng.random() < 0.5)
+        (file := tmp_path / "a.json").write_text(text, rng.choice(["utf-8-sig", "utf-16"]))
+        assert [json.loads(line.text) for line in read_lines(file)] == items
+        file.write_text(broken := text[: rng.randrange(1, len(text))], "utf-8")
+        with pytest.raises(json.JSONDecodeError) as expected:
+            json.loads(broken)
+        place = f"line {expected.value.lineno} column {expected.value.colno}$"
+        with pytest.raises(InvalidRequest, match=place):
+            read_lines(file)
+
+        ends = rng.choices(["\n", "\r\n", "\r\r\n", "\r", "\r\n\ufeff"], k=5)
+        content = "".join(f"é{number}{end}" for number, end in enumerate(ends, 1)) + "\x1a"
+        assert read(tmp_path, "a.txt", content) == [(n, f"é{n}", {}) for n in range(1, 6)]

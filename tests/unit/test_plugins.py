@@ -58,3 +58,27 @@ def test_the_scheduler_names_no_family_and_the_docs_name_each():
     ).lower()
     assert not [name for name in catalog.find(Family) if name.lower() in scheduler]
     assert not [name for name in catalog.find(Family) | catalog.find(Algorithm) if name not in docs]
+
+
+TYPED = """
+from dllm_backend.plugin import Algorithm
+
+class Typed(Algorithm):
+    name = "typed"
+    strides: list[int] = [1]
+    stride: int | None = None
+    more: dict[str, int] = {}
+
+    def step(self, canvases, scores, parameters):
+        stride = self.strides[0] if parameters["stride"] is None else parameters["stride"][:, :1]
+        return canvases.settle(canvases.open.cumsum(1) <= stride, scores.proposal.tokens)
+"""
+
+
+def test_an_algorithms_fields_may_have_any_type(sdar, tmp_path, monkeypatch):
+    (tmp_path / "typed.py").write_text(TYPED)
+    monkeypatch.syspath_prepend(tmp_path)
+    given = [{}, {"strides": [2]}, {"stride": 4}]
+    with Engine(sdar.folder, plugins=["typed"], algorithm="typed", overlap=False) as engine:
+        outputs = engine.run([ask([5] * 4, max_tokens=4, ignore_eos=True, **own) for own in given])
+    assert [output.stats.passes for output in outputs] == [4, 2, 1]

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -29,7 +31,9 @@ def check_frequencies(tokens, expected):
         Sampling(1.3, top_p=0.8, top_k=6, min_p=0.3),
     ],
 )
-def test_draws_follow_transformers_distribution(sampling):
+@pytest.mark.parametrize("sampled_confidence", [False, True])
+def test_draws_follow_transformers_distribution(sampling, sampled_confidence):
+    sampling = replace(sampling, sampled_confidence=sampled_confidence)
     warpers = [
         transformers.TemperatureLogitsWarper(sampling.temperature),
         transformers.TopKLogitsWarper(sampling.top_k or 12),
@@ -42,7 +46,9 @@ def test_draws_follow_transformers_distribution(sampling):
     )
     tokens, confidence = scores.proposal
     check_frequencies(tokens, expected)
-    torch.testing.assert_close(confidence, expected[tokens])
+    torch.testing.assert_close(
+        confidence, (expected if sampled_confidence else LOGITS.softmax(1)[0])[tokens]
+    )
 
 
 def test_random_tokens_are_uniform():

@@ -44,10 +44,13 @@ class JointThresholdInDel(Algorithm):
         is_late = ~original.any(1, keepdim=True)
         late_passes = state["late_passes"] + is_late
 
+        # Only a fill is drawn. An edit takes the best token, or the block would never settle.
+        drawn, best = scores.proposal, scores.best
+        tokens = drawn.tokens.where(canvases.open, best.tokens)
+        confidence = drawn.confidence.where(canvases.open, best.confidence)
         # Any slot but an original mask may ask to be a mask again.
-        tokens, confidence = scores.proposal
         mask_confidence = scores.spread((scores.mask_logit - scores.log_total).exp())
-        remask = ~original & (mask_confidence > confidence)
+        remask = ~original & (mask_confidence > best.confidence)
         tokens, confidence = tokens.where(~remask, mask), mask_confidence.where(remask, confidence)
 
         # One fill more than there are inserted masks, so that the originals run out.

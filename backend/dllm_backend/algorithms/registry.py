@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from dllm_backend.algorithms.base import Algorithm, CanvasKind
+from dllm_backend.errors import InvalidRequest
 from dllm_backend.validation import brief, parse_fields
 
 
@@ -39,7 +40,7 @@ class AlgorithmRegistry:
             if name in (cls.name, cls.__name__, *cls.aliases):  # SGLang's spellings among them
                 return cls
         usable = ", ".join(cls.name for cls in self._defaults)
-        raise ValueError(f"algorithm is {brief(name)}: {self._family} models can use {usable}")
+        raise InvalidRequest(f"algorithm is {brief(name)}: {self._family} models can use {usable}")
 
     def _build(self, cls: type[Algorithm], parameters: Mapping[str, Any]) -> Algorithm:
         return parse_fields(cls, {**self._defaults[cls], **parameters}, f"{cls.name} parameter")

@@ -11,6 +11,7 @@ from torch import Tensor
 from dllm_backend.algorithms.base import Algorithm, Canvases, Parameters
 from dllm_backend.algorithms.entropy_bound import within_bound
 from dllm_backend.algorithms.scores import Scores, Vocabulary
+from dllm_backend.errors import InvalidRequest
 from dllm_backend.kernels.noise import random_tokens
 from dllm_backend.request import Sampling
 from dllm_backend.validation import Integer, Number
@@ -30,13 +31,18 @@ class Renoise(Algorithm):
     t_max: Number = Field(0.8, ge=1e-3, le=100)
     entropy_bound: Number = Field(0.1, ge=0, le=1e6)
     confidence_threshold: Number = Field(0.005, ge=0, le=100)
+    # The request's. It multiplies the schedule for draws only: on entropies, a low one would make
+    # every slot look sure at the first pass.
+    temperature: Number = Field(1, gt=0, le=100)
 
     def adopt(self, sampling: Sampling) -> tuple[Self, Sampling]:
-        if replace(sampling, temperature=0) != Sampling():
-            raise ValueError("top_p, top_k and min_p do not apply to renoise")
-        scale = sampling.temperature or 1
-        scaled = self.model_copy(update={"t_min": self.t_min * scale, "t_max": self.t_max * scale})
-        return scaled, Sampling()
+        if replace(sampling, temperature=0, sampled_confidence=False) != Sampling():
+            raise InvalidRequest("top_p, top_k and min_p do not apply to renoise")
+        scale = sampling.temperature or self.temperature
+        update = {"temperature": scale}
+        if sampling.sampled_confidence:
+            update = {"t_min": self.t_min * scale, "t_max": self.t_max * scale, "temperature": 1}
+        return self.model_copy(update=update), Sampling()
 
     def max_steps(self, open_slots: int) -> int:
         return self.steps
@@ -58,7 +64,7 @@ class Renoise(Algorithm):
         steps, t_min, is_open = parameters["steps"], parameters["t_min"], canvases.open
         steps_left = (steps - canvases.step).clamp(min=1)
         temperature = t_min + (parameters["t_max"] - t_min) * (steps_left / steps)
-        drawn, entropy, conditioning = _temper(scores, temperature)
+        drawn, entropy, conditioning = _temper(scores, temperature, parameters["temperature"])
         entropy *= is_open
         keep = within_bound(entropy, -entropy, is_open, parameters["entropy_bound"])
 
@@ -73,13 +79,13 @@ class Renoise(Algorithm):
         return replace(canvases, tokens=best, state=state).settle(done, best)
 
 
-def _temper(scores: Scores, temperature: Tensor) -> list[Tensor]:
+def _temper(scores: Scores, temperature: Tensor, draw_scale: Tensor) -> list[Tensor]:
     """Each slot's drawn token, entropy and expected embedding."""
     soft_embed = scores.vocabulary.soft_embed
     assert soft_embed
     temperature, keys, parts = scores.gather(temperature), scores.gather(scores.noise_keys), []
     off = torch.zeros_like(temperature)
-    untruncated = torch.stack([temperature, off + 1, off, off], 1)
+    untruncated = torch.stack([temperature * scores.gather(draw_scale), off + 1, off, off, off], 1)
     drawn = scores.vocabulary.sample(scores.logits, scores.mask_logit, untruncated, keys).tokens
     for piece in scores.pieces():
         probabilities = (scores.logits[piece] / temperature[piece, None]).softmax(-1)

@@ -49,7 +49,7 @@ class Scores:
         self,
         logits: Tensor,  # float32 [rows, vocab]; taken over and changed
         scored: ScoredSlots | Indices,  # or [rows]: indices into the flattened canvases
-        sampling: Tensor | Sequence[Sampling],  # one a canvas; as a tensor, float32 [n, 4]
+        sampling: Tensor | Sequence[Sampling],  # one a canvas; as a tensor, float32 [n, 5]
         noise_keys: Tensor,  # int32 [n, width]
         vocabulary: Vocabulary,
     ) -> None:
@@ -102,6 +102,12 @@ class Scores:
     def proposal(self) -> Proposal:
         """Each slot's best token, or for a sampled request its drawn one."""
         return Proposal(self.spread(self._draw.tokens), self.spread(self._draw.confidence))
+
+    @cached_property
+    def best(self) -> Proposal:
+        """Each slot's best token, whatever the request samples. It reads the logits again."""
+        logit, tokens = self.logits.max(1)
+        return Proposal(self.spread(tokens), self.spread((logit - self.log_total).exp()))
 
     @cached_property
     def entropy(self) -> Tensor:

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from dllm_backend.algorithms.base import Algorithm
 
@@ -35,3 +39,14 @@ def traits_of(algorithm: type[Algorithm]) -> Traits:
         numbers=numbers,
         texts=tuple(name for name in fields if name not in numbers),
     )
+
+
+def shared_parameters(rule: Algorithm, rows: Tensor) -> dict[str, Any]:
+    """Those that are the same for all canvases of a step. A number among them, which a field such
+    as `int | None` may hold, has the shape of any other: that of `rows`, [n, 1].
+    """
+    values = {name: getattr(rule, name) for name in traits_of(type(rule)).texts}
+    return {
+        name: torch.full_like(rows, value) if isinstance(value, int | float) else value
+        for name, value in values.items()
+    }

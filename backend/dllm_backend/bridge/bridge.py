@@ -1,7 +1,6 @@
 """Joins a scheduler to Triton: requests become messages, and messages become responses."""
 
 import json
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from dllm_backend.bridge.intake import Deliver, Intake, MessageData
 from dllm_backend.bridge.metrics import Metrics
 from dllm_backend.bridge.responder import Responder
-from dllm_backend.bridge.stub import is_being_unloaded, prepare_process
+from dllm_backend.bridge.stub import prepare_process
+from dllm_backend.bridge.unloading import UnloadWatch
 from dllm_backend.collector import calm_collector
 from dllm_backend.control import Control
 from dllm_backend.driver import Driver
@@ -28,8 +28,6 @@ from dllm_backend.wire.outputs import is_heavy
 if TYPE_CHECKING:
     from dllm_backend.text.builder import RequestBuilder
 
-UNLOAD_CHECK_S = 0.5
-
 
 class Bridge:
     def __init__(self, args: dict[str, str]) -> None:
@@ -38,7 +36,7 @@ class Bridge:
         self._config = json.loads(args["model_config"])
         self._control = Control.of_this_process()
         self._draining = False
-        self._next_unload_check = 0.0
+        self._unloading = UnloadWatch(args["model_name"], int(args["model_version"]))
 
     @contextmanager
     def starting(self) -> Iterator[Settings]:
@@ -81,6 +79,7 @@ class Bridge:
 
     def admit(self, request: Any, deliver: Deliver) -> None:
         """Validates and tokenizes, off the scheduler's thread, and delivers one message."""
+        self._unloading.note_in_service()
         self._intake.admit(request, deliver)
 
     @staticmethod
@@ -90,6 +89,7 @@ class Bridge:
         return data
 
     def is_serving(self) -> bool:
+        self._unloading.note_in_service()
         return not self._driver.has_failed and self._responder.is_alive()
 
     def close(self) -> None:
@@ -103,15 +103,12 @@ class Bridge:
     def _keep_house(self) -> None:
         self._control.heartbeat.renew()
         self._metrics.report()
-        if not self._draining and (self._control.shared.drain.is_sent() or self._is_unloading()):
+        grace_s = self._settings.shutdown_grace
+        if not self._draining and self._control.shared.drain.is_sent():
             self._draining = True
-            self._scheduler.drain(self._settings.shutdown_grace)
-        if self._draining and not self._responder.open_requests:
-            self._control.drained.send()
-
-    def _is_unloading(self) -> bool:
-        """Triton calls `finalize` only after the last request, so until then we have to ask."""
-        if not self._responder.open_requests or time.monotonic() < self._next_unload_check:
-            return False
-        self._next_unload_check = time.monotonic() + UNLOAD_CHECK_S
-        return is_being_unloaded(self._args["model_name"], int(self._args["model_version"]))
+            self._scheduler.drain(grace_s)
+        if not self._responder.open_requests:
+            if self._draining:
+                self._control.drained.send()
+        elif not self._draining and self._unloading.has_lasted(grace_s):
+            self._scheduler.end_open_requests()

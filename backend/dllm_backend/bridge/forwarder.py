@@ -6,8 +6,6 @@ import logging
 import queue
 import secrets
 import sys
-import time
-from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,26 +14,31 @@ import triton_python_backend_utils as pb_utils
 
 from dllm_backend.bridge.responder import FAILURE_TENSOR, Responder
 from dllm_backend.bridge.stub import prepare_process
+from dllm_backend.bridge.triton_2_51 import KeptResponses
 from dllm_backend.control import Control
 from dllm_backend.errors import RequestError, Unavailable, internal_error
 from dllm_backend.messages import OutgoingMessage
 from dllm_backend.repository import forwarding_target
-from dllm_backend.wire.inputs import (
+from dllm_backend.wire.credentials import (
     ABORT_KEY,
     CALL_KEY,
+    Keyring,
+    siblings_secret,
+    take_call_keys,
+)
+from dllm_backend.wire.inputs import (
     CALLERS_PARAMETERS,
+    FORWARDERS_SECRET,
     ID_HEADER,
     read_parameters,
     take_request_id,
 )
 from dllm_backend.wire.outputs import Arrays
+from dllm_client._keys import KEY_PARAMETER
 
 logger = logging.getLogger(__name__)
 
 HEAVY_BYTES = 1 << 20
-# Triton 2.51 lets go of a call's responses a moment after the last, on a thread without the GIL.
-# If those were the last references, freeing their arrays would corrupt Python's heap.
-KEEP_RESPONSES_S = 5.0
 
 
 class Forwarder:
@@ -48,8 +51,12 @@ class Forwarder:
         self._outbox: queue.Queue[OutgoingMessage] = queue.Queue()
         # The target's queue limit bounds these threads: past it, calls return at once.
         self._threads = ThreadPoolExecutor(sys.maxsize, "dllm-sync")
-        self._kept: deque[tuple[float, list[Any]]] = deque()  # each until that time
-        self._secret = secrets.token_hex(16)
+        self._kept = KeptResponses()
+        self._keyring, self._secret = Keyring(), siblings_secret()
+        self._credentials: dict[
+            str, str
+        ] = {}  # the latest caller's; any valid key lets an abort in
+        self._call_prefix = secrets.token_hex(16)
         self._responder = Responder(self._outbox, self._abort, self._keep_house, _is_heavy)
         self._responder.start()
 
@@ -57,15 +64,22 @@ class Forwarder:
         try:
             own = read_parameters(request)
             request_id = take_request_id(request, own)
+            api_key = self._keyring.take_key(own)
+            call_key, abort_key = take_call_keys(own)
         except RequestError as error:
             self._outbox.put(OutgoingMessage(self._responder.adopt(request, dict), "error", error))
             return
-        if ABORT_KEY in own:
-            self._responder.abort_by_key(own[ABORT_KEY], request)
+        if abort_key:
+            self._responder.abort_by_key(abort_key, request)
             return
-        call = self._responder.adopt(request, render=dict, key=own.get(CALL_KEY))
-        parameters = {CALL_KEY: self._secret + call, CALLERS_PARAMETERS: json.dumps(own)}
-        parameters[ID_HEADER] = request_id
+        self._credentials = {KEY_PARAMETER: api_key} if api_key else {}
+        call = self._responder.adopt(request, render=dict, key=call_key)
+        parameters = self._credentials | {
+            CALL_KEY: self._call_prefix + call,
+            ID_HEADER: request_id,
+            CALLERS_PARAMETERS: json.dumps(own),
+            FORWARDERS_SECRET: self._secret,
+        }
         # With no thread to be had, the call stays queued for the next that falls free.
         with contextlib.suppress(RuntimeError):
             self._threads.submit(
@@ -75,13 +89,12 @@ class Forwarder:
     def close(self) -> None:
         self._threads.shutdown()
         self._responder.close()
-        self._kept.clear()
+        self._kept.release_all()
         self._control.close()
 
     def _keep_house(self) -> None:
         self._control.heartbeat.renew()
-        while self._kept and self._kept[0][0] < time.monotonic():
-            self._kept.popleft()
+        self._kept.release_old()
 
     def _answer(
         self, call: str, inputs: list[Any], parameters: dict[str, str], timeout: int
@@ -97,7 +110,9 @@ class Forwarder:
 
     def _abort(self, call: str) -> None:
         # In Triton 2.51 a call can't be cancelled, so the abort travels as a second request.
-        self._threads.submit(self._call, [], {ABORT_KEY: self._secret + call})
+        self._threads.submit(
+            self._call, [], {ABORT_KEY: self._call_prefix + call, **self._credentials}
+        )
 
     def _call(self, inputs: list[Any], parameters: dict[str, str], timeout: int = 0) -> Arrays:
         """The tensors of the target's last response."""
@@ -112,7 +127,7 @@ class Forwarder:
             responses = list(request.exec(decoupled=True))
         except Exception as error:
             raise Unavailable("engine_down", f"{self._target} can't be reached: {error}") from None
-        self._kept.append((time.monotonic() + KEEP_RESPONSES_S, responses))
+        self._kept.add(responses)
         arrays: dict[str, Any] = {}
         for response in responses:
             if response.has_error():

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from dllm_backend.bridge.responder import Responder
-from dllm_backend.errors import RequestError
+from dllm_backend.errors import InvalidRequest, RequestError
 from dllm_backend.lane import Lane
 from dllm_backend.logs import Trace
 from dllm_backend.messages import IncomingMessage
@@ -17,23 +17,24 @@ from dllm_backend.scheduler.requests import refusal
 from dllm_backend.settings import Settings
 from dllm_backend.text.parameters import Urgency
 from dllm_backend.validation import parse_fields
+from dllm_backend.wire.credentials import Keyring, siblings_secret, take_call_keys
 from dllm_backend.wire.inputs import (
-    ABORT_KEY,
-    CALL_KEY,
     IN_PARTS,
     Tensors,
     Wishes,
     is_costly,
-    is_forwarded,
+    may_hold_images,
     parse_tensors,
     read_parameters,
     read_tensors,
     read_wishes,
     size_of,
+    take_forwarded,
     take_request_id,
 )
 from dllm_backend.wire.outputs import Renderer, TokenJson
 from dllm_client import _limits as limits
+from dllm_client._keys import digest
 
 if TYPE_CHECKING:
     from dllm_backend.text.builder import RequestBuilder
@@ -58,30 +59,40 @@ class Intake:
         self._responder, self._build_request = responder, build
         self._most_requests = settings.most_requests
         self._tokens = TokenJson(build.tokenizer.spelling.bytes_of)
-        self._lane = Lane(4, "dllm-intake")
+        self._keyring, self._secret = Keyring(), siblings_secret()
+        # A lane for each kind, so that none waits behind a slower kind.
+        self._small, self._large, self._images = (
+            Lane(4, f"dllm-intake-{kind}") for kind in ("small", "large", "images")
+        )
 
     def admit(self, request: Any, deliver: Deliver) -> None:
         arrival, timeout = time.monotonic(), request.timeout() / 1e6 or math.inf
-        parameters, wishes, own_id, in_parts = {}, Wishes(), "", False
+        wishes, own_id, call_key, forwarded, in_parts = Wishes(), "", None, None, False
         data: MessageData
         try:
             parameters = read_parameters(request)
             own_id = take_request_id(request, parameters)
-            in_parts = isinstance(parameters.get(IN_PARTS), bool) and parameters.pop(IN_PARTS)
-            if ABORT_KEY in parameters:
-                self._responder.abort_by_key(parameters[ABORT_KEY], request)
+            forwarded = take_forwarded(parameters, self._secret)
+            api_key = self._keyring.take_key(parameters)
+            call_key, abort_key = take_call_keys(parameters)
+            if abort_key:
+                self._responder.abort_by_key(abort_key, request)
                 return
+            in_parts = isinstance(parameters.get(IN_PARTS), bool) and parameters.pop(IN_PARTS)
             arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
             wishes = read_wishes(tensors := read_tensors(arrays))
+            if forwarded is not None:
+                parameters, tensors["stream"] = forwarded, False
+            if api_key:
+                tensors["caller"] = digest(api_key)
             parse = partial(parse_tensors, parameters=parameters, wishes=wishes)
             build = partial(self._build, wishes=wishes, arrival=arrival, timeout=timeout)
             is_large = len(request.parameters()) + sum(map(size_of, tensors.values())) > LARGE_BYTES
-            fields = parse(_with_the_deadline(tensors) if is_large else tensors)
-            # Work on a request that may well be refused also waits for the scheduler's word.
-            is_full = self._responder.open_requests >= self._most_requests
-            if is_large or is_full or is_costly(fields):
-                start = partial(self._lane.submit, lambda: build(parse(tensors)))
-                data = PendingRequest(start, arrival, min(timeout, _own_timeout(fields)))
+            fields = parse(_with_the_urgency(tensors) if is_large else tensors)
+            if lane := self._choose_lane(tensors, fields, is_large):
+                urgency = _urgency(fields)
+                start = partial(lane.submit, lambda: build(parse(tensors)), urgency.priority)
+                data = PendingRequest(start, arrival, min(timeout, urgency.timeout_s or math.inf))
             else:
                 data = build(fields)
         except Exception as error:
@@ -89,14 +100,25 @@ class Intake:
         request_id = self._responder.adopt(
             request,
             Renderer(wishes, self._tokens, in_parts=in_parts),
-            parameters.get(CALL_KEY),
-            is_forwarded=is_forwarded(parameters),
+            call_key,
+            is_forwarded=forwarded is not None,
             trace=Trace(self._model, own_id),
         )
         deliver(IncomingMessage(request_id, "new_request", data))
 
     def close(self) -> None:
-        self._lane.close()
+        for lane in (self._small, self._large, self._images):
+            lane.close()
+
+    def _choose_lane(self, tensors: Tensors, fields: dict[str, Any], is_large: bool) -> Lane | None:
+        """None for a request that is quick enough to build at once."""
+        if may_hold_images(tensors):
+            return self._images
+        if is_large or self._build_request.identity.must_read_for(fields["sampling_parameters"]):
+            return self._large
+        # Work on a request that may well be refused also waits for the scheduler's word.
+        is_full = self._responder.open_requests >= self._most_requests
+        return self._small if is_full or is_costly(fields) else None
 
     def _build(
         self, fields: dict[str, Any], wishes: Wishes, arrival: float, timeout: float
@@ -108,22 +130,22 @@ class Intake:
         except BaseException as error:  # a library's panic, or a plugin's exit
             raise RuntimeError("building a request tried to end its thread") from error
         if (echoed := len(wishes.echo) * len(built.samples)) > limits.ECHO_BYTES:
-            raise ValueError(
+            raise InvalidRequest(
                 f"text_input would be echoed in {echoed} bytes: at most {limits.ECHO_BYTES}; "
                 "set exclude_input_in_output"
             )
         return replace(built, arrival=arrival, timeout_s=min(built.timeout_s or math.inf, timeout))
 
 
-def _with_the_deadline(tensors: Tensors) -> Tensors:
+def _with_the_urgency(tensors: Tensors) -> Tensors:
     """As much of a large request as is worth parsing at once."""
     given = tensors.get("sampling_parameters", b"")
     return {"sampling_parameters": given} if len(given) <= LARGE_BYTES else {}
 
 
-def _own_timeout(fields: dict[str, Any]) -> float:
+def _urgency(fields: dict[str, Any]) -> Urgency:
+    given = {name: fields["sampling_parameters"].get(name) for name in ("priority", "timeout_s")}
     try:
-        given = {"timeout_s": fields["sampling_parameters"].get("timeout_s")}
-        return parse_fields(Urgency, given, "parameter").timeout_s or math.inf
-    except ValueError:
-        return math.inf  # building it will say what is wrong
+        return parse_fields(Urgency, given, "parameter")
+    except InvalidRequest:
+        return Urgency()  # building it will say what is wrong

@@ -1,5 +1,6 @@
 """Copies the scheduler's figures to Triton's metrics endpoint."""
 
+import os
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
@@ -45,7 +46,10 @@ class Metrics:
         self._stats = stats
         self._families: list[Any] = []
         self._reported: dict[str, int] = {}
-        labels, kinds = {"model": model, "version": version}, pb_utils.MetricFamily
+        # In a reload two instances live at once. If they shared a series, the old one would free
+        # it under the new one.
+        labels = {"model": model, "version": version, "load": str(os.getpid())}
+        kinds = pb_utils.MetricFamily
         self._gauges = {
             name: self._family(name, text, kinds.GAUGE).Metric(labels=labels)
             for name, text in GAUGES.items()

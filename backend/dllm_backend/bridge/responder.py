@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from dllm_backend.bridge.tensors import as_tensors
+from dllm_backend.bridge.triton_2_51 import reserve_shared_memory
 from dllm_backend.errors import Cancelled, RequestError, internal_error
 from dllm_backend.lane import Lane
 from dllm_backend.logs import Trace
@@ -42,7 +42,7 @@ T = TypeVar("T")
 class _Reply:
     sender: Any
     render: Callable[[Any], Arrays]
-    key: object  # lets another request abort this one
+    key: str | None  # lets another request abort this one
     is_forwarded: bool  # by dllm_sync
     trace: Trace | None
     is_abandoned: bool = False
@@ -54,7 +54,7 @@ class _Reply:
 
     def responses(self, data: object) -> list[list[Any]]:
         """The tensors of each."""
-        return [[]] if data is None else [*map(as_tensors, as_responses(self.render(data)))]
+        return [[]] if data is None else [*map(_as_tensors, as_responses(self.render(data)))]
 
 
 class Responder:
@@ -90,7 +90,7 @@ class Responder:
         self,
         request: Any,
         render: Callable[[Any], Arrays],
-        key: object = None,
+        key: str | None = None,
         *,
         is_forwarded: bool = False,
         trace: Trace | None = None,
@@ -105,10 +105,10 @@ class Responder:
             self._outbox.put(OutgoingMessage(request_id, "stream", None))
         return request_id
 
-    def abort_by_key(self, key: object, request: Any) -> None:
+    def abort_by_key(self, key: str, request: Any) -> None:
         """`request` is the one that brought the key. It gets an empty answer."""
         for request_id, reply in self._replies.copy().items():
-            if reply.key is not None and reply.key == key:
+            if reply.key == key:
                 reply.is_abandoned = True
                 self._poll(request_id, reply)  # abandoned, so its sender is not touched
         self._outbox.put(OutgoingMessage(self.adopt(request, lambda _: {}), "result", None))
@@ -209,6 +209,12 @@ class Responder:
                     rendering.cancel()
         except Exception:  # no shared memory, or no thread to do it on; it will be tried again
             logger.exception("could not poll or abort a request")
+
+
+def _as_tensors(arrays: Arrays) -> list[Any]:
+    tensors = [pb_utils.Tensor(name, array) for name, array in arrays.items()]
+    reserve_shared_memory(arrays, tensors)
+    return tensors
 
 
 def _send(sender: Any, response: Any, is_final: bool) -> None:

@@ -23,6 +23,8 @@ class Reference:
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self.checkpoint, self.config = checkpoint, (config := checkpoint.read_json("config.json"))
         name = PurePath(checkpoint.published_name).name
+        if not re.search("mdlm|bd3lm", name.lower()):  # then only the user knows A2D's kind
+            name += f"-{settings.family}"
         recipe = find_recipe(config.get("architectures") or [], name)
         self.knows_layout = recipe is not None
         if recipe is None:
@@ -31,7 +33,10 @@ class Reference:
         self.recipe = recipe
         self.tokenizer = _load_tokenizer(checkpoint, settings, recipe)
         size_key = recipe.config_keys.get("block_size", "block_size")
-        self.block_size: int = config.get(size_key) or config.get("block_size") or recipe.block_size
+        in_name = re.search(r"[-_]b(4|8|16|32|64)[-_.]", f"{name.lower()}-")
+        is_sdar = "SDAR" in str(config.get("architectures"))
+        usual = int(in_name[1]) if in_name and is_sdar else recipe.block_size
+        self.block_size: int = config.get(size_key) or config.get("block_size") or usual
 
         generation = checkpoint.read_json("generation_config.json", optional=True)
         masks = (

@@ -7,6 +7,7 @@ import io
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from dllm_backend.errors import InvalidRequest
 from dllm_client import _limits as limits
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
@@ -26,19 +27,21 @@ def read_base64(text: str, field: str) -> bytes:
     if text[:5].lower() == "data:":
         header, _, text = text.partition(",")
         if not header.lower().endswith(";base64"):
-            raise ValueError(f"{field} is a data: URL that is not base64")
+            raise InvalidRequest(f"{field} is a data: URL that is not base64")
     digits = "".join(text.split())
     if len(digits) * 3 // 4 > limits.IMAGE_BYTES:
-        raise ValueError(f"{field} has {len(digits) * 3 // 4} bytes: at most {limits.IMAGE_BYTES}")
+        raise InvalidRequest(
+            f"{field} has {len(digits) * 3 // 4} bytes: at most {limits.IMAGE_BYTES}"
+        )
     try:
         return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
     except ValueError:
-        raise ValueError(f"{field} is not valid base64") from None
+        raise InvalidRequest(f"{field} is not valid base64") from None
 
 
 def decode(file: bytes, field: str) -> Image.Image:
     """In RGB, upright and on white. Of an animation, the first frame."""
-    too_large = ValueError(f"{field} has more than {limits.IMAGE_PIXELS} pixels")
+    too_large = InvalidRequest(f"{field} has more than {limits.IMAGE_PIXELS} pixels")
     try:
         picture: Image.Image = Image.open(io.BytesIO(file), formats=FORMATS)  # reads the header
         if picture.width * picture.height <= limits.IMAGE_PIXELS:
@@ -47,9 +50,9 @@ def decode(file: bytes, field: str) -> Image.Image:
     except Image.DecompressionBombError:
         pass
     except UnidentifiedImageError:
-        raise ValueError(f"{field} is not a PNG, JPEG, WebP or GIF file") from None
+        raise InvalidRequest(f"{field} is not a PNG, JPEG, WebP or GIF file") from None
     except Exception as error:  # Pillow's decoders raise many kinds
-        raise ValueError(f"{field} is damaged or truncated: {error!a:.100}") from None
+        raise InvalidRequest(f"{field} is damaged or truncated: {error!a:.100}") from None
     raise too_large
 
 

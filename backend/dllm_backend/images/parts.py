@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dllm_backend.errors import InvalidRequest
 from dllm_backend.validation import brief
 
 PLACEHOLDER_PART = {"type": "image"}  # as chat templates want it
@@ -29,7 +30,7 @@ def take_images(messages: Any) -> tuple[Any, list[tuple[str, str]]]:
         url = part.get("image_url")
         url = url.get("url") if isinstance(url, dict) else url
         if not isinstance(url, str) or url[:5].lower() != "data:":
-            raise ValueError(
+            raise InvalidRequest(
                 f"{field}.image_url is {brief(url)}: it must be a data: URL, "
                 "since the server fetches nothing and opens no file"
             )

@@ -2,6 +2,7 @@
 
 from itertools import groupby
 
+from dllm_backend.errors import InvalidRequest, as_refusal
 from dllm_backend.images import files
 from dllm_backend.images.threads import borrowing_a_core, low_priority_threads
 from dllm_backend.lane import stop_if_cancelled
@@ -10,13 +11,17 @@ from dllm_backend.request import Image, ImageSpan
 
 
 def place_images(
-    tokens: list[int], given: list[tuple[str, str]], processor: ImageProcessor, most_tokens: int
+    tokens: list[int],
+    given: list[tuple[str, str]],
+    processor: ImageProcessor,
+    most_tokens: int,
+    salt: bytes,
 ) -> tuple[list[int], tuple[ImageSpan, ...]]:
-    """`given` has each image's field and base64."""
+    """`given` has each image's field and base64. Only requests with one `salt` share its rows."""
     placeholder = processor.placeholder
     places = [index for index, token in enumerate(tokens) if token == placeholder]
     if len(places) != len(given):
-        raise ValueError(
+        raise InvalidRequest(
             f"the number of images is {len(given)}, and of image placeholders in the prompt "
             f"{len(places)}: they must be equal"
         )
@@ -27,8 +32,9 @@ def place_images(
         file = files.read_base64(text, field)
         with low_priority_threads(1, "dllm-decode") as thread:
             size, key = thread.submit(_size_and_key, file, field).result()
-        own = processor.tokens(*size)
-        image, row = Image(key, file, own.count(placeholder)), 0
+        with as_refusal():
+            own = processor.tokens(*size)
+        image, row = Image(salt + key, file, own.count(placeholder)), 0
         prompt, read = prompt + tokens[read:place], place + 1
         for is_rows, run in groupby(own, placeholder.__eq__):
             start = len(prompt)
@@ -38,7 +44,7 @@ def place_images(
                 spans.append(ImageSpan(start, len(prompt), image, row, *view))
                 row += len(prompt) - start
         if len(prompt) > most_tokens:
-            raise ValueError(
+            raise InvalidRequest(
                 f"the prompt has {len(prompt)} tokens up to {field}: {most_tokens} fit"
             )
     return prompt + tokens[read:], tuple(spans)

@@ -19,12 +19,12 @@ from dllm_backend.kernels.selection import Kernels
 SampleKernel = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 SORTED_AT_ONCE = 1 << 22  # logits, in the plain sampler
-TRIAL_RULES = [(0, 1, 0, 0), (1, 1, 0, 0), (0.7, 0.9, 0, 0), (1.3, 0.8, 40, 0.02)]
+TRIAL_RULES = [(0, 1, 0, 0, 0), (1, 1, 0, 0, 1), (0.7, 0.9, 0, 0, 0), (1.3, 0.8, 40, 0.02, 1)]
 
 
 class Draw(NamedTuple):
     tokens: Tensor  # [rows]
-    confidence: Tensor  # [rows]: among the tokens that could be drawn, at the row's temperature
+    confidence: Tensor  # [rows]: that token's probability
     log_total: Tensor  # [rows]: the logsumexp at temperature 1, not finite if a logit is NaN
 
 
@@ -66,8 +66,8 @@ def plain_sample(logits: Tensor, mask_logit: Tensor, sampling: Tensor, keys: Ten
     """A row whose temperature is 0 takes its best token, the first of equals.
 
     logits: float32 [rows, vocab]
-    mask_logit: [rows]. It counts in `log_total` and in a greedy row's confidence.
-    sampling: float32 [rows, 4]: temperature, top_p, top_k (0 keeps all) and min_p
+    mask_logit: [rows]. It counts in `log_total` and in the model's own probabilities.
+    sampling: float32 [rows, 5]: the fields of `Sampling`. A top_k of 0 keeps all.
     keys: int32 [rows]
     """
     best, tokens = logits.max(1)
@@ -75,10 +75,12 @@ def plain_sample(logits: Tensor, mask_logit: Tensor, sampling: Tensor, keys: Ten
     confidence, size = (best - log_total).exp(), logits.shape[1]
     (sampled,) = ((sampling[:, 0] > 0) & log_total.isfinite()).nonzero(as_tuple=True)
     for rows in sampled.split(max(1, SORTED_AT_ONCE // size)) if len(sampled) else ():
-        temperature, *limits = sampling[rows].chunk(4, 1)
+        temperature, *limits, sampled_confidence = sampling[rows].split(1, 1)
         scaled = _truncate((logits[rows] - best[rows, None]) / temperature, *limits)
         tokens[rows] = drawn = (scaled + gumbel(keys[rows], size)).argmax(1)
-        confidence[rows] = scaled.softmax(1).gather(1, drawn[:, None])[:, 0]
+        chance = scaled.softmax(1).gather(1, drawn[:, None])[:, 0]
+        own = (logits[rows, drawn] - log_total[rows]).exp()
+        confidence[rows] = chance.where(sampled_confidence[:, 0] > 0, own)
     return Draw(tokens, confidence, log_total)
 
 

@@ -13,6 +13,7 @@ from typing import Any, get_args
 from dllm_backend.collector import collect_seldom, collector_paused
 from dllm_backend.errors import StartupError
 from dllm_backend.launch.addresses import Addresses
+from dllm_backend.launch.doors import CLOSED_APIS
 from dllm_backend.launch.repository import SETTINGS_FILE, TEMPLATE, write_repository
 from dllm_backend.local import LocalEngine
 from dllm_backend.logs import start_logging
@@ -64,6 +65,13 @@ def _build_parser() -> "tuple[argparse.ArgumentParser, Commands]":
     for endpoint, port in DEFAULT_PORTS.items():
         serving.add_argument(f"--{endpoint}-port", type=port_number, default=port, help=f"({port})")
     serving.add_argument("--openai-port", type=port_number, help="(off)")
+    serving.add_argument(
+        "--open-api",
+        action="append",
+        default=[],
+        choices=CLOSED_APIS,
+        help="Open one of Triton's administrative APIs; may be repeated.",
+    )
     add_access_flags(serving)
     _add_setting_flags(serving)
     serving.set_defaults(run=_serve)
@@ -145,13 +153,10 @@ def _serve(args: argparse.Namespace) -> None:
     ports = {endpoint: getattr(args, f"{endpoint}_port") for endpoint in DEFAULT_PORTS}
     if args.openai_port:
         ports["openai"] = args.openai_port
-    elif args.api_key:
-        raise StartupError(
-            "an API key guards only the OpenAI gateway, and --openai-port is not set"
-        )
-    elif args.cors_origin or args.openai_tls_cert or args.openai_tls_key:
-        flag = "--cors-origin" if args.cors_origin else "--openai-tls-cert"
-        raise StartupError(f"{flag} is for the OpenAI gateway, and --openai-port is not set")
+    for name in ("cors_origin", "allowed_host", "openai_tls_cert", "openai_tls_key"):
+        if getattr(args, name) and not args.openai_port:
+            flag = "--" + name.replace("_", "-")
+            raise StartupError(f"{flag} is for the OpenAI gateway, and --openai-port is not set")
     if args.served is not None:
         if args.model not in (None, args.served):
             raise StartupError(f"the model is given twice: {args.served!r} and {args.model!r}")
@@ -159,7 +164,9 @@ def _serve(args: argparse.Namespace) -> None:
     if args.model_repository:
         _refuse_settings(args, "can't go with --model-repository; give it to `export`")
     source = args.model_repository or _settings(args)
-    serve(source, Addresses(args.host, ports), args.triton_arguments, Access.of(args))
+    serve(
+        source, Addresses(args.host, ports), args.triton_arguments, Access.of(args), args.open_api
+    )
 
 
 @contextmanager

@@ -4,8 +4,11 @@ import argparse
 import contextlib
 import json
 import os
+import re
+import secrets
 import shlex
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -15,32 +18,45 @@ from pathlib import Path
 from dllm_backend.control import Controls
 from dllm_backend.errors import StartupError
 from dllm_backend.launch.addresses import Addresses
+from dllm_backend.launch.doors import door_arguments
 from dllm_backend.launch.process import TritonProcess
 from dllm_backend.launch.repository import write_repository
 from dllm_backend.launch.supervisor import EXIT_PATIENCE_S, Supervisor, longest, say
 from dllm_backend.launch.tritonserver import find_tritonserver
-from dllm_backend.repository import DEFAULT_NAME, load_model_settings, settings_files
+from dllm_backend.repository import DEFAULT_NAME, SYNC_SUFFIX, load_model_settings, settings_files
 from dllm_backend.settings import VARIABLE_PREFIX, Settings
+from dllm_backend.wire.credentials import DIGESTS_VARIABLE, SECRET_VARIABLE
 from dllm_client._address import is_loopback
 from dllm_client._gateway.access import Access
+from dllm_client._keys import KEY_PARAMETER, KEY_VARIABLE, digest
+from dllm_client._open_files import raise_file_limit
 from dllm_client._terminal import harmless
 
 TRITON_ENDPOINTS = ("http", "grpc", "metrics")
 REAL_MODEL = "JetLM/SDAR-1.7B-Chat"
+# Triton says these at each start where it finds no GPU or driver, though it needs none.
+ABOUT_GPUS = re.compile(r"^[EW]\d.*(CudaDriverHelper|CUDA driver|CUDA-capable|pinned).*\n", re.M)
 
 Models = dict[str, Settings]  # by the name in the repository
 
 
 def serve(
-    source: Settings | Path, addresses: Addresses, triton_arguments: list[str], access: Access
+    source: Settings | Path,
+    addresses: Addresses,
+    triton_arguments: list[str],
+    access: Access,
+    open_apis: list[str],
 ) -> None:
     """Serves one model with these settings, or the repository in this folder."""
     addresses.check_free()
+    raise_file_limit()
     with tempfile.TemporaryDirectory(prefix="dllm_triton_") as folder:
         scratch = Path(folder)
         controls, server = Controls(scratch), find_tritonserver(scratch)
         if isinstance(source, Path):
             repository, models = source.absolute(), _models_in(source)
+            if access.api_keys:
+                _refuse_unguarded(source, models)
         else:
             repository, models = scratch / "models", {DEFAULT_NAME: source}
             write_repository(repository, source)
@@ -48,21 +64,24 @@ def serve(
             # The variables are in model.json by now, where flags have overruled them.
             for name in [name for name in server.environment if name.startswith(VARIABLE_PREFIX)]:
                 del server.environment[name]
+        server.environment.pop(KEY_VARIABLE, None)
+        server.environment[DIGESTS_VARIABLE] = " ".join(map(digest, access.api_keys))
+        server.environment[SECRET_VARIABLE] = secrets.token_hex(16)
         if server.from_wheel and not is_loopback(addresses.host):
             say(
                 f"warning: this tritonserver is an old build, unfit to listen on {addresses.host}. "
                 "Use a current tritonserver image, or a proxy in front that caps request bodies."
             )
         names, has_tls = _public_names(models), _has_grpc_tls(triton_arguments)
-        arguments = [*_arguments(repository, models, addresses), *triton_arguments]
+        doors = door_arguments(access.api_keys, open_apis, triton_arguments)
+        arguments = [*_arguments(repository, models, addresses), *doors, *triton_arguments]
         signals: list[int] = []
         for number in _stop_signals():
             signal.signal(number, lambda number, _: signals.append(number))
         with contextlib.closing(TritonProcess(server, arguments, scratch)) as triton:
             supervisor = Supervisor(triton, controls, signals)
             if supervisor.wait_until_ready(addresses):
-                if not triton_arguments:
-                    triton.read_log()  # after a good start, only complaints about a missing GPU
+                sys.stderr.write(ABOUT_GPUS.sub("", triton.read_log()))
                 with _gateway(names, addresses, access, has_tls):
                     print(harmless(_ready_message(models, addresses, access, has_tls)), flush=True)
                     supervisor.watch(addresses, models.values())
@@ -72,6 +91,16 @@ def _models_in(repository: Path) -> Models:
     if not (files := settings_files(repository)):
         raise StartupError(f"{repository} holds no model that `dllm-triton export` wrote")
     return {name: load_model_settings(file) for name, file in files.items()}
+
+
+def _refuse_unguarded(repository: Path, models: Models) -> None:
+    ours = {name + end for name in models for end in ("", SYNC_SUFFIX)}
+    for folder in sorted(repository.glob("[!.]*")):
+        if folder.name not in ours and any(folder.glob("[0-9]*/")):
+            raise StartupError(
+                f"an API key can't guard {folder}, which `dllm-triton export` did not write; "
+                "serve it from another repository"
+            )
 
 
 def _public_names(models: Models) -> dict[str, str]:
@@ -98,7 +127,6 @@ def _arguments(repository: Path, models: Models, addresses: Addresses) -> list[s
         # Or one model that fails to load would take the others out of a balancer's rotation.
         f"--strict-readiness={str(len(models) == 1).lower()}",
         f"--exit-timeout-secs={int(sum(waits_s) + EXIT_PATIENCE_S) + 1}",
-        *(f"--{kind}-header-forward-pattern=(?i)^x-request-id$" for kind in ("http", "grpc")),
         *(f"--{endpoint}-address={addresses.host}" for endpoint in TRITON_ENDPOINTS),
         *(f"--{endpoint}-port={addresses.ports[endpoint]}" for endpoint in TRITON_ENDPOINTS),
         *_gpu_arguments(),
@@ -160,7 +188,8 @@ def _ready_message(models: Models, addresses: Addresses, access: Access, has_tls
     first, settings = next(iter(models.items()))
     is_toy = settings.model is None
     messages = [{"role": "user", "content": "spell 1207" if is_toy else "Hello!"}]
-    body = shlex.quote(json.dumps({"messages": json.dumps(messages)}))
+    key = {KEY_PARAMETER: "YOUR KEY"} if access.api_keys else {}
+    body = shlex.quote(json.dumps({"messages": json.dumps(messages), **key}))
     is_usual = list(models) == [DEFAULT_NAME]
     served = settings.model or "the bundled model" if is_usual else ", ".join(models)
     lines = [

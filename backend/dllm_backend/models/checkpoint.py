@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,12 @@ from dllm_backend.validation import brief
 logger = logging.getLogger(__name__)
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+CONFIG_FILES = ["config.json", "generation_config.json"]
+TOKENIZER_SETTINGS = ["tokenizer_config.json", "chat_template.jinja"]
+VOCABULARY_FILES = ["tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"]
+# Without one of these a model would load, and answer differently. Others are missed when needed.
+TELLING_FILES = [*CONFIG_FILES, *TOKENIZER_SETTINGS, "adapter_config.json", "hf_quant_config.json"]
+TELLING_FILES += ["tokenizer.json"]
 WEIGHT_INDEX = "model.safetensors.index.json"
 SINGLE_WEIGHT_FILE = "model.safetensors"
 
@@ -39,7 +46,8 @@ class Checkpoint:
             return cls(name, None, folder)
         if name.startswith(("/", ".", "~")):
             raise StartupError(f"model folder {name} does not exist")
-        return cls(name, revision, _download(name, revision, SMALL_FILES + ["*.py"] * with_code))
+        wanted = SMALL_FILES + ["*.py"] * with_code
+        return cls(name, revision, _download(name, revision, wanted, TELLING_FILES))
 
     def read_json(self, file: str, *, optional: bool = False) -> dict[str, Any]:
         try:
@@ -99,6 +107,16 @@ class Checkpoint:
                 )
         return WeightFiles(folder, names, shard_of)
 
+    def config_files(self) -> list[Path]:
+        return self._present(CONFIG_FILES)
+
+    def tokenizer_files(self) -> list[Path]:
+        vocabulary = self._present(["tokenizer.json"]) or self._present(VOCABULARY_FILES)
+        return vocabulary + self._present(TOKENIZER_SETTINGS)
+
+    def _present(self, names: list[str]) -> list[Path]:
+        return [self.folder / name for name in names if (self.folder / name).is_file()]
+
     @property
     def _is_local(self) -> bool:
         return self.folder == Path(self.name).expanduser()
@@ -107,12 +125,19 @@ class Checkpoint:
         if self._is_local or all((self.folder / name).is_file() for name in names):
             return self.folder
         logger.info("looking for %s of %s on the hub", brief(names), self.name)
-        return _download(self.name, self.revision, names)
+        return _download(self.name, self.revision, names, names)
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(name: str, revision: str | None, wanted: list[str], needed: list[str]) -> Path:
+    """Where the hub can't be reached, a cache that has the `needed` files will do."""
+    download = partial(snapshot_download, name, revision=revision)
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        try:
+            return Path(download(allow_patterns=wanted))
+        except hub_errors.LocalEntryNotFoundError as error:
+            if not hasattr(error, "snapshot_path"):  # nothing of it is cached
+                raise
+            return Path(download(allow_patterns=needed, local_files_only=True))
     except hub_errors.GatedRepoError:
         cause = "it is gated; accept its terms on the hub and set HF_TOKEN"
     except hub_errors.RevisionNotFoundError:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from dllm_backend.algorithms.base import CanvasKind
 from dllm_backend.layout import Layout
+from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.config import Config, DecoderConfig, ModelConfig
 from dllm_backend.models.decoder import Decoder, Mlp
 from dllm_backend.models.network import Network
@@ -38,6 +39,16 @@ class Family:
     def claims(cls, config: Config, model_name: str) -> bool:
         """Of the families that claim a checkpoint, the most derived one gets it."""
         return True
+
+    @classmethod
+    def doubt(cls, checkpoint: Checkpoint, model_name: str) -> str | None:
+        """Why a checkpoint that it has claimed may be another family's. Then the user must say."""
+        return None
+
+    @classmethod
+    def block_size_in(cls, model_name: str) -> int | None:
+        """For a checkpoint whose config names none."""
+        return None
 
     @classmethod
     def read_config(cls, config: Config) -> ModelConfig:

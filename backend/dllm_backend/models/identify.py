@@ -47,24 +47,32 @@ def find_family(
         )
     # These would have had the same config, had the model been named after them.
     twins = {twin.name for f in fitting if (twin := _claimant(fitting, config, f.name))}
+    name = PurePath(checkpoint.published_name).name
+    if doubt := family.doubt(checkpoint, name):
+        raise StartupError(
+            f"can't tell which model {checkpoint.name} is: {doubt}. Name its family in the "
+            f"setting family (--family), which is one of {_list(families)}"
+        )
     if len(twins) > 1:
         reason = (
             f"{' and '.join(sorted(map(setting_name, twins)))} have the same config.json, "
-            f"and the model's name is {PurePath(checkpoint.published_name).name!r}"
+            f"and the model's name is {name!r}"
         )
         log_guess("family", setting_name(family.name), reason)
     return family
 
 
-def find_block_size(config: Config, family: type[Family], setting: int | None) -> int:
+def find_block_size(checkpoint: Checkpoint, family: type[Family], setting: int | None) -> int:
+    config, name = checkpoint.read_json("config.json"), PurePath(checkpoint.published_name).name
     keys = [key for key in (family.block_size_key, "block_size") if config.get(key)]
-    own = size(config, keys[0]) if keys else family.block_size
+    own = size(config, keys[0]) if keys else family.block_size_in(name) or family.block_size
     if family.has_one_width and setting not in (None, own):
         raise StartupError(f"setting block_size is {setting}: {family.name} works only at {own}")
     # Elsewhere it is a choice of decoding, and not something that the model was trained to.
     is_trained = any(layout.context == "grid" for layout in family.layouts.values())
     if is_trained and not keys and not setting and not family.has_one_width:
-        log_guess("block_size", own, f"config.json names none, and {family.name} uses that")
+        source = f"the name {name!r} says" if family.block_size_in(name) else f"{family.name} uses"
+        log_guess("block_size", own, f"config.json names none, and {source} that")
     return setting or own
 
 

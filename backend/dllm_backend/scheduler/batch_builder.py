@@ -8,7 +8,7 @@ from dllm_backend.batch import Canvas, Capacity, Segment
 from dllm_backend.scheduler.admission import Admission
 from dllm_backend.scheduler.prompt_budget import PromptBudget
 from dllm_backend.scheduler.sequence import RequestState, Run, Sequence
-from dllm_backend.scheduler.shares import LEAST_SHARE, within_shares
+from dllm_backend.scheduler.shares import LEAST_SHARE, is_small, within_shares
 
 # Looking ahead gives each canvas a second block of rows, of which a pass uses one or both. Beyond
 # this many, computing the unused ones is expected to cost more than waiting for the host.
@@ -52,8 +52,8 @@ class BatchBuilder:
         return self._lockstep and any(r.steps_launched and not s.finished for s, r in running)
 
     def build(self, most_rows: int, only: list[Sequence] | None = None) -> Step:
-        ready, step, requests = self._ready(only), Step(), self._admission.running_requests
-        if only is None and 1 < requests <= len(self._admission.running) - LEAST_SHARE:
+        ready, step = self._ready(only), Step()
+        if only is None and self._needs_shares():
             ready, step.wide = within_shares(ready)
         ready.sort(key=lambda pair: pair[0].urgency)
         spare_rows = most_rows - sum([sequence.reserved_rows for sequence, _ in ready])
@@ -93,6 +93,10 @@ class BatchBuilder:
             step.runs.append(run)
             step.batch.append(segment)
         return step
+
+    def _needs_shares(self) -> bool:
+        owners, sequences = self._admission.owners, len(self._admission.running)
+        return 1 < len(owners) <= sequences - LEAST_SHARE and any(map(is_small, owners))
 
     def _ready(self, only: list[Sequence] | None) -> list[tuple[Sequence, Run]]:
         """Those that have work left, and the pages for it."""

@@ -63,6 +63,10 @@ class DllmScheduler:
         closes_at = time.monotonic() + grace_s
         self._loop.call_soon(lambda: setattr(self._loop.requests, "closes_at", closes_at))
 
+    def end_open_requests(self) -> None:
+        """As `drain` does at the end of its grace, but later requests are still taken."""
+        self._loop.call_soon(self._loop.requests.cut_short)
+
     def abort(self, request_id: str) -> None:
         self._loop.call_soon(lambda: self._loop.requests.abort(request_id))
 

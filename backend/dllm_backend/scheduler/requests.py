@@ -89,12 +89,14 @@ class OpenRequests:
             self.fail(state, Cancelled())
 
     def expire(self, now: float) -> None:
-        is_closed = now >= self.closes_at
-        for state in [s for s in self._open.values() if is_closed or now >= s.deadline]:
-            if now >= state.deadline:
-                self.fail(state, deadline(state.deadline - state.request.arrival))
-            else:
-                self.fail(state, Unavailable("shutting_down", "not finished within shutdown_grace"))
+        for state in [s for s in self._open.values() if now >= s.deadline]:
+            self.fail(state, deadline(state.deadline - state.request.arrival))
+        if now >= self.closes_at:
+            self.cut_short()
+
+    def cut_short(self) -> None:
+        for state in list(self._open.values()):
+            self.fail(state, Unavailable("shutting_down", "not finished within shutdown_grace"))
 
     def start_samples(self, state: RequestState) -> None:
         """Once any scoring is over. A request that wants no tokens ends here."""
@@ -235,7 +237,5 @@ def refusal(error: Exception) -> RequestError:
     """What its sender is told of a request that could not be read or built."""
     if isinstance(error, RequestError):
         return error
-    if isinstance(error, ValueError):
-        return InvalidRequest(str(error))
     logger.error("could not build a request", exc_info=error)
     return internal_error("building the request")

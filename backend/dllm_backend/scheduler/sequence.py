@@ -145,7 +145,7 @@ class Sequence:
         """Cache keys for the pages before `first_row`, which no pass will write again.
 
         A key holds the attention rule, and the tokens and images to the end of the page's
-        last block.
+        last block. The first holds the salt, and so parts the whole path from other salts'.
         """
         size, pattern, keys = self._page_size, self.sample.attention, self._page_keys
         if not self.generation:
@@ -158,7 +158,7 @@ class Sequence:
             for span in self.sample.images:
                 if span.start < end and start < span.end:
                     key += span.image.key
-            keys.append(key)
+            keys.append(key if keys else key + self.owner.request.cache_salt)
         if self.owner.prompt_keys is None:  # no sample is admitted, or writes, before this call
             self.owner.prompt_keys = keys.copy()
         return keys

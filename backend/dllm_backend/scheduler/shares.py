@@ -1,4 +1,4 @@
-"""Keeps a wide request from making the passes that it shares with others slow."""
+"""Keeps a wide request from making the passes that it shares with small ones slow."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,6 +9,11 @@ from dllm_backend.scheduler.sequence import RequestState, Run, Sequence
 # A share counts sequences, and their drafts too, since each has as many rows as a canvas.
 LEAST_SHARE = 4
 SLOW_PASS_S = 0.06  # a GPU's passes are quicker, so there a share soon grows to the whole request
+
+
+def is_small(request: RequestState) -> bool:
+    """By all its samples, or a wide request would hold the others back as it nears its end."""
+    return len(request.sequences) < LEAST_SHARE
 
 
 def within_shares(

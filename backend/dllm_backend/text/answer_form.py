@@ -5,6 +5,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from dllm_backend.errors import InvalidRequest
 from dllm_backend.request import TextReader
 from dllm_backend.text import schemas
 from dllm_backend.text.detokenizer import Detokenizer
@@ -40,14 +41,14 @@ class AnswerForm:
         if text and not use and not self._separates:
             return text
         for name in sorted(options.given & AGAINST_GRAMMARS - {"stop", *GRAMMAR_FIELDS}):
-            raise ValueError(f"a strict or required tool can't be combined with {name}")
+            raise InvalidRequest(f"a strict or required tool can't be combined with {name}")
         lark = Lark(self.tokenizer.dialect.markers)
         if not use:
             answer = lark.include(str(text))
         elif use.is_required:
             # Agents send their json_schema with every turn, also with one that must be a call.
             if (own := options.grammar_field) in ("regex", "choice"):
-                raise ValueError(f"{own} can't apply: a required tool makes the answer a call")
+                raise InvalidRequest(f"{own} can't apply: a required tool makes the answer a call")
             answer = self._calls(lark, use, lark.marker)
         elif text:
             answer = f"{self._calls(lark, use, lark.marker)} | {lark.include(text)}"

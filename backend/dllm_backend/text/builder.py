@@ -12,6 +12,7 @@ from dllm_backend.algorithms.registry import AlgorithmRegistry
 from dllm_backend.algorithms.traits import traits_of
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import InvalidRequest
+from dllm_backend.identity import ModelIdentity
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.request import Generation, Request, Sample, Scoring
 from dllm_backend.settings import Settings
@@ -30,6 +31,7 @@ from dllm_backend.text.thoughts import Place
 from dllm_backend.text.tools import ToolUse, read_tools
 from dllm_backend.validation import brief, parse_fields, unknown_name
 from dllm_client import _limits as limits
+from dllm_client._wire import IDENTIFY
 
 PROMPT_FIELDS = ("text_input", "messages", "input_ids", "embedding_request")
 FIELDS = (
@@ -40,6 +42,7 @@ FIELDS = (
     "sampling_parameters",
     "stream",
     "return_canvas",
+    "caller",  # a digest of the request's API key
 )
 DENOISING_CONTROLS = ("diffusion_max_steps", "diffusion_read_only", "diffusion_seed_canvas")
 
@@ -54,7 +57,9 @@ class RequestBuilder:
         reader: PromptReader,
         algorithms: AlgorithmRegistry,
         settings: Settings,
+        identity: ModelIdentity,
     ) -> None:
+        self.identity = identity
         self._settings = settings
         self.tokenizer = tokenizer = reader.tokenizer
         self.info = info
@@ -69,29 +74,26 @@ class RequestBuilder:
         self._grammars.prepare()
 
     def __call__(self, fields: Mapping[str, Any]) -> Request:
-        try:
-            return self._build(fields)
-        except ValueError as error:
-            raise InvalidRequest(str(error)) from None
-
-    def _build(self, fields: Mapping[str, Any]) -> Request:
         if not isinstance(fields, Mapping):
-            raise ValueError(f"the request is {brief(fields)}: it must be a mapping")
+            raise InvalidRequest(f"the request is {brief(fields)}: it must be a mapping")
         for name in fields.keys() - FIELDS:
-            raise ValueError(unknown_name("input", name, FIELDS))
+            raise InvalidRequest(unknown_name("input", name, FIELDS))
+        raw = fields.get("sampling_parameters") or {}
+        if not isinstance(raw, Mapping):
+            raise InvalidRequest(f"sampling_parameters is {brief(raw)}: it must be a JSON object")
+        if raw.get(IDENTIFY):
+            return Request([], None, reply=self.identity.describe())
+        raw = self.identity.check(raw)
         given = [name for name in PROMPT_FIELDS if fields.get(name) is not None]
         is_lookup = fields.get("tokenize_request") is not None
         if len(given) != 1 and not is_lookup:
-            raise ValueError(
+            raise InvalidRequest(
                 f"send exactly one of {', '.join(PROMPT_FIELDS)}; got {', '.join(given) or 'none'}"
             )
-        raw = fields.get("sampling_parameters") or {}
-        if not isinstance(raw, Mapping):
-            raise ValueError(f"sampling_parameters is {brief(raw)}: it must be a JSON object")
         if fields.get("tools") and given != ["messages"]:
-            raise ValueError("tools needs messages")
+            raise InvalidRequest("tools needs messages")
         if fields.get("image") and given in ([], ["embedding_request"]):
-            raise ValueError("image needs text_input, input_ids or messages")
+            raise InvalidRequest("image needs text_input, input_ids or messages")
         if is_lookup:
             return Request([], None, reply=self._look_up(fields, given, self._parse(raw)[0]))
         if given == ["embedding_request"]:
@@ -101,7 +103,8 @@ class RequestBuilder:
 
         options, rule = self._parse(raw)
         use = read_tools(fields.get("tools"), options)
-        around = self._reader.read(given[0], fields, options, use)
+        salt = _cache_salt(fields.get("caller"), options.cache_salt)
+        around = self._reader.read(given[0], fields, options, use, salt=salt)
         samples, generation = self._generation(fields[given[0]], around, options, rule, use)
         stream = bool(fields.get("stream"))
         check_logprob_entries(generation, len(samples), stream)
@@ -114,6 +117,7 @@ class RequestBuilder:
             watched=stream and bool(fields.get("return_canvas")),
             encode_images=self._reader.encoding(around.images),
             scoring=self._scoring(fields[given[0]], around, options),
+            cache_salt=salt,
         )
 
     def _look_up(
@@ -121,13 +125,13 @@ class RequestBuilder:
     ) -> str:
         request, tokenizer = fields["tokenize_request"], self.tokenizer
         if not isinstance(request, dict):
-            raise ValueError(f"tokenize_request is {brief(request)}: it must be a JSON object")
+            raise InvalidRequest(f"tokenize_request is {brief(request)}: it must be a JSON object")
         asked = parse_fields(Lookup, request, "tokenize_request key")
         if given == ["messages"] and not asked.model_fields_set:
             use = read_tools(fields.get("tools"), options)
             tokens = self._reader.read("messages", fields, options, use, must_fit=False).prompt
         elif given:
-            raise ValueError(f"this tokenize_request can't be combined with {given[-1]}")
+            raise InvalidRequest(f"this tokenize_request can't be combined with {given[-1]}")
         elif asked.prompt is not None:
             tokens = tokenizer.encode(asked.prompt, add_special_tokens=asked.add_special_tokens)
         else:
@@ -145,17 +149,21 @@ class RequestBuilder:
         common = {name: raw[name] for name in raw.keys() & SamplingParameters.model_fields.keys()}
         for name in raw.keys() - common.keys() - self._algorithms.parameter_names:
             valid = [*SamplingParameters.model_fields, *self._algorithms.parameter_names]
-            raise ValueError(unknown_name("parameter", name, valid))
+            raise InvalidRequest(unknown_name("parameter", name, valid))
         for name in ("diffusion_seed_canvas", "diffusion_pinned"):
             slots, most = common.get(name), self._capacity.max_model_len
             if isinstance(slots, list) and len(slots) > most:
-                raise ValueError(f"{name} has {len(slots)} items: at most max_model_len, {most}")
+                raise InvalidRequest(
+                    f"{name} has {len(slots)} items: at most max_model_len, {most}"
+                )
         options = parse_fields(SamplingParameters, common, "parameter")
         own = {name: raw[name] for name in raw.keys() - common.keys() if raw[name] is not None}
         rule = self._algorithms.choose(options.algorithm, own)
         for name in DENOISING_CONTROLS:
             if getattr(options, name) and not traits_of(type(rule)).denoises:
-                raise ValueError(f"{name} does not apply to {rule.name}, which denoises nothing")
+                raise InvalidRequest(
+                    f"{name} does not apply to {rule.name}, which denoises nothing"
+                )
         return options, rule
 
     def _generation(
@@ -200,7 +208,7 @@ class RequestBuilder:
         if drafts := choose_drafts(options.draft_states, default, rule, field, self._capacity):
             generation = replace(generation, draft_states=drafts)
         if field and around.pinned:
-            raise ValueError(f"{field} can't be combined with a suffix inside the canvas")
+            raise InvalidRequest(f"{field} can't be combined with a suffix inside the canvas")
         grammars = self._grammars.compile(form.grammar(), field, count) if field else [None] * count
         seed = secrets.randbits(64) if options.seed is None else options.seed
         offset = None
@@ -226,7 +234,7 @@ class RequestBuilder:
         if options.prompt_logprobs is None:
             return None
         if (entries := len(around.prompt) * options.prompt_logprobs) > limits.LOGPROB_ENTRIES:
-            raise ValueError(
+            raise InvalidRequest(
                 f"prompt_logprobs times prompt tokens is {entries}: "
                 f"at most {limits.LOGPROB_ENTRIES}"
             )
@@ -259,7 +267,7 @@ class RequestBuilder:
         least = served if self._capacity.has_one_width else 1
         if asked is not None and not least <= asked <= served:
             allowed = f"{least} to {served}" if least < served else f"{served} on this server"
-            raise ValueError(f"diffusion_canvas_length is {asked}: it must be {allowed}")
+            raise InvalidRequest(f"diffusion_canvas_length is {asked}: it must be {allowed}")
         return asked or served
 
     def _seed_canvas(self, options: SamplingParameters, around: Surroundings) -> list[int | None]:
@@ -273,6 +281,10 @@ class RequestBuilder:
 
     def _ids(self, ids: object, field: str) -> list[int]:
         return prompts.checked_ids(ids, self.info.config.vocab_size, field)
+
+
+def _cache_salt(caller: object, given: str | None) -> bytes:
+    return hashlib.sha256(json.dumps([caller, given]).encode()).digest() if caller or given else b""
 
 
 def _noise_key(seed: int, sample: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from dllm_backend.errors import StartupError
+from dllm_backend.errors import InvalidRequest, StartupError
 from dllm_backend.validation import brief, valid_unicode
 
 JSON_OBJECT = re.compile(r'\s*\{\s*"')
@@ -53,7 +53,7 @@ class ChatTemplate:
 
     def render(self, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
         if not self.exists:
-            raise ValueError(
+            raise InvalidRequest(
                 "messages need a chat template, and this model has none; "
                 "send text_input, or give the server the setting chat_template"
             )
@@ -63,7 +63,7 @@ class ChatTemplate:
             text = self._pretrained.apply_chat_template(messages, tokenize=False, **options)
             return valid_unicode(text)
         except Exception as error:
-            raise ValueError(
+            raise InvalidRequest(
                 f"messages: the chat template failed with {brief(str(error))}"
             ) from error
 

@@ -2,6 +2,7 @@
 
 from dllm_backend.algorithms.base import Algorithm
 from dllm_backend.algorithms.traits import traits_of
+from dllm_backend.errors import InvalidRequest, as_refusal
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.request import Generation
 from dllm_backend.text import prompts, seeds
@@ -29,8 +30,9 @@ def plan_decoding(
     checked(listed, "logprob_token_ids")
     barred = {info.mask_token_id, *(stops if options.min_tokens else ())}
     if options.diffusion_constrained and barred.issuperset(listed):
-        raise ValueError("diffusion_constrained leaves no token that may be written")
-    rule, sampling = rule.adopt(options.sampling)
+        raise InvalidRequest("diffusion_constrained leaves no token that may be written")
+    with as_refusal():
+        rule, sampling = rule.adopt(options.sampling)
     traits = traits_of(type(rule))
     given = [slot for slot, token in enumerate(seed_canvas) if token is not None]
     is_given = bool(options.template or around.pinned)
@@ -62,7 +64,7 @@ def check_logprob_entries(generation: Generation, samples: int, stream: bool) ->
     # In a single response, a token's own entry counts too.
     entries = (len(generation.logprob_token_ids) or generation.logprobs) + (not stream)
     if (entries := entries * samples * generation.max_tokens) > limits.LOGPROB_ENTRIES:
-        raise ValueError(
+        raise InvalidRequest(
             f"logprobs times n times max_tokens comes to {entries} entries: "
             f"at most {limits.LOGPROB_ENTRIES}"
         )

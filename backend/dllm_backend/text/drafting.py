@@ -3,6 +3,7 @@
 from dllm_backend.algorithms.base import Algorithm
 from dllm_backend.algorithms.traits import traits_of
 from dllm_backend.batch import Capacity
+from dllm_backend.errors import InvalidRequest
 from dllm_backend.request import DraftStates
 
 
@@ -25,5 +26,5 @@ def choose_drafts(
     else:
         return default if asked is None else asked
     if asked and asked != "auto":
-        raise ValueError(f"draft_states is {asked}: drafts don't work with {obstacle}")
+        raise InvalidRequest(f"draft_states is {asked}: drafts don't work with {obstacle}")
     return 0

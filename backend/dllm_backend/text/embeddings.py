@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dllm_backend.batch import Capacity
+from dllm_backend.errors import InvalidRequest
 from dllm_backend.lane import stop_if_cancelled
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.request import Request, Sample
@@ -21,7 +22,7 @@ def embedding_request(
     capacity: Capacity,
 ) -> Request:
     if not capacity.embeds:
-        raise ValueError("embedding_request needs the torch worker")
+        raise InvalidRequest("embedding_request needs the torch worker")
     urgency = parse_fields(Urgency, raw, "embedding parameter")
     items, samples = prompts.embedding_inputs(request), {}
     lengths = [len(item) if isinstance(item, str | list) else 0 for item in items]
@@ -38,6 +39,6 @@ def _sample(item: object, tokenizer: Tokenizer, info: ModelInfo, most: int) -> S
     if isinstance(item, str):
         item = prompts.text_tokens(item, tokenizer, field, most)
     if isinstance(item, list) and not 1 <= len(item) <= most:
-        raise ValueError(f"an {field} has {len(item)} tokens: 1 to {most} fit")
+        raise InvalidRequest(f"an {field} has {len(item)} tokens: 1 to {most} fit")
     tokens = prompts.checked_ids(item, info.config.vocab_size, field)
     return Sample(tokens, info.layout.pattern(info.block_size, len(tokens), 0))

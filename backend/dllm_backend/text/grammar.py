@@ -11,9 +11,12 @@ from dllm_backend.errors import InvalidRequest
 from dllm_backend.lane import stop_if_cancelled
 from dllm_backend.text.tokenizer import Tokenizer
 from dllm_backend.validation import brief
+from dllm_client._limits import OPTIONAL_PROPERTIES
 
 if TYPE_CHECKING:  # imported on first use: `make gpu-check` runs without it
     from llguidance import LLMatcher, LLTokenizer
+
+ITEMS_IN_A_ROW = 5 * OPTIONAL_PROPERTIES  # the parser holds four for each that may come next
 
 
 class Matcher:
@@ -76,9 +79,9 @@ class GrammarCompiler:
         """A matcher for each sample. It can take a while, but releases the GIL."""
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(verbose_errors=False, max_items_in_row=ITEMS_IN_A_ROW)
         if not self._stops:
-            raise ValueError(f"{field} needs a stop token to end on, and this model has none")
+            raise InvalidRequest(f"{field} needs a stop token to end on, and this model has none")
         vocabulary = self._load_vocabulary(field)
         matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
         stop_if_cancelled()
@@ -98,7 +101,7 @@ class GrammarCompiler:
                     )
                 except ValueError as error:
                     reason = brief(str(error))
-                    raise ValueError(
+                    raise InvalidRequest(
                         f"{field} does not work with this tokenizer: {reason}"
                     ) from None
             return self._vocabulary

@@ -1,7 +1,7 @@
 """The keys of `sampling_parameters`, with their types and ranges."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
@@ -19,8 +19,10 @@ def _few_entries(bias: object) -> object:
 
 TokenIds = Annotated[list[Annotated[Integer, Field(ge=0)]], Field(fail_fast=True)]
 StopStrings = Annotated[
-    list[Annotated[Text, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]],
+    list[Annotated[Text, Field(max_length=limits.STOP_CHARACTERS)]],
+    Field(max_length=limits.STOP_STRINGS),
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    AfterValidator(lambda stops: [stop for stop in stops if stop]),  # front ends send "" for none
 ]
 Bias = Annotated[
     dict[Annotated[Integer, Field(ge=0)], Annotated[Number, Field(ge=-100, le=100)]],
@@ -63,6 +65,7 @@ class Urgency(Fields):
 
     priority: Integer = Field(0, ge=-(2**31), lt=2**31)
     timeout_s: Number | None = Field(None, gt=0)
+    cache_salt: Text | None = Field(None, min_length=1, max_length=limits.SALT_CHARACTERS)
 
 
 class Lookup(Fields):
@@ -83,7 +86,7 @@ class SamplingParameters(Urgency):
     max_tokens: Integer | None = Field(None, ge=0)
     min_tokens: Integer = Field(0, ge=0)
     ignore_eos: bool = False
-    stop: StopStrings = Field([], max_length=limits.STOP_STRINGS)
+    stop: StopStrings = []
     stop_token_ids: TokenIds = Field([], max_length=limits.LISTED_TOKENS)
     skip_special_tokens: bool = True
     chat_template_kwargs: dict[str, Any] = {}
@@ -97,6 +100,7 @@ class SamplingParameters(Urgency):
     top_p: Number = Field(1, ge=0, le=1)
     top_k: Integer = Field(0, ge=-1, lt=2**31)
     min_p: Number = Field(0, ge=0, le=1)
+    confidence: Literal["model", "sampled"] = "model"
     seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
     n: Integer = Field(1, ge=1, le=limits.SAMPLES)
     best_of: Integer | None = None
@@ -136,6 +140,7 @@ class SamplingParameters(Urgency):
             max(self.top_p or 1, 1e-30),  # stays above 0 in float32
             max(0, self.top_k),
             self.min_p,
+            self.confidence == "sampled",
         )
 
     @property

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from dllm_backend.algorithms.scoring import CausalScoring, MaskedScoring
 from dllm_backend.batch import Capacity
+from dllm_backend.errors import InvalidRequest
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.request import Generation, Sample, Scoring, TextReader
 from dllm_backend.text.suffix import Surroundings
@@ -33,19 +34,21 @@ def plan_scoring(
         # Blocks start with the text, so that no score depends on how much text follows its block.
         layout = replace(layouts["masks"], seeds_first_slot=False, grid_ends_with_prompt=False)
     else:
-        raise ValueError(
+        raise InvalidRequest(
             f"prompt_logprobs needs a mask to hide a token, and {info.family.name} has none"
         )
     if layout.context == "full":
         width = 1  # the other slots' logits would be computed for nothing
         if length >= limits.SCORED_UNDER_FULL_ATTENTION:
-            raise ValueError(
+            raise InvalidRequest(
                 f"prompt_logprobs takes a pass a token under full attention, so it allows "
                 f"{limits.SCORED_UNDER_FULL_ATTENTION} tokens; the prompt has {length + 1}"
             )
     pattern = layout.pattern(width, 1, length)
     if 1 + length > (room := pattern.last_boundary(capacity.max_model_len - len(around.closing))):
-        raise ValueError(f"the prompt has {1 + length} tokens, and at most {room} can be scored")
+        raise InvalidRequest(
+            f"the prompt has {1 + length} tokens, and at most {room} can be scored"
+        )
     if not others:
         return None
     generation = Generation(

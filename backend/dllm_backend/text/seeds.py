@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from itertools import product
 
+from dllm_backend.errors import InvalidRequest
 from dllm_backend.text.tokenizer import Tokenizer, TooLong
 from dllm_backend.validation import brief
 
@@ -17,7 +18,7 @@ def template_slots(
     parts = HOLE.split(template, most + 1)
     texts, widths = parts[::2], list(map(int, parts[1::2]))
     if not widths or min(widths) < 1 or sum(widths) > most:
-        raise ValueError(
+        raise InvalidRequest(
             f"template is {brief(template)}: it needs holes written {{{{N}}}}, "
             f"each at least 1 token wide and together at most {most}"
         )
@@ -37,7 +38,7 @@ def check_length(texts: list[str], tokenizer: Tokenizer, field: str, most: int) 
     try:
         tokenizer.encode("".join(texts), most=most)
     except TooLong:
-        raise ValueError(
+        raise InvalidRequest(
             f"{field} has more than {most} tokens, which is the most that fit"
         ) from None
 
@@ -49,7 +50,7 @@ def label_tokens(labels: Sequence[str], tokenizer: Tokenizer) -> list[int]:
         spellings = [tokenizer.encode_plain(space + label.strip()) for space in ("", " ")]
         single = [s[0] for s in spellings if tokenizer.decode(s[:1]).strip() == label.strip() != ""]
         if not single:
-            raise ValueError(
+            raise InvalidRequest(
                 f"labels holds {brief(label)}: a label must be a single token, spelled as it is"
             )
         tokens += single
@@ -69,4 +70,4 @@ def verbatim(
         tokens = encode(lead + text)[len(encode(lead)) :]
         if tokenizer.decode(before + tokens) == tokenizer.decode(before) + text:
             return tokens
-    raise ValueError(f"{field} holds {brief(text)}, which the tokenizer would change")
+    raise InvalidRequest(f"{field} holds {brief(text)}, which the tokenizer would change")

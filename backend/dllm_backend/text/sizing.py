@@ -1,6 +1,7 @@
 """Sizes a sequence, and refuses one that could never run."""
 
 from dllm_backend.batch import Capacity
+from dllm_backend.errors import InvalidRequest
 from dllm_backend.layout import AttentionPattern, Layout
 from dllm_backend.text.parameters import SamplingParameters
 
@@ -28,7 +29,7 @@ def size_sequence(
         end = pattern.canvas_end(prompt, seeded)
         rows = end - pattern.first_row(pattern.last_boundary(prompt))
         if rows > capacity.max_batch_tokens:
-            raise ValueError(
+            raise InvalidRequest(
                 f"diffusion_read_only makes a canvas of {rows} rows: "
                 f"a pass holds {capacity.max_batch_tokens}"
             )
@@ -42,11 +43,13 @@ def size_sequence(
         needed = options.max_tokens or max(1, seeded, min(default, room))
     if needed > room:
         asked = "max_tokens is" if needed == options.max_tokens else "the answer needs"
-        raise ValueError(
+        raise InvalidRequest(
             f"the prompt has {prompt} tokens and {asked} {needed}: together they must fit "
             f"{prompt + room} (max_model_len or max_total_tokens, in whole blocks)"
         )
     max_tokens = min(needed, options.max_tokens or needed, seeded if options.template else needed)
     if options.min_tokens > max_tokens:
-        raise ValueError(f"min_tokens is {options.min_tokens}: at most max_tokens, {max_tokens}")
+        raise InvalidRequest(
+            f"min_tokens is {options.min_tokens}: at most max_tokens, {max_tokens}"
+        )
     return layout.pattern(width, prompt, needed), max_tokens

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from dllm_backend.errors import InvalidRequest
 from dllm_backend.layout import Layout
 from dllm_backend.request import ImageSpan
 from dllm_backend.text import seeds
@@ -41,15 +42,15 @@ def with_suffix(
         stops = frozenset(ids[marker] for marker in FIM_ENDINGS if marker in ids)
         return Surroundings([first, *prompt, second, *after, third], stops=stops)
     if not prompt:
-        raise ValueError("the text before suffix is empty: this model needs at least one token")
+        raise InvalidRequest("the text before suffix is empty: this model needs at least one token")
     if layout.context == "causal" and not layout.two_way_canvas:
-        raise ValueError(
+        raise InvalidRequest(
             "suffix can't be seen: this model reads from left to right, and has no tokens for "
             "filling in the middle"
         )
     seen = layout.pattern(width, len(prompt), hole).canvas_end(len(prompt)) - len(prompt)
     if hole + len(after) > seen:
-        raise ValueError(
+        raise InvalidRequest(
             f"suffix can't be seen: it has {len(after)} tokens and the answer {hole}, but this "
             f"model sees only {seen} ahead, and has no tokens for filling in the middle"
         )

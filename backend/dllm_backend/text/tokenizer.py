@@ -8,10 +8,12 @@ from typing import Any
 
 import tokenizers
 
+from dllm_backend.errors import InvalidRequest
 from dllm_backend.lane import stop_if_cancelled
 from dllm_backend.text.chat import ChatTemplate
 from dllm_backend.text.dialect import KNOWN_MARKERS, THOUGHT_MARKERS, Dialect
 from dllm_backend.text.markers import any_of
+from dllm_backend.text.omissions import refuse_omissions
 from dllm_backend.text.spelling import Spelling
 from dllm_client import _limits as limits
 
@@ -22,7 +24,7 @@ JOINER = "\u2060"  # invisible
 PIECE, TOKENS_FROM_A_CUT = 1 << 14, 128
 
 
-class TooLong(ValueError):
+class TooLong(InvalidRequest):
     def __init__(self, most: int) -> None:
         super().__init__(f"the prompt has more than {most} tokens, which is the most that fit")
 
@@ -126,15 +128,18 @@ class Tokenizer:
                 value = self._plain_markers.sub(lambda m: f"<{JOINER}{m[0][1:]}", value)
             return markers.sub(hide, value) if isinstance(value, str) else value
 
+        def render(messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
+            adapted = self.dialect.syntax.adapt(messages, options) if uses_tools else messages
+            return self.template.render(adapted, options)
+
         safe, safe_options = guarded(messages), guarded({**options})
         for message, own in zip(messages, safe, strict=True):
             if message.get("role") == "assistant" and "content" in message:
                 own["content"] = guarded(
                     message["content"], self._unthinking if uses_tools else self._specials
                 )
-        if uses_tools:
-            safe = self.dialect.syntax.adapt(safe, safe_options)
-        text = self.template.render(safe, safe_options)
+        text = render(safe, safe_options)
+        refuse_omissions(render, messages, options)
         if not hidden:
             return self.encode(text, add_special_tokens=False, most=most)
         text = self._guarded.with_aliases(text, self._markers)

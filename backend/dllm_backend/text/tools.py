@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from dllm_backend.errors import InvalidRequest
 from dllm_backend.text import schemas
 from dllm_backend.text.parameters import SamplingParameters
 from dllm_backend.validation import Fields, Text, brief, parse_fields
@@ -31,7 +32,9 @@ class Tool(Fields):
         """A function takes only the arguments that it names, unless its schema says otherwise."""
         schema: dict[str, Any] = ANY_ARGUMENTS | self.parameters
         if schema["type"] != "object":
-            raise ValueError(f"the parameters of the tool {self.name} must have the type object")
+            raise InvalidRequest(
+                f"the parameters of the tool {self.name} must have the type object"
+            )
         named, required = schema.get("properties") or {}, schema.get("required") or []
         is_plain = isinstance(named, dict) and isinstance(required, list)
         if is_plain and WIDENING.isdisjoint(schema) and set(map(str, required)) <= named.keys():
@@ -67,28 +70,28 @@ def read_tools(given: object, options: SamplingParameters) -> ToolUse | None:
     """None if the model may call nothing."""
     given = [] if given is None else given
     if not isinstance(given, list) or len(given) > limits.TOOLS:
-        raise ValueError(
+        raise InvalidRequest(
             f"tools is {brief(given)}: it must be a list of at most {limits.TOOLS} tools"
         )
     tools: dict[str, Tool] = {}
     for index, item in enumerate(given):
         tool = _tool(item, f"tools[{index}]")
         if tools.setdefault(tool.name, tool) is not tool:
-            raise ValueError(f"tools has two functions named {tool.name}")
+            raise InvalidRequest(f"tools has two functions named {tool.name}")
 
     mode, names, is_one_call = _choice(options.tool_choice, list(tools))
     for name in names:
         if name not in tools:
-            raise ValueError(f"tool_choice names {brief(name)}, which is not in tools")
+            raise InvalidRequest(f"tool_choice names {brief(name)}, which is not in tools")
     if mode == "required" and not names:
-        raise ValueError("tool_choice is 'required', which needs tools")
+        raise InvalidRequest("tool_choice is 'required', which needs tools")
     if mode == "none" or not names:
         return None
     is_parallel = options.parallel_tool_calls and not is_one_call
     use = ToolUse(given, {name: tools[name] for name in names}, mode == "required", is_parallel)
     described = [tool.parameters for tool in use.callable.values()]
     if use.needs_grammar and len(json.dumps(described)) > limits.GRAMMAR_CHARACTERS:
-        raise ValueError(
+        raise InvalidRequest(
             f"with a strict or required tool, the parameters of all tools may have "
             f"{limits.GRAMMAR_CHARACTERS} characters"
         )
@@ -101,7 +104,7 @@ def _tool(item: object, field: str) -> Tool:
             "cache_control"
         }:
             return parse_fields(Tool, function, f"{field}.function key")
-    raise ValueError(
+    raise InvalidRequest(
         f'{field} is {brief(item)}: it must be {{"type": "function", "function": {{...}}}}'
     )
 
@@ -118,7 +121,7 @@ def _choice(choice: object, names: list[str]) -> tuple[str, list[str], bool]:
             "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)},
         }:
             return mode, [_tool(item, "an allowed tool").name for item in allowed], False
-    raise ValueError(
+    raise InvalidRequest(
         f"tool_choice is {brief(choice)}: it must be none, auto, required, a function by name, "
         "or allowed_tools"
     )

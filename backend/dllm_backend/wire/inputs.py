@@ -1,30 +1,27 @@
 """A request's tensors and parameters as plain values."""
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from dllm_backend.errors import InvalidRequest
+from dllm_backend.errors import InvalidRequest, as_refusal
 from dllm_backend.images.parts import take_images
 from dllm_backend.text.parameters import GRAMMAR_FIELDS
 from dllm_backend.validation import brief, parse_json
 from dllm_client import _limits as limits
+from dllm_client._keys import digest
 
 Tensors = dict[str, Any]  # each as bytes, an array of ids, a list of files or a boolean
 
 JSON_INPUTS = ("messages", "tools", "embedding_request", "tokenize_request", "sampling_parameters")
 SWITCH_PREFIX = "return_"
-# A request with ABORT_KEY cancels those whose CALL_KEY has the same value.
-CALL_KEY, ABORT_KEY = "call_key", "abort_call_key"
 IN_PARTS = "prompt_logprobs_in_parts"  # a caller that can take them in several responses
 ID_HEADER = "x-request-id"  # a parameter, where Triton is told to forward that header
-# Set by dllm_sync. Both models are children of one tritonserver, so they agree on a name that
-# callers don't know.
-CALLERS_PARAMETERS = f"forwarded_within_{os.getppid()}"
+# Set by dllm_sync: its caller's parameters as JSON, and the proof that it is dllm_sync.
+CALLERS_PARAMETERS, FORWARDERS_SECRET = "forwarded_parameters", "forwarded_by"
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,13 +49,15 @@ def take_request_id(request: Any, parameters: dict[str, Any]) -> str:
     return str(next(filter(None, [*headers, field]), None) or request.request_id())
 
 
-def is_forwarded(parameters: dict[str, Any]) -> bool:
-    """With any other value, the name is refused as unknown."""
-    return str(parameters.get(CALLERS_PARAMETERS)).startswith("{")
+def take_forwarded(parameters: dict[str, Any], secret: str) -> dict[str, Any] | None:
+    """The parameters of dllm_sync's caller. Without the secret, both names are refused."""
+    if digest(str(parameters.get(FORWARDERS_SECRET))) != digest(secret):
+        return None
+    return dict(json.loads(parameters[CALLERS_PARAMETERS]))
 
 
 def read_tensors(arrays: Mapping[str, Any]) -> Tensors:
-    """Only measures them. Raises ValueError, as do the functions below."""
+    """Only measures them. Raises InvalidRequest, as do the functions below."""
     return {name: _measured(name, array) for name, array in arrays.items()}
 
 
@@ -85,14 +84,11 @@ def parse_tensors(tensors: Tensors, parameters: dict[str, Any], wishes: Wishes) 
         if not name.startswith(SWITCH_PREFIX) and name != "exclude_input_in_output"
     }
     fields["return_canvas"] = "canvas" in outputs
-    if is_forwarded(parameters):
-        fields["stream"] = False
-        parameters = parse_json(parameters[CALLERS_PARAMETERS], "parameters")
 
     given = fields.get("sampling_parameters")
     if not isinstance(given := {} if given is None else given, dict):
-        raise ValueError(f"sampling_parameters is {brief(given)}: it must be a JSON object")
-    parameters = {name: value for name, value in parameters.items() if name != CALL_KEY} | given
+        raise InvalidRequest(f"sampling_parameters is {brief(given)}: it must be a JSON object")
+    parameters = parameters | given
     wants_logprobs = outputs & {"logprobs", "cumulative_logprob"}
     if wants_logprobs and "embedding_request" not in fields and not parameters.get("logprobs"):
         parameters["logprobs"] = 0
@@ -105,12 +101,18 @@ def parse_tensors(tensors: Tensors, parameters: dict[str, Any], wishes: Wishes) 
 def is_costly(fields: dict[str, Any]) -> bool:
     """Whether building a request may take more than a few milliseconds, small as it is."""
     parameters = fields["sampling_parameters"]
-    if any(parameters.get(name) is not None for name in (*GRAMMAR_FIELDS, "input_processor")):
+    names = (*GRAMMAR_FIELDS, "input_processor")
+    if any(parameters.get(name) is not None for name in names):
         return True
     # Even a small file may hold many pixels.
     return bool(
         fields.get("tools") or fields.get("image") or take_images(fields.get("messages"))[1]
     )
+
+
+def may_hold_images(tensors: Tensors) -> bool:
+    """Told without parsing them."""
+    return bool(tensors.get("image")) or b'"image_url"' in tensors.get("messages", b"")
 
 
 def _measured(name: str, array: Any) -> Any:
@@ -121,7 +123,7 @@ def _measured(name: str, array: Any) -> Any:
         _check_size(name, size_of(files := array.ravel().tolist()), limits.BYTES_WITH_IMAGES)
         return files
     if array.size != 1:
-        raise ValueError(f"{name} has {array.size} elements: it must have one")
+        raise InvalidRequest(f"{name} has {array.size} elements: it must have one")
     if isinstance(value := array.item(), bytes):
         most = limits.BYTES_WITH_IMAGES if _has_images(name, value) else limits.INPUT_BYTES
         _check_size(name, len(value), most)
@@ -136,11 +138,12 @@ def _parsed(name: str, value: Any) -> Any:
     if not isinstance(value, bytes):
         return value
     if name in JSON_INPUTS:
-        limits.check_json_values(value, name)
+        with as_refusal():
+            limits.check_json_values(value, name)
     try:
         text = value.decode()
     except UnicodeDecodeError as error:
-        raise ValueError(f"{name} is not valid UTF-8, at byte {error.start}") from None
+        raise InvalidRequest(f"{name} is not valid UTF-8, at byte {error.start}") from None
     if name == "sampling_parameters" and not text:
         return None
     parsed = parse_json(text, name) if name in JSON_INPUTS else text
@@ -156,4 +159,4 @@ def _has_images(name: str, value: bytes) -> bool:
 
 def _check_size(name: str, size: int, most: int = limits.INPUT_BYTES) -> None:
     if size > most:
-        raise ValueError(f"{name} has {size} bytes: at most {most} are allowed")
+        raise InvalidRequest(f"{name} has {size} bytes: at most {most} are allowed")

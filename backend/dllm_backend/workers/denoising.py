@@ -14,6 +14,7 @@ from torch import Tensor
 from dllm_backend.algorithms.base import Canvases
 from dllm_backend.algorithms.scores import Scores
 from dllm_backend.algorithms.slots import AllSlots, ScoredSlots, SomeSlots
+from dllm_backend.algorithms.traits import shared_parameters
 from dllm_backend.workers.grammar import GrammarCheck
 from dllm_backend.workers.logprobs import report_logprobs
 from dllm_backend.workers.penalties import UnseenSlots, add_bias, penalize
@@ -121,7 +122,8 @@ class Denoising:
             self._steer(logits)
         scores = Scores(logits, self._slots, sampling, self._noise_keys, table.vocabulary)
         numbers = dict(zip(table.traits.numbers, values, strict=True))
-        after = self._apply_rule(scores, numbers)
+        shared = {} if table.traits.is_built_in else shared_parameters(self.rule, sampling[:, :1])
+        after = self._apply_rule(scores, numbers | shared)
         tokens = after.tokens.where(self._is_running, before.tokens)
         final = after.final.where(self._is_running, before.final)
 

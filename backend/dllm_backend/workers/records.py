@@ -3,17 +3,18 @@
 Everything is int64, so that a step needs one transfer each way. Floats go as the bits of a float64.
 """
 
+from dataclasses import fields
 from typing import Generic, NamedTuple, TypeVar
 
 from dllm_backend.algorithms.base import Algorithm
 from dllm_backend.algorithms.traits import traits_of
 from dllm_backend.batch import Segment
 from dllm_backend.layout import Layout
-from dllm_backend.request import Generation, Sample
+from dllm_backend.request import Generation, Sample, Sampling
 from dllm_backend.workers.penalties import HISTORY_FIELDS
 
 T = TypeVar("T")  # a count of columns, or a view of those columns
-SAMPLING_FIELDS = 4
+SAMPLING_FIELDS = len(fields(Sampling))
 LEAST_HISTORY = 256
 
 
@@ -62,7 +63,7 @@ class TableKey(NamedTuple):
     """All that shapes a canvas's step. Canvases that agree in it are stepped as one tensor."""
 
     algorithm: type[Algorithm]
-    texts: tuple[object, ...]  # the algorithm's parameters that are not numbers
+    texts: tuple[str, ...]  # the algorithm's parameters that are not numbers
     layout: Layout
     width: int
     fed_width: int  # the leading slots that have a row
@@ -84,7 +85,7 @@ class TableKey(NamedTuple):
         needs_stops = generation.min_tokens or generation.penalties
         return cls(
             type(rule),
-            tuple(getattr(rule, name) for name in traits_of(type(rule)).texts),
+            tuple(repr(getattr(rule, name)) for name in traits_of(type(rule)).texts),
             pattern.layout,
             width,
             width - pattern.unseen_slots,

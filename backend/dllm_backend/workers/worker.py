@@ -1,5 +1,6 @@
 """Runs the scheduler's batches on a thread of its own, and reports how they ended."""
 
+import gc
 import traceback
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -74,6 +75,17 @@ class ThreadedWorker:
     def close(self) -> Future[None]:
         """Frees the graphs now. The collector might do so during another worker's capture."""
         return self._thread.submit(self.executor.close)
+
+    def free(self) -> Future[None]:
+        """Gives back the weights and the KV pool, whoever still holds this object."""
+
+        def let_go() -> None:
+            self.executor.close()
+            del self.runner, self.executor, self.tables
+            gc.collect()  # a model's layers and their kernels refer to each other
+            torch.cuda.empty_cache()
+
+        return self._thread.submit(let_go)
 
     @property
     def has_tower(self) -> bool:

@@ -1,92 +1,89 @@
-"""Reads a file of prompts as editors, spreadsheets and Windows save it."""
+"""A file of prompts as numbered lines, whatever its format."""
 
-import gzip
 import json
+import pickle
 import re
-import sys
-import zlib
-from dataclasses import dataclass
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import IO, Literal, NamedTuple
 
+from dllm_client._batch.documents import document_items
+from dllm_client._batch.source import PIECE, STANDARD_STREAM, from_start, plain_text
 from dllm_client._batch.tables import find_table
 from dllm_client._errors import InvalidRequest
 
-STANDARD_STREAM = "-"
-ARRAY = re.compile(r'\s*\[\s*[{"]')  # and not a prompt such as "[INST] ..."
+ARRAY = re.compile(r'\[\s*[{"]')  # and not a prompt such as "[INST] ..."
 JSON_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab")
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(NamedTuple):
     number: int  # as an editor shows it; in a JSON array, the item's
     text: str
     kind: Literal["text", "json", "row"]  # a row's text is the JSON of its cells, by column
 
 
-def read_lines(source: str | Path) -> list[Line]:
+class Lines:
+    """Kept in a temporary file, so that their number costs no memory. One loop at a time."""
+
+    def __init__(self, lines: Iterable[Line]) -> None:
+        self._file, self._count = tempfile.TemporaryFile(), 0  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        for line in lines:
+            pickle.dump(tuple(line), self._file)
+            self._count += 1
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Line]:
+        self._file.seek(0)
+        return (Line(*pickle.load(self._file)) for _ in range(self._count))
+
+
+def read_lines(source: str | Path) -> Lines:
     """Those that are not blank."""
     name = "standard input" if source == STANDARD_STREAM else str(source)
-    text, suffix = _read_text(source, name), Path(name.lower().removesuffix(".gz")).suffix
-    try:
-        lines = _split(text, suffix)
-    except ValueError as error:
-        raise InvalidRequest(f"{name}: {error}") from None
+    with plain_text(source, name) as text:
+        try:
+            lines = _split(text, Path(name.lower().removesuffix(".gz")).suffix)
+        except ValueError as error:
+            raise InvalidRequest(f"{name}: {error}") from None
+        except OSError as error:
+            raise InvalidRequest(
+                f"can't make a temporary copy of {name}: {error.strerror}"
+            ) from None
     if not lines:
         raise InvalidRequest(f"{name} holds no prompts")
     return lines
 
 
-def _read_text(source: str | Path, name: str) -> str:
-    """With plain line ends. Bytes that are not UTF-8 are kept, to fail their own lines only."""
-    try:
-        data = sys.stdin.buffer.read() if source == STANDARD_STREAM else Path(source).read_bytes()
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-        if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1\x15")):
-            raise InvalidRequest(f"{name} is a workbook, an archive or Parquet; save it as CSV")
-        encoding = json.detect_encoding(data)
-        text = data.decode(encoding, "surrogateescape" if "8" in encoding else "strict")
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InvalidRequest(f"{name} is a damaged gzip file: {error}") from None
-    except OSError as error:
-        raise InvalidRequest(f"can't read {name}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise InvalidRequest(f"{name} is not valid {error.encoding}: {error.reason}") from None
-    # Not splitlines(), which also cuts at characters that a prompt may hold. Files that were
-    # joined keep their byte-order marks, and old Windows tools end a file with Ctrl-Z.
-    rows = re.split("\r*\n|\r", text.rstrip("\x1a"))
-    return "\n".join(row.lstrip("\ufeff") for row in rows)
-
-
-def _split(text: str, suffix: str) -> list[Line]:
-    if not (opening := text.lstrip()[:1]):
-        return []
-    is_json = suffix in JSON_SUFFIXES or (
-        opening == "{" and suffix not in (".txt", *TABLE_SUFFIXES)
+def _split(text: IO[str], suffix: str) -> Lines:
+    pieces = iter(partial(from_start(text).read, PIECE), "")
+    opening = next(filter(None, map(str.lstrip, pieces)), "")
+    may_be_json = opening.startswith(("[", "{")) and suffix not in (".txt", *TABLE_SUFFIXES)
+    is_json = suffix in JSON_SUFFIXES or (may_be_json and opening[0] == "{")
+    if may_be_json:
+        try:
+            items = enumerate(document_items(text), 1)
+            return Lines(Line(number, _dumps(item), "json") for number, item in items)
+        except ValueError as error:
+            if opening[0] == "[" if suffix == ".json" else not is_json and ARRAY.match(opening):
+                raise ValueError(
+                    f"it starts a JSON array, but is not valid JSON: {error}"
+                ) from None
+    if opening and not is_json:
+        names_delimiter = suffix != ".txt" and re.match("sep=.\n", from_start(text).read(6))
+        is_table = suffix in TABLE_SUFFIXES or bool(names_delimiter)
+        if rows := find_table(text, is_expected=is_table, only_tabs=suffix == ".txt"):
+            return Lines(Line(number, _dumps(cells), "row") for number, cells in rows)
+    return Lines(
+        Line(number, row.removesuffix("\n"), "json" if is_json else "text")
+        for number, row in enumerate(from_start(text), 1)
+        if row.strip()
     )
-    if opening in "[{" and suffix not in (".txt", *TABLE_SUFFIXES):
-        is_array = opening == "[" if suffix == ".json" else not is_json and ARRAY.match(text)
-        items = _json_document(text, is_expected=bool(is_array))
-        if items is not None:
-            return [Line(n, _dumps(item), "json") for n, item in enumerate(items, 1)]
-    if not is_json:
-        is_table = suffix in TABLE_SUFFIXES or (suffix != ".txt" and re.match("sep=.\n", text))
-        rows = find_table(text, is_expected=bool(is_table), only_tabs=suffix == ".txt")
-        if rows is not None:
-            return [Line(number, _dumps(cells), "row") for number, cells in rows]
-    filled = [(number, row) for number, row in enumerate(text.split("\n"), 1) if row.strip()]
-    return [Line(number, row, "json" if is_json else "text") for number, row in filled]
-
-
-def _json_document(text: str, *, is_expected: bool) -> list[object] | None:
-    """The items, if the whole text is an array, or one object that is spread over lines."""
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        if is_expected:
-            raise ValueError(f"it starts a JSON array, but is not valid JSON: {error}") from None
-        return None
-    return value if isinstance(value, list) else [value] if "\n" in text.strip() else None
 
 
 def _dumps(value: object) -> str:

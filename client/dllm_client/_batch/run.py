@@ -3,45 +3,47 @@
 import asyncio
 import hashlib
 import json
+import logging
 import sys
+import tempfile
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing
-from itertools import islice
-from typing import Any
+from itertools import islice, zip_longest
 
-from dllm_client._batch.lines import Line
+from dllm_client._batch.lines import Line, Lines
 from dllm_client._batch.own_keys import OwnKeys
-from dllm_client._batch.results import FORMAT, Record, Results, answer_fields, is_late
-from dllm_client._batch.tasks import Task
-from dllm_client._errors import DllmError, InvalidRequest, Unavailable
+from dllm_client._batch.results import FORMAT, Record, Results, answer_fields, encoded, is_late
+from dllm_client._batch.tasks import Options, Task, refuse_ambiguous_keys
+from dllm_client._errors import DllmError, InvalidRequest, Unavailable, stops_any_request
 from dllm_client._progress import progress_bar
 from dllm_client._results import Completion, join
 from dllm_client._target import Target
 from dllm_client._terminal import harmless
-from dllm_client._wire import Prompt, own_inputs
+from dllm_client._wire import EXPECTED_FINGERPRINT, Inputs, identify_inputs, own_inputs
+
+logger = logging.getLogger(__name__)
 
 RUN_AHEAD = 8  # times the concurrency: results that may wait behind a slow line
 FULL_QUEUE_PAUSE_S = 0.5
 
 
 class Batch:
-    """Making one checks the output file, so that a mistake shows before any weights load."""
+    """Making one checks both files, so that a mistake shows before any weights load."""
 
-    def __init__(
-        self,
-        lines: list[Line],
-        output: str,
-        to_prompt: Callable[[str], Prompt],
-        parameters: dict[str, Any],
-    ) -> None:
-        self._lines, self._to_prompt, self._parameters = lines, to_prompt, parameters
-        self._results, self._own_keys = Results(output), OwnKeys()
-        self._earlier = self._results.read(map(self._digest, lines))
+    def __init__(self, lines: Lines, results: Results, options: Options) -> None:
+        self._lines, self._results, self._options = lines, results, options
+        self._own_keys = OwnKeys()
+        self._earlier = results.progress(map(self._digest, lines))
+        self._model: Record = {}  # its name and its fingerprint, as each result has them
+        self._has_noted_model = False
+        for line, record in zip_longest(lines, results.records()):
+            if record is None or is_late(record):
+                refuse_ambiguous_keys(line, options)
 
     def run(self, target: Target, concurrency: int) -> int:
         """Returns the number of lines that failed, in this run or the ones that it resumes."""
-        kept = sum(not is_late(record) for record in self._earlier)
+        kept = self._earlier.lines - self._earlier.late
         with progress_bar("prompts", len(self._lines), kept) as advance:
             failed = asyncio.run(self._run(target, concurrency, advance))
         earlier = f", {kept} of them from an earlier run" if kept else ""
@@ -50,27 +52,50 @@ class Batch:
         return failed
 
     async def _run(self, target: Target, concurrency: int, advance: Callable[[], None]) -> int:
-        earlier = self._earlier
-        late = [index for index, record in enumerate(earlier) if is_late(record)]
+        earlier, results = self._earlier, self._results
+        failed = earlier.failed - earlier.late
+
+        async def answer(lines: Iterable[Line], write: Callable[[Record], object]) -> None:
+            nonlocal failed
+            async with aclosing(self._records(target, lines, concurrency)) as records:
+                async for record in records:
+                    write(record)
+                    failed += "error" in record
+                    advance()
+
         try:
-            try:
-                again, places = [self._lines[index] for index in late], iter(late)
-                async with aclosing(self._records(target, again, concurrency)) as records:
-                    async for record in records:
-                        earlier[next(places)] = record
-                        advance()
-            finally:
-                self._results.replace(earlier)
-            failed, rest = sum("error" in r for r in earlier), self._lines[len(earlier) :]
-            with self._results.appending() as write:
-                async with aclosing(self._records(target, rest, concurrency)) as records:
-                    async for record in records:
-                        write(record)
-                        failed += "error" in record
-                        advance()
+            await self._identify(target)
+            if earlier.late or results.needs_mending:
+                with tempfile.TemporaryFile() as again:
+                    try:
+                        await answer(self._late_lines(), lambda own: again.write(encoded(own)))
+                    finally:
+                        again.seek(0)
+                        results.replace(self._with_retried(map(json.loads, again)))
+            with results.appending() as write:
+                await answer(islice(self._lines, earlier.lines, None), write)
             return failed
         finally:
             await target.close_async()
+
+    async def _identify(self, target: Target) -> None:
+        found = json.loads((await _send(target, identify_inputs())).text)
+        name = f"{target.name} ({found['model']})" if target.name else found["model"]
+        self._model = {"model": name, "fingerprint": found["fingerprint"]}
+        for fingerprint, other in self._earlier.models.items():
+            if fingerprint != found["fingerprint"]:
+                raise InvalidRequest(
+                    f"{self._results.name} holds the results of {other!r} (fingerprint "
+                    f"{fingerprint}), and this is {name!r} ({found['fingerprint']}), with other "
+                    "files or settings. Resume it on that model, or choose another --output"
+                )
+
+    def _late_lines(self) -> Iterator[Line]:
+        pairs = zip(self._results.records(), self._lines, strict=False)
+        return (line for record, line in pairs if is_late(record))
+
+    def _with_retried(self, retried: Iterator[Record]) -> Iterator[Record]:
+        return (next(retried, own) if is_late(own) else own for own in self._results.records())
 
     async def _records(
         self, target: Target, lines: Iterable[Line], concurrency: int
@@ -95,30 +120,50 @@ class Batch:
     async def _record(self, target: Target, slots: asyncio.Semaphore, line: Line) -> Record:
         task = Task()
         try:
-            task.read(line, self._to_prompt)
+            task.read(line, self._options)
+            self._note_model(task.model)
             async with slots:
                 outcome = answer_fields(await self._answer(target, task))
         except DllmError as error:
-            if isinstance(error, Unavailable) and error.reason != "deadline":
+            if stops_any_request(error):
                 raise  # no fault of the line's: stop, so that the next run takes it up
             outcome = {"error": str(error)}
         head = {"format": FORMAT, "line": line.number, "request": self._digest(line)}
-        return head | task.ids | outcome | ({"extra": task.extra} if task.extra else {})
+        extra = {"extra": task.extra} if task.extra else {}
+        return head | self._model | task.ids | outcome | extra
 
     async def _answer(self, target: Target, task: Task) -> Completion:
+        # A server may load other weights meanwhile, and replicas may differ.
+        expected = {EXPECTED_FINGERPRINT: self._model["fingerprint"]}
         while True:
             self._own_keys.set_aside(task)
-            inputs = own_inputs(task.prompt, self._parameters | task.parameters | task.unsorted)
+            parameters = self._options.parameters | task.unsorted | task.parameters | expected
             try:
-                return join([chunk async for chunk in target.send_async(inputs)])
+                return await _send(target, own_inputs(task.prompt, parameters))
             except InvalidRequest as error:
                 if not self._own_keys.learn(task, error):
                     raise
-            except Unavailable as error:
-                if error.reason != "queue_full":
-                    raise
-                await asyncio.sleep(FULL_QUEUE_PAUSE_S)
+
+    def _note_model(self, named: str) -> None:
+        if named not in ("", self._model["model"]) and not self._has_noted_model:
+            self._has_noted_model = True
+            logger.warning(
+                "a body names the model %.80a, and %a answers", named, self._model["model"]
+            )
 
     def _digest(self, line: Line) -> str:
-        request = [line.number, line.text, self._to_prompt(""), self._parameters]
+        """Stored results hold it, so it must stay as it is."""
+        options = self._options
+        request = [line.number, line.text, options.to_prompt(""), options.parameters]
+        request += sorted(options.extra_keys)
         return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:16]
+
+
+async def _send(target: Target, inputs: Inputs) -> Completion:
+    while True:
+        try:
+            return join([chunk async for chunk in target.send_async(inputs)])
+        except Unavailable as error:
+            if error.reason != "queue_full":
+                raise
+            await asyncio.sleep(FULL_QUEUE_PAUSE_S)

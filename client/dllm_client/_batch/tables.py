@@ -2,13 +2,14 @@
 
 import contextlib
 import csv
-import io
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator
-from itertools import zip_longest
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import islice, zip_longest
+from typing import IO, Any
+
+from dllm_client._batch.source import from_start
 
 logger = logging.getLogger(__name__)
 
@@ -23,10 +24,10 @@ Record = tuple[int, list[str]]  # with its first line's number
 Row = tuple[int, dict[str, str] | list[str]]  # a list is a row that is wider than the header
 
 
-def find_table(text: str, *, is_expected: bool, only_tabs: bool) -> list[Row] | None:
+def find_table(text: IO[str], *, is_expected: bool, only_tabs: bool) -> Iterator[Row] | None:
     """None for a text that is no table. Only an expected one may have a title above its header."""
     csv.field_size_limit(1 << 30)
-    lines = text.split("\n", MOST_TITLE_ROWS)[:MOST_TITLE_ROWS]
+    lines = [line.removesuffix("\n") for line in islice(from_start(text), MOST_TITLE_ROWS)]
     filled = [number for number, line in enumerate(lines) if line.strip(' ,;\t"')]
     for number in filled if is_expected else filled[:1]:
         headers = {own: _header(lines[number], own) for own in ("\t" if only_tabs else DELIMITERS)}
@@ -42,11 +43,9 @@ def find_table(text: str, *, is_expected: bool, only_tabs: bool) -> list[Row] | 
             break  # those are rows, and so is this
         if titles:
             logger.warning("the header is on line %d; what is above is not read", number + 1)
-        body = "".join(text.split("\n", number + 1)[number + 1 :])
-        records = _records(body, number + 2, delimiter, len(header), is_spaced)
-        return list(_rows(records, _names(header)))
+        return _rows(_records(text, number + 2, delimiter, len(header), is_spaced), _names(header))
     if is_expected:
-        first, _, _ = text.strip().partition("\n")
+        first = next(filter(None, map(str.strip, from_start(text))))
         raise ValueError(
             f"no column is headed prompt; the first line is {first!r:.100}. "
             "Give that name to the column of prompts, or for a prompt a line, end the name in .txt"
@@ -57,7 +56,7 @@ def find_table(text: str, *, is_expected: bool, only_tabs: bool) -> list[Row] | 
 def _header(line: str, delimiter: str) -> list[str]:
     """Empty if the line is none."""
     with contextlib.suppress(csv.Error):
-        cells = [cell.strip() for cell in next(_reader(line, delimiter))]
+        cells = [cell.strip() for cell in next(_reader([line], delimiter))]
         if any(cell.lower() in PROMPT_COLUMNS for cell in cells):
             return cells
     return []
@@ -72,27 +71,47 @@ def _names(header: list[str]) -> list[str]:
     return names
 
 
-def _records(body: str, first: int, delimiter: str, width: int, is_spaced: bool) -> list[Record]:
+def _records(
+    text: IO[str], first: int, delimiter: str, width: int, is_spaced: bool
+) -> Iterator[Record]:
     """Spreadsheets quote cells in TSV too. Scripts don't, and then a line is always a whole row."""
-    lines = [(n, line.split("\t")) for n, line in enumerate(body.split("\n"), first) if line]
-    may_be_bare = delimiter == "\t" and all(len(cells) == width for _, cells in lines)
-    reader, records, number = _reader(body, delimiter, is_spaced), [], first
+
+    def body() -> Iterator[str]:
+        return islice(from_start(text), first - 1, None)
+
+    def bare() -> Iterator[Record]:
+        lines = enumerate((line.removesuffix("\n") for line in body()), first)
+        return ((number, line.split("\t")) for number, line in lines if line)
+
+    if delimiter == "\t" and all(len(cells) == width for _, cells in bare()):
+        try:
+            for number, cells in _quoted(body(), first, delimiter, is_spaced):
+                if any("\n" in cell for cell in cells):
+                    raise ValueError(
+                        f"line {number} could be a row, or start a quoted cell. {QUOTING}"
+                    )
+        except _BadQuotes:
+            return bare()
+    return _quoted(body(), first, delimiter, is_spaced)
+
+
+class _BadQuotes(ValueError):
+    pass
+
+
+def _quoted(lines: Iterable[str], first: int, delimiter: str, is_spaced: bool) -> Iterator[Record]:
+    reader, number = _reader(lines, delimiter, is_spaced), first
     try:
         for cells in reader:
-            records.append((number, cells))
-            number, start = first + reader.line_num, number
-            if may_be_bare and number > start + 1:
-                raise ValueError(f"line {start} could be a row, or start a quoted cell. {QUOTING}")
+            yield number, cells
+            number = first + reader.line_num
     except csv.Error:
-        if may_be_bare:
-            return lines
-        raise ValueError(
+        raise _BadQuotes(
             f"line {number} has a quotation mark that opens a cell and does not end it. {QUOTING}"
         ) from None
-    return records
 
 
-def _rows(records: list[Record], names: list[str]) -> Iterator[Row]:
+def _rows(records: Iterable[Record], names: list[str]) -> Iterator[Row]:
     for number, cells in records:
         if any(map(str.strip, cells[len(names) :])):
             yield number, cells
@@ -101,7 +120,5 @@ def _rows(records: list[Record], names: list[str]) -> Iterator[Row]:
             yield number, {k or f"column {n}": cell for n, (k, cell) in pairs if k or cell}
 
 
-def _reader(text: str, delimiter: str, is_spaced: bool = True) -> Any:
-    return csv.reader(
-        io.StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
-    )
+def _reader(lines: Iterable[str], delimiter: str, is_spaced: bool = True) -> Any:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)

@@ -28,17 +28,15 @@ from dllm_client._gateway import (
 )
 from dllm_client._gateway.access import Access
 from dllm_client._gateway.bodies import Body
+from dllm_client._gateway.callers import Callers
 from dllm_client._gateway.catalog import Catalog
+from dllm_client._gateway.connections import BoundedServer
 from dllm_client._gateway.errors import REQUEST_ID_KEY, ApiError
-from dllm_client._gateway.guard import Guard
+from dllm_client._gateway.guard import API_KEY, Guard
 from dllm_client._gateway.upstream import Upstream
 from dllm_client._turns import in_turns
 
 BodyT = TypeVar("BodyT", bound=Body)
-
-# Callers must drop an idle connection first, or a request can cross our closing of it and be lost.
-# httpx does so after 5 s, which is uvicorn's default too, and most load balancers after 60.
-KEEP_ALIVE_S = 75
 
 
 def make_server(
@@ -49,7 +47,8 @@ def make_server(
     port: int,
     grace_s: float = 30,
 ) -> uvicorn.Server:
-    app: ASGIApp = Guard(Gateway(Catalog(url, public_names)).app, access.api_key)
+    catalog = Catalog(url, public_names, next(iter(access.api_keys), None))
+    app: ASGIApp = Guard(Gateway(catalog).app, Callers(access, host))
     if access.origins:
         # Outermost, so that a preflight needs no key and a refusal can be read too.
         app = CORSMiddleware(
@@ -59,19 +58,18 @@ def make_server(
             ["*"],
             expose_headers=["Retry-After", "x-request-id"],
         )
-    return uvicorn.Server(
-        uvicorn.Config(
-            app,
-            host,
-            port,
-            log_level="warning",
-            ws="none",
-            timeout_graceful_shutdown=int(grace_s),
-            timeout_keep_alive=KEEP_ALIVE_S,
-            ssl_certfile=access.tls_cert,
-            ssl_keyfile=access.tls_key,
-        )
+    config = uvicorn.Config(
+        app,
+        host,
+        port,
+        log_level="warning",
+        ws="none",
+        timeout_graceful_shutdown=int(grace_s),
+        ssl_certfile=access.tls_cert,
+        ssl_keyfile=access.tls_key,
     )
+    # Over HTTP, a call also has a connection of its own to Triton.
+    return BoundedServer(config, files_a_call=2 if url.startswith("http") else 1)
 
 
 class Gateway:
@@ -136,7 +134,8 @@ class Gateway:
         return Route(path, endpoint, methods=["POST"])
 
     async def _upstream(self, request: Request, model: str) -> Upstream:
-        return Upstream(*await self._catalog.find(model), request.scope[REQUEST_ID_KEY])
+        client, name = await self._catalog.find(model)
+        return Upstream(client, name, request.scope[REQUEST_ID_KEY], request.scope[API_KEY])
 
     def _card(self, name: str) -> dict[str, object]:
         return {"id": name, "object": "model", "created": self._started, "owned_by": "dllm-triton"}

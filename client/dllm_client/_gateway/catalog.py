@@ -11,9 +11,9 @@ from dllm_client._gateway.errors import ApiError
 class Catalog:
     """`public_names` is by the name in Triton's repository, which always works too."""
 
-    def __init__(self, url: str, public_names: Mapping[str, str]) -> None:
+    def __init__(self, url: str, public_names: Mapping[str, str], api_key: str | None) -> None:
         self._url, self._public_names = url, public_names
-        self._clients = {DEFAULT_MODEL: AsyncClient(url)}
+        self._clients = {DEFAULT_MODEL: AsyncClient(url, api_key=api_key)}
         self._models = list(public_names)  # until Triton says, which a proxy may never let it
         self._ever_listed: set[str] = set()
         self._has_asked = False

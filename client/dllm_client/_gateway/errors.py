@@ -8,7 +8,7 @@ from typing import Any
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Scope
 
-from dllm_client._errors import DllmError, InvalidRequest, Unavailable
+from dllm_client._errors import UNAUTHORIZED, DllmError, InvalidRequest, Unavailable
 from dllm_client._turns import HEAVY_BYTES, json_parts
 
 TOO_LONG = re.compile(r"(the prompt|an embedding_request input) has (more than )?[1-9]\d* tokens")
@@ -16,6 +16,7 @@ REQUEST_ID_KEY = "dllm.request_id"  # in the ASGI scope
 ANTHROPIC_PATH = "/v1/messages"
 ANTHROPIC_KINDS = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -32,6 +33,8 @@ class ApiError(DllmError):
     def of(cls, error: Exception) -> "ApiError":
         if isinstance(error, ApiError):
             return error
+        if str(error).startswith(f"{UNAUTHORIZED}:"):  # Triton has a key that the gateway lacks
+            return cls(401, "invalid_api_key", "Triton demands a key; give the gateway the same")
         if isinstance(error, InvalidRequest):
             code = "context_length_exceeded" if TOO_LONG.match(str(error)) else "invalid_request"
             return cls(400, code, str(error))
@@ -58,7 +61,11 @@ class ApiError(DllmError):
         is_anthropic = scope["path"].startswith(ANTHROPIC_PATH)
         body = self.anthropic_body() if is_anthropic else self.openai_body()
         body["request_id"] = scope[REQUEST_ID_KEY]
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+        headers = {
+            401: {"WWW-Authenticate": "Bearer"},
+            408: {"Connection": "close"},
+            429: {"Retry-After": "1"},
+        }
         return json_response(body, self.status, headers.get(self.status))
 
 

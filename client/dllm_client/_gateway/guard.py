@@ -1,19 +1,22 @@
-"""What stands before every route: its id, the key, the cap on bodies, and the watch for leavers."""
+"""Before every route: its id, its caller, the cap on bodies, and the watch for leavers."""
 
 import asyncio
-import hmac
 import uuid
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dllm_client import _limits as limits
+from dllm_client._gateway.callers import Callers
 from dllm_client._gateway.errors import REQUEST_ID_KEY, ApiError
+
+API_KEY = "dllm.api_key"  # in the ASGI scope
+BODY_PAUSE_S = 30  # the longest between two parts of a body
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app, self._api_key = app, api_key
+    def __init__(self, app: ASGIApp, callers: Callers) -> None:
+        self._app, self._callers = app, callers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -23,7 +26,7 @@ class Guard:
         send = _with_request_id(send, scope[REQUEST_ID_KEY])
         try:
             if scope["path"] != "/health":
-                self._check_key(headers)
+                scope[API_KEY] = self._callers.admit(headers)
             body = await _read_body(receive)
         except ApiError as error:
             return await error.response(scope)(scope, receive, send)
@@ -42,14 +45,6 @@ class Guard:
         await asyncio.wait([work])
         return None if work.cancelled() else work.result()
 
-    def _check_key(self, headers: Headers) -> None:
-        if self._api_key is None:
-            return
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        keys = [*headers.getlist("x-api-key"), *[bearer] * (scheme.lower() == "bearer")]
-        if not any(hmac.compare_digest(k.encode("latin-1"), self._api_key.encode()) for k in keys):
-            raise ApiError(401, "invalid_api_key", "the API key is missing or wrong")
-
 
 def _with_request_id(send: Send, request_id: str) -> Send:
     async def send_with_id(message: Message) -> None:
@@ -63,7 +58,7 @@ def _with_request_id(send: Send, request_id: str) -> Send:
 async def _read_body(receive: Receive) -> bytes | None:
     """None if the client left first."""
     body, most = bytearray(), limits.INPUT_BYTES
-    while (message := await receive())["type"] == "http.request":
+    while (message := await _next_part(receive))["type"] == "http.request":
         body += message.get("body", b"")
         if len(body) > most == limits.INPUT_BYTES and b"base64" in body:
             most = limits.BYTES_WITH_IMAGES
@@ -72,3 +67,11 @@ async def _read_body(receive: Receive) -> bytes | None:
         if not message.get("more_body"):
             return bytes(body)
     return None
+
+
+async def _next_part(receive: Receive) -> Message:
+    try:
+        async with asyncio.timeout(BODY_PAUSE_S):
+            return await receive()
+    except TimeoutError:
+        raise ApiError(408, "body_timeout", f"the body stopped for {BODY_PAUSE_S} s") from None

@@ -31,6 +31,7 @@ class Message(Echoed):
 class Reasoning(Echoed):
     type: Literal["reasoning"]
     content: Many[TextPart] = []
+    summary: Many[TextPart] = []  # all that some providers give of a thought
 
 
 class FunctionCall(Echoed):
@@ -100,9 +101,10 @@ def as_messages(items: list[Item]) -> list[Json]:
             function = {"name": item.name, "arguments": item.arguments}
             call = {"id": item.call_id, "type": "function", "function": function}
             turn.setdefault("tool_calls", []).append(call)
+        elif isinstance(item, Reasoning):
+            turn["reasoning"] = turn.get("reasoning", "") + text_of(item.content or item.summary)
         else:
-            key = "reasoning" if isinstance(item, Reasoning) else "content"
-            turn[key] = turn.get(key, "") + text_of(item.content)
+            turn["content"] += text_of(item.content)
     return messages
 
 

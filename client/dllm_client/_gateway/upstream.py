@@ -4,12 +4,13 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 from dllm_client import _limits as limits
 from dllm_client._client import AsyncClient, send_async
 from dllm_client._gateway.bodies import Json
+from dllm_client._keys import KEY_PARAMETER
 from dllm_client._results import Completion, join
 from dllm_client._wire import REQUEST_ID, Inputs, Prompt, lookup_inputs
 
@@ -21,6 +22,7 @@ class Upstream:
     client: AsyncClient
     name: str
     request_id: str
+    api_key: str | None = field(default=None, repr=False)  # the caller's, which parts the caches
 
     async def whole(self, requests: Sequence[Inputs]) -> list[Completion]:
         parts: list[list[Completion]] = [[] for _ in requests]
@@ -31,9 +33,10 @@ class Upstream:
 
     def stream(self, requests: Sequence[Inputs]) -> Chunks:
         """Closing it, or one's failure, cancels the others."""
-        streams = [
-            send_async(self.client, {REQUEST_ID: self.request_id, **inputs}) for inputs in requests
-        ]
+        own: Inputs = {REQUEST_ID: self.request_id}
+        if self.api_key:
+            own[KEY_PARAMETER] = self.api_key
+        streams = [send_async(self.client, own | inputs) for inputs in requests]
         return _alone(streams[0]) if len(streams) == 1 else _merged(streams)
 
     async def look_up(

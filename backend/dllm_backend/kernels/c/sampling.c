@@ -11,7 +11,7 @@
 #define CHUNK 1024             // sums are float within a chunk, and double across chunks
 #define EACH_CHUNK(start, size) for (int32_t start = 0; start < size; start += CHUNK)
 
-typedef struct { float temperature, top_p, top_k, min_p; } Sampling;
+typedef struct { float temperature, top_p, top_k, min_p, sampled_confidence; } Sampling;
 
 static inline uint32_t scramble(uint32_t x) {
     x = (x ^ x >> 16) * 0x7FEB352Du;
@@ -146,6 +146,8 @@ void sample(const float *logits, const float *mask_logit, const Sampling *sampli
         memset(weights + size, 0, sizeof(Lanes));  // `measure` reads whole vectors
         const float least = least_weight(weights, size, sampling[row]);
         tokens[row] = draw(x, weights, size, best, temperature, least, keys[row]);
-        confidence[row] = weights[tokens[row]] / mass_from(weights, size, least);
+        confidence[row] = sampling[row].sampled_confidence
+                              ? weights[tokens[row]] / mass_from(weights, size, least)
+                              : expf(x[tokens[row]] - log_total[row]);
     }
 }

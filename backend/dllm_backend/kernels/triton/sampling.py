@@ -133,8 +133,10 @@ def sample_kernel(
     log_total = larger + tl.log(tl.exp(words - larger) + tl.exp(mask - larger))
     confidence = tl.exp(best - log_total)
 
-    temperature, top_p = tl.load(sampling + 4 * row), tl.load(sampling + 4 * row + 1)
-    top_k, min_p = tl.load(sampling + 4 * row + 2), tl.load(sampling + 4 * row + 3)
+    sampling += 5 * row
+    temperature, top_p = tl.load(sampling), tl.load(sampling + 1)
+    top_k, min_p = tl.load(sampling + 2), tl.load(sampling + 3)
+    sampled_confidence = tl.load(sampling + 4) > 0
     if (temperature > 0) & (tl.abs(log_total) < float("inf")):
         sharpness, least = 1 / temperature, tl.full([], LEAST_SCALED, tl.float32)
         if (top_k > 0) & (top_k < SIZE):
@@ -144,7 +146,9 @@ def sample_kernel(
         if min_p > 0:
             least = tl.maximum(least, tl.log(min_p))
         token, mass = _draw(logits, best, sharpness, least, tl.load(keys + row), SIZE, TILE)
-        confidence = tl.exp((tl.load(logits + token) - best) * sharpness) / mass
+        drawn = tl.load(logits + token)
+        chance = tl.exp((drawn - best) * sharpness) / mass
+        confidence = tl.where(sampled_confidence, chance, tl.exp(drawn - log_total))
     tl.store(tokens + row, token)
     tl.store(confidences + row, confidence)
     tl.store(log_totals + row, log_total)

@@ -3,6 +3,7 @@
 from pathlib import PurePath
 
 from dllm_backend.layout import Layout
+from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.config import Config
 from dllm_backend.models.families.causal import QWEN3
 from dllm_backend.models.family import Family
@@ -18,6 +19,15 @@ class Bd3lm(Family):
     mask_token_id = 151669
     stop_token_ids = (151645,)
     fixed = QWEN3
+
+    @classmethod
+    def doubt(cls, checkpoint: Checkpoint, model_name: str) -> str | None:
+        if ("mdlm" in model_name.lower()) != ("bd3lm" in model_name.lower()):
+            return None
+        return (
+            "a2d-bd3lm and a2d-mdlm have the same config.json but attend differently, and the "
+            f"name {model_name!r} does not say which it is"
+        )
 
 
 class Mdlm(Bd3lm):

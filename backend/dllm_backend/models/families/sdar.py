@@ -1,5 +1,7 @@
 """SDAR: Qwen3's layers, dense or with experts, trained to fill masked blocks on a grid."""
 
+import re
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -20,6 +22,12 @@ class Sdar(Family):
     mask_token_id = 151669
     stop_token_ids = (151645, 151643)
     fixed = QWEN3
+
+    @classmethod
+    def block_size_in(cls, model_name: str) -> int | None:
+        """As in SDAR-4B-Chat-b16."""
+        found = re.search(r"[-_]b(4|8|16|32|64)(?![^-_.])", model_name.lower())
+        return int(found[1]) if found else None
 
 
 class SdarMoe(Sdar):

@@ -5,11 +5,14 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+from dllm_backend.errors import InvalidRequest
 from dllm_backend.lane import stop_if_cancelled
 from dllm_backend.text.schemas import formats, keys, loosening
 from dllm_backend.text.schemas.reading import (
     Schema,
     constraints,
+    count_optional,
+    followed,
     has_only_named_refs,
     inside,
     members,
@@ -20,10 +23,12 @@ from dllm_backend.text.schemas.reading import (
     words,
 )
 from dllm_backend.validation import brief
+from dllm_client import _limits as limits
 
 __all__ = [
     "Prepared",
     "constraints",
+    "followed",
     "grammar_of",
     "has_only_named_refs",
     "inside",
@@ -60,6 +65,12 @@ class Prepared:
 
 def prepare(given: Schema, field: str) -> Prepared:
     """Each stage is tried only if the one before leaves a schema that llguidance refuses."""
+    if (most := max(map(count_optional, parts(given)))) > limits.OPTIONAL_PROPERTIES:
+        raise InvalidRequest(
+            f"{field} has an object with {most} optional properties: at most "
+            f"{limits.OPTIONAL_PROPERTIES}. Group them into nested objects, make them required, or "
+            "describe them all with additionalProperties"
+        )
     schema = deepcopy(given)
     keys.list_exhaustible_patterns(schema)
     for part in list(parts(schema)):
@@ -85,7 +96,7 @@ def prepare(given: Schema, field: str) -> Prepared:
             loosen(part)
         if _compiles(schema):
             return Prepared(schema, _validator(given, field))
-    raise ValueError(f"{field} can't be used: {_fault(schema)}")
+    raise InvalidRequest(f"{field} can't be used: {_fault(schema)}")
 
 
 def grammar_of(schema: Schema) -> str:
@@ -122,7 +133,7 @@ def _validator(schema: Schema, field: str) -> Any:
         )
     except ValueError as error:
         reason = brief(str(error).partition("\n")[0])
-        raise ValueError(f"{field} can't be used: {reason}") from None
+        raise InvalidRequest(f"{field} can't be used: {reason}") from None
 
 
 def _fetch_nothing(address: str) -> Any:

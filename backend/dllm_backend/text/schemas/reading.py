@@ -33,6 +33,15 @@ def properties(schema: object) -> Schema:
     return mapping(mapping(schema).get("properties"))
 
 
+def count_optional(schema: Schema) -> int:
+    """Its properties that may be left out, with those that an `allOf` adds."""
+    others = schema.get("allOf")
+    merged = [schema, *map(mapping, others if isinstance(others, list) else ())]
+    lists = [own["required"] for own in merged if isinstance(own.get("required"), list)]
+    required = {str(name) for names in lists for name in names}
+    return len({name for own in merged for name in properties(own)} - required)
+
+
 def constraints(schema: object) -> Schema:
     """Its keywords, less those that say nothing about a value."""
     return {k: v for k, v in mapping(schema).items() if k not in (*ANNOTATIONS, *DEFINITIONS)}

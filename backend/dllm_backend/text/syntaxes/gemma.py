@@ -47,7 +47,14 @@ class Gemma(Syntax):
     def adapt(self, messages: Messages, options: dict[str, Any]) -> Messages:
         """The template would write text beside a call after its result, and end the turn there."""
         adapted: Messages = []
+        names: dict[str, str] = {}
         for message in messages:
+            names |= {
+                str(c.get("id")): c["function"]["name"] for c in message.get("tool_calls") or ()
+            }
+            # It looks for a result's name only in the last message with calls.
+            if message["role"] == "tool" and (name := names.get(str(message.get("tool_call_id")))):
+                message = message | {"name": name}
             if message.get("tool_calls") and message["content"]:
                 adapted.append({k: v for k, v in message.items() if k != "tool_calls"})
                 message = {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}

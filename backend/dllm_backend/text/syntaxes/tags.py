@@ -20,6 +20,7 @@ from dllm_backend.text.syntaxes.hermes import Hermes
 from dllm_backend.text.tools import NAME, Tool
 
 END = "\n</parameter>\n"
+PYTHONS = {"True": "true", "False": "false", "None": "null"}  # as the template writes history
 PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.S)
 
 
@@ -31,10 +32,11 @@ class Tags(Hermes):
         name, inner = whole_match(rf"\s*<function=({NAME})>(.*)</function>\s*", text).groups()
         if inner.lstrip().startswith("{"):
             return name, inner.strip()
-        described = schemas.properties(tools[name].parameters) if name in tools else {}
-        members, at = [], 0
+        root = tools[name].parameters if name in tools else {}
+        described, members, at = schemas.properties(root), [], 0
         while match := PARAMETER.match(inner, at):
-            at, value = match.end(), _as_json(match[2], described.get(match[1]))
+            own = schemas.followed(root, described.get(match[1]))
+            at, value = match.end(), _as_json(match[2], own)
             members.append(f"{write_json(match[1])}: {value}")
         if inner[at:].strip():
             raise ValueError("not a call")
@@ -72,11 +74,14 @@ def _bare_words(schema: object) -> list[str]:
 
 def _as_json(value: str, schema: object) -> str:
     """A string that a grammar holds to a pattern or a length is written in quotes."""
+    as_json = PYTHONS.get(value.strip(), value.strip())
     try:
-        parsed = read_json(value)
+        parsed = read_json(as_json)
     except ValueError:
         return write_json(value)
     kinds = schemas.types(schema)
     is_text = kinds - {"null"} == {"string"} or value in _bare_words(schema)
+    if as_json != value.strip() and "string" in kinds:  # a word, unless the schema has its type too
+        is_text = ("null" if parsed is None else "boolean") not in kinds
     is_json = isinstance(parsed, str) or (parsed is None and "null" in kinds)
-    return write_json(value) if _is_any_text(schema) or (is_text and not is_json) else value.strip()
+    return write_json(value) if _is_any_text(schema) or (is_text and not is_json) else as_json

@@ -1,0 +1,38 @@
+"""Which of Triton's APIs are open, as its own flags for restricting them."""
+
+import argparse
+import secrets
+from collections.abc import Collection, Iterator, Sequence
+
+from dllm_client._keys import DIGEST_HEADER, KEY_HEADERS, digest
+
+# They change the server for everyone, and any web page could post to them.
+CLOSED_APIS = ("logging", "trace", "shared-memory")
+CLOSED_HEADER = "closed-unless-serve-has-open-api"  # Triton's refusal shows this name
+FLAGS = ("--http-restricted-api", "--grpc-restricted-protocol")
+
+
+def door_arguments(
+    api_keys: Sequence[str], opened: Collection[str], triton_arguments: list[str]
+) -> Iterator[str]:
+    """The models check the key of an inference themselves, so Triton only passes it on."""
+    forwarded = "|".join(["x-request-id", *(KEY_HEADERS if api_keys else ())])
+    for protocol in ("http", "grpc"):
+        yield f"--{protocol}-header-forward-pattern=(?i)^({forwarded})$"
+    # No header can hold a line break, so not even someone who reads the command line gets in.
+    impossible = f"{CLOSED_HEADER}={secrets.token_hex(8)}\n."
+    guarded = f"{DIGEST_HEADER}={digest(api_keys[0])}" if api_keys else None
+    rules = {api: guarded if api in opened else impossible for api in CLOSED_APIS}
+    rules["model-repository"] = guarded
+    for flag in FLAGS:
+        taken = _restricted_by_user(flag, triton_arguments)  # Triton takes one rule for each
+        yield from (
+            f"{flag}={api}:{rule}" for api, rule in rules.items() if rule and api not in taken
+        )
+
+
+def _restricted_by_user(flag: str, triton_arguments: list[str]) -> set[str]:
+    parser = argparse.ArgumentParser("tritonserver", add_help=False, allow_abbrev=False)
+    parser.add_argument(flag, dest="rules", action="append", default=[])
+    rules = parser.parse_known_args(triton_arguments)[0].rules
+    return {api for rule in rules for api in rule.partition(":")[0].split(",")}
