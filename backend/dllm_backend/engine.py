@@ -130,7 +130,6 @@ def _identity(
     precision: Precision,
 ) -> ModelIdentity:
     files = [
-        *checkpoint.weight_files().paths,
         *checkpoint.config_files(),
         *tokenizer_source(checkpoint, settings).tokenizer_files(),
         *([Path(settings.chat_template).expanduser()] if settings.chat_template else []),
@@ -141,10 +140,13 @@ def _identity(
         "mask_token_id": info.mask_token_id,
         "algorithm": algorithm.name,
         "dtype": str(precision.dtype),
-        **settings.model_dump(include={"algorithm_config", "approximate_cache", "quantization"}),
+        "algorithm_config": settings.algorithm_config,
+        "approximate_cache": settings.approximate_cache,
+        "max_model_len": settings.max_model_len,
+        "quantization": settings.quantization,
     }
     name = settings.served_model_name or settings.model or "bundled:toy"
-    return ModelIdentity(name, files, changing_answers)
+    return ModelIdentity(name, checkpoint.weight_files().paths, files, changing_answers)
 
 
 def _warm_up(

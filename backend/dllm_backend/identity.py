@@ -3,9 +3,9 @@
 Results files store the fingerprint, so what goes into it must stay as it is.
 """
 
+import contextlib
 import hashlib
 import json
-import secrets
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,11 +18,14 @@ from dllm_client._wire import EXPECTED_FINGERPRINT, IDENTIFY
 
 
 class ModelIdentity:
-    """The files are read when it is first asked for, which spares every other start that time."""
+    """The weights are read when it is first asked for, which spares other starts that time."""
 
-    def __init__(self, name: str, files: Sequence[Path], settings: Mapping[str, Any]) -> None:
-        """`settings` are those that change answers."""
-        self._name, self._files, self._settings = name, files, settings
+    def __init__(
+        self, name: str, weights: Sequence[Path], files: Sequence[Path], settings: Mapping[str, Any]
+    ) -> None:
+        """`files` are the small ones, and `settings` are those that change answers."""
+        self._name, self._weights = name, weights
+        self._rest = [list(map(_digest, files)), settings]
         self._as_loaded = self._versions()
         self._fingerprint: str | None = None
         self._lock = threading.Lock()
@@ -46,22 +49,22 @@ class ModelIdentity:
     def fingerprint(self) -> str:
         with self._lock:
             if self._fingerprint is None:
-                # If the files are no longer those that were loaded, nothing else is this model.
-                digests = self._digests() or [secrets.token_hex()]
-                text = json.dumps([digests, self._settings], sort_keys=True)
+                text = json.dumps([self._digests(), *self._rest], sort_keys=True)
                 self._fingerprint = hashlib.sha256(text.encode()).hexdigest()[:16]
             return self._fingerprint
 
-    def _digests(self) -> list[str] | None:
-        try:
-            with ThreadPoolExecutor(4, "dllm-digest") as threads:
-                digests = list(threads.map(_digest, self._files))
-            return digests if self._versions() == self._as_loaded else None
-        except OSError:
-            return None
+    def _digests(self) -> list[str]:
+        with contextlib.suppress(OSError), ThreadPoolExecutor(4, "dllm-digest") as threads:
+            digests = list(threads.map(_digest, self._weights))
+            if self._versions() == self._as_loaded:
+                return digests
+        raise InvalidRequest(
+            f"{MODEL_CHANGED}: the weight files of {self._name!r} have changed since it was "
+            "loaded, so no result could say what made it; load the model again"
+        )
 
     def _versions(self) -> list[tuple[int, int]]:
-        return [(own.st_size, own.st_mtime_ns) for own in map(Path.stat, self._files)]
+        return [(own.st_size, own.st_mtime_ns) for own in map(Path.stat, self._weights)]
 
 
 def _digest(path: Path) -> str:

@@ -162,9 +162,9 @@ async def send_async(client: AsyncClient, inputs: Inputs) -> AsyncGenerator[Comp
         raise ConnectionFailed(CUT_SHORT)
 
 
-async def list_models(client: AsyncClient) -> list[str]:
+async def list_models(client: AsyncClient, key: str | None) -> list[str]:
     """The names of the server's ready models that are ours, without their `_sync` twins."""
-    transport, key = client._transport, client._api_key
+    transport = client._transport
     index = await transport.index({DIGEST_HEADER: digest(key)} if key else {})
     ready = {own["name"] for own in index if own.get("state") == "READY"}
     return [name for name in sorted(ready) if _is_ours(await transport.config(name))]
@@ -176,7 +176,7 @@ def _is_ours(config: dict[str, Any]) -> bool:
 
 
 def _choose_key(given: str | None, headers: Mapping[str, str]) -> str | None:
-    return given or next(iter(keys_in(headers.items())), None) or key_from_environment()
+    return given or key_from_environment() or next(iter(keys_in(headers.items())), None)
 
 
 def _with_key(inputs: Inputs, key: str | None) -> Inputs:

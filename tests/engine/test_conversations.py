@@ -7,6 +7,7 @@ checkpoints, whose own templates are then tried too.
 import json
 import os
 import random
+import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -28,13 +29,16 @@ from support.engine import user
 TRL = Path(sys.prefix, "trl/trl/chat_templates")
 # SDAR's is Qwen3's, Dream's is Qwen2.5's, and LLaDA's is Llama 3's.
 FAMILIES = ["diffusion_gemma", "nemotron_3_nano", "qwen3", "qwen2_5", "llama3", "smollm2"]
-TEMPLATES = {name: TRL / f"{name}.jinja" for name in [*FAMILIES, "llama3_1", "qwen3_coder"]}
+TEMPLATES = {
+    name: TRL / f"{name}.jinja" for name in [*FAMILIES, "llama3_1", "qwen3_coder", "smolvlm"]
+}
 TEMPLATES["sections"] = agents.IN_SECTIONS
 for config in Path(os.environ.get("CHECKPOINTS", "/nowhere")).glob("*/tokenizer_config.json"):
     if own := json.loads(config.read_text()).get("chat_template"):
         TEMPLATES[config.parent.name] = own
 for file in Path(os.environ.get("CHECKPOINTS", "/nowhere")).glob("*/chat_template.jinja"):
     TEMPLATES[file.parent.name] = file
+WAITS = [*user("Well?"), {"role": "assistant", "content": "I am waiting."}]
 TOOLS = [agents.tool("weather", city={"type": "string"})]
 
 
@@ -195,7 +199,9 @@ def test_results_in_either_order_give_the_templates_own_prompt(tokenizer_for, na
         ("diffusion_gemma", [calling("a"), *user("x"), result("a")], "directly after its call"),
         ("diffusion_gemma", [result("a")], "directly after its call"),
         ("qwen3", [calling("a", "b"), result("b")], "the call 'a' has no result"),
-        ("qwen3", [calling("a"), result("b")], "the call 'a' has no result"),
+        ("qwen3", [calling("a", "b"), *WAITS, result("b")], "the call 'a' has no result"),
+        ("qwen3", [calling("a"), *user("x"), calling("b"), result("a")], "'b' has no result"),
+        ("qwen3", [calling("a", "b"), result("x"), result("y")], "the call 'b' has no result"),
         ("qwen3", [{"role": "user", "content": "x", "images": ["y"]}], "images is not supported"),
         ("qwen3", [{"role": "assistant", "function_call": {"name": "f"}}], "use tool_calls"),
     ],
@@ -203,6 +209,40 @@ def test_results_in_either_order_give_the_templates_own_prompt(tokenizer_for, na
 def test_what_would_be_lost_or_misplaced_is_named(tokenizer_for, name, messages, named):
     with pytest.raises(InvalidRequest, match=named):
         prompt(tokenizer_for(name), [*user("hi"), *messages])
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+@pytest.mark.parametrize(
+    "opening",
+    [
+        [calling("a"), *user("also"), calling("b")],
+        [calling("a"), calling("b")],
+        [calling("a", "b"), *WAITS],
+        [calling("b", "abandoned"), *user("again"), calling("a", "b")],
+    ],
+)
+def test_results_that_come_late_are_in_order_too(tokenizer_for, opening, order):
+    text = prompt(tokenizer_for("qwen3"), [*user("hi"), *opening, *map(result, order)])
+    assert text.index("result-a") < text.index("result-b")
+
+
+@pytest.mark.parametrize("given_id", [None, "the same"])
+def test_calls_without_ids_of_their_own_go_by_name_or_by_place(tokenizer_for, given_id):
+    calls = [agents.called(name) | {"id": given_id} for name in "fg"]
+    results = [
+        {"role": "tool", "name": name, "tool_call_id": given_id, "content": f"from {name}"}
+        for name in ("fg" if given_id else "gf")
+    ]
+    messages = [*user("hi"), {"role": "assistant", "tool_calls": calls}, *results]
+    text = prompt(tokenizer_for("diffusion_gemma"), messages)
+    assert re.findall(r"response:(\w).*?from (\w)", text) == [("f", "f"), ("g", "g")]
+
+
+def test_tools_that_a_template_lists_only_sometimes_are_not_lost(tokenizer_for, monkeypatch):
+    source = agents.HERMES.replace("tools or []", "(tools if messages[0].role == 'system' else [])")
+    monkeypatch.setitem(TEMPLATES, "own", source.replace("(tools if", "((tools or []) if"))
+    with pytest.raises(InvalidRequest, match="would leave out the tools"):
+        prompt(tokenizer_for("own"), user("hi"), TOOLS)
 
 
 def test_a_role_that_the_template_writes_and_a_refusal_are_kept(tokenizer_for):

@@ -269,6 +269,11 @@ def test_a_key_that_may_be_data_stops_the_run_and_asks(batch):
         asked = batch(f'"spell 1"\n{json.dumps({"prompt": "spell 12", key: "A"})}')
         assert asked.returncode == 1 and not batch.output.exists()
         assert f"line 2 has the key '{key}'" in asked.stderr and f"--extra {key}" in asked.stderr
+    assert batch('"spell 1"').returncode == 0
+    later = '"spell 1"\n{"prompt": "spell 2", "labels": [1], "confident": 1, "identify_model": 1}'
+    assert "1 of them from an earlier run; 0 failed" in batch(later, "--extra=labels").stderr
+    assert [record["text"] for record in results(batch.output)] == ["one", "two"]
+    batch.output.unlink()
     meant = {"prompt": "spell 12", "n": 7, "sampling_parameters": {"choice": ["a", "b"]}}
     batch(f"{json.dumps(line)}\n{json.dumps(meant)}", "--extra=choice", "--extra=n")
     data, parameter = results(batch.output)

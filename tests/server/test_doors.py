@@ -1,7 +1,9 @@
 """Who gets in, on each port, and what callers can learn of each other."""
 
+import asyncio
 import hashlib
 import json
+from contextlib import aclosing
 
 import httpx
 import pytest
@@ -10,6 +12,7 @@ import tritonclient.http as http
 from tritonclient.utils import InferenceServerException
 
 from dllm_client import Client, InvalidRequest
+from dllm_client._gateway.catalog import Catalog
 from support.engine import user
 from support.faults import ENDLESS
 from support.server import Server, eventually, run_cli
@@ -88,6 +91,8 @@ def test_our_clients_send_it(guarded, transport, monkeypatch, tmp_path):
             next(client.stream("x", **ENDLESS))
             eventually(lambda b=before: guarded.metric("requests_total", "cancelled") > b)
     monkeypatch.setenv("DLLM_API_KEY", OTHER)
+    with Client(url, headers={"authorization": "Bearer for a proxy"}) as client:
+        assert client.generate(user("spell 1207")).text == WORDS
     assert run_cli("generate", *files).returncode == 0 and WORDS in (tmp_path / "out").read_text()
 
 
@@ -178,3 +183,11 @@ def test_a_key_cannot_guard_a_model_of_another_kind(tmp_path):
     (tmp_path / "resnet/1").mkdir(parents=True)
     server = Server("--model-repository", tmp_path, "--api-key", KEY)
     assert server.wait() == 1 and "can't guard" in server.log
+
+
+def test_a_gateway_that_runs_alone_may_have_the_keys_in_another_order(two_keys):
+    async def names(keys):
+        async with aclosing(Catalog(two_keys.grpc, {}, keys)) as catalog:
+            return await catalog.names()
+
+    assert asyncio.run(names([OTHER, KEY])) == ["dllm"] and not asyncio.run(names([OTHER]))

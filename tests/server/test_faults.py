@@ -105,7 +105,15 @@ def test_an_abort_ends_only_the_request_with_its_key(server, model):
     assert answers == {"None": 3, str(backend_errors.Cancelled()): 2}
 
 
-def test_our_clients_leave_without_cancelling_a_grpc_stream(server, monkeypatch):
+@pytest.fixture
+def verbose_server():
+    with Server("--plugins=support.faults", "--", "--log-verbose=1") as server:
+        yield server
+
+
+def test_our_clients_leave_without_cancelling_a_grpc_stream(verbose_server, monkeypatch):
+    server = verbose_server
+
     async def leave(url):
         async with AsyncClient(url) as client:
             with pytest.raises(TimeoutError):
@@ -117,15 +125,11 @@ def test_our_clients_leave_without_cancelling_a_grpc_stream(server, monkeypatch)
 
     monkeypatch.setattr(_grpc, "ABORT_PATIENCE_S", 60)
     before = server.metric("requests_total", "cancelled")
-    server._web.post(f"{server.http}/v2/logging", json={"log_verbose_level": 1}).raise_for_status()
     start = len(server.log)
-    try:
-        asyncio.run(leave(server.grpc))
-        with Client(server.grpc) as client, closing(client.stream("x", **ENDLESS)) as stream:
-            next(stream)
-        eventually(lambda: server.metric("requests_total", "cancelled") == before + 3)
-    finally:
-        server._web.post(f"{server.http}/v2/logging", json={"log_verbose_level": 0})
+    asyncio.run(leave(server.grpc))
+    with Client(server.grpc) as client, closing(client.stream("x", **ENDLESS)) as stream:
+        next(stream)
+    eventually(lambda: server.metric("requests_total", "cancelled") == before + 3)
     eventually(lambda: "Done for ModelStreamInferHandler" in server.log[start:])
     assert "Cancellation notification" not in server.log[start:]
 

@@ -125,7 +125,7 @@ def test_a_dead_engine_fails_open_requests_and_exits_non_zero(death, cause):
         (["--worker=sglang"], {}, "needs SGLang 1.0.1"),
         (["--max-total-token=5"], {}, "nearest valid one is '--max-total-tokens'"),
         (["--batching=fifo"], {}, "batching is 'fifo'"),
-        (["--api-key=k"], {}, "--openai-port is not set"),
+        (["--allowed-host=a"], {}, "--openai-port is not set"),
     ],
 )
 def test_a_failed_start_ends_with_its_cause(tmp_path, arguments, environment, cause):

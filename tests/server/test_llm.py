@@ -143,7 +143,7 @@ def test_the_command_needs_no_server():
     flags = ["--model=bundled:toy", "--max-total-tokens=4096", "--log-requests"]
     result = run_cli("generate", *flags, "--input=-", input="prompt,label\nspell 2,x\nspell 5,y\n")
     assert [json.loads(row)["text"] for row in result.stdout.splitlines()] == ["two", "five"]
-    assert result.stderr.count('"outcome": "ok"') == 2
+    assert result.stderr.count('"outcome": "ok"') == 3  # the first asks which model it is
     assert run_cli("generate", flags[0], "sort b a").stdout == "a b\n"
     assert "needs --model" in run_cli("generate", flags[1], "x").stderr
     assert "runs without one" in run_cli("generate", flags[0], "--url=localhost:1", "x").stderr
@@ -155,7 +155,7 @@ def test_closing_frees_the_weights_and_the_pool_with_no_help_from_the_collector(
         with LLM(max_total_tokens=8192) as llm:
             next(unfinished := llm.stream(user("spell 123456789")))
             runner = weakref.ref(llm._engine.worker.runner)
-            parts = [weakref.ref(runner().pool), weakref.ref(runner().network)]
+            parts = [weakref.ref(runner().pool[0]), weakref.ref(runner().network)]
         assert [own() for own in (runner, *parts)] == [None] * 3
         unfinished.close()
     finally:

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from dllm_client import AsyncClient, Client, InvalidRequest
-from support import agents
+from support import agents, pictures
 from support.engine import user
 from support.faults import ENDLESS
 from support.server import Server, eventually, run_cli
@@ -101,7 +101,7 @@ def test_one_call_to_the_gateway_leaves_room_for_others(server):
     assert [choice["text"] for choice in call.result().json()["choices"]] == ["even", "odd"] * 64
 
 
-def test_a_request_that_is_slow_to_build_waits_for_no_slower_kind_and_by_priority(server):
+def test_a_request_that_is_slow_to_build_waits_for_no_slower_kind_and_by_priority(tmp_path):
     async def run():
         ended = []
 
@@ -118,5 +118,6 @@ def test_a_request_that_is_slow_to_build_waits_for_no_slower_kind_and_by_priorit
             calls.create_task(call("tools", user("add 1 and 2"), tools=agents.ARITHMETIC))
         return ended
 
-    ended = asyncio.run(run())
+    with Server("--model", pictures.gemma(tmp_path).folder, "--plugins=support.faults") as server:
+        ended = asyncio.run(run())
     assert ended[0] == "tools" and ended.index("urgent") <= 5

@@ -3,7 +3,9 @@
 import json
 import shutil
 
-from dllm_backend import Settings, load
+import pytest
+
+from dllm_backend import RequestError, Settings, load
 from dllm_backend.settings import BUNDLED_MODEL
 from support.server import ROOT
 
@@ -19,13 +21,16 @@ def test_what_changes_it(tmp_path):
     assert identity(**same).fingerprint() == usual
 
     changes = [{"quantization": "int8"}, {"block_size": 4}, {"algorithm_config": {"threshold": 1}}]
+    changes.append({"max_model_len": 32})
     others = [identity(**change).fingerprint() for change in changes]
     loaded_before = identity(**same)
     weights = bytearray((copy / "model.safetensors").read_bytes())
     weights[len(weights) // 4 * 2] ^= 1
     (copy / "draft").write_bytes(weights)
     (copy / "draft").replace(copy / "model.safetensors")
-    others += [loaded_before.fingerprint(), identity(**same).fingerprint()]
+    with pytest.raises(RequestError, match="changed since it was loaded"):
+        loaded_before.fingerprint()
+    others.append(identity(**same).fingerprint())
     (copy / "chat_template.jinja").write_text("{{ messages }}")
     others.append(identity(**same).fingerprint())
     assert len({usual, *others}) == 7

@@ -108,7 +108,7 @@ class Checkpoint:
         return WeightFiles(folder, names, shard_of)
 
     def config_files(self) -> list[Path]:
-        return self._present(CONFIG_FILES)
+        return self._present([*CONFIG_FILES, "preprocessor_config.json", "processor_config.json"])
 
     def tokenizer_files(self) -> list[Path]:
         vocabulary = self._present(["tokenizer.json"]) or self._present(VOCABULARY_FILES)

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 class ChatTemplate:
     def __init__(self, pretrained: Any, file: str | None = None) -> None:
         self._pretrained = pretrained
+        self._needs_parts = False  # as some for images do, which would leave out a plain text
         if isinstance(pretrained.chat_template, str):
             # An editor's byte order mark would start every prompt.
             pretrained.chat_template = pretrained.chat_template.removeprefix("\ufeff")
@@ -58,6 +59,8 @@ class ChatTemplate:
                 "send text_input, or give the server the setting chat_template"
             )
         options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
+        if self._needs_parts:
+            messages = list(map(_with_parts, messages))
         try:
             # transformers renders in Jinja's sandbox.
             text = self._pretrained.apply_chat_template(messages, tokenize=False, **options)
@@ -69,6 +72,14 @@ class ChatTemplate:
 
     def _probe(self) -> str | None:
         """A short conversation as the template writes it, if it takes one."""
+        for needs_parts in (False, True):
+            self._needs_parts = needs_parts
+            if QUESTION in (text := self._render_probe() or ""):
+                return text
+        self._needs_parts = False
+        return self._render_probe()
+
+    def _render_probe(self) -> str | None:
         for messages in PROBES:
             try:
                 return self.render(messages, {})
@@ -94,3 +105,9 @@ class ChatTemplate:
         if text is not None and QUESTION not in text:
             raise StartupError(f"{setting}, which never writes a message's content")
         return text
+
+
+def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(text := message.get("content"), str):
+        return message
+    return message | {"content": [{"type": "text", "text": text}]}

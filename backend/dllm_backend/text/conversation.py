@@ -1,13 +1,13 @@
 """Chat messages as callers send them, checked and put into the form that templates want."""
 
 import re
-from collections import defaultdict, deque
 from itertools import groupby
 from typing import Any
 
 from dllm_backend.errors import InvalidRequest
 from dllm_backend.images.parts import PLACEHOLDER_PART
 from dllm_backend.text.syntaxes.base import Messages
+from dllm_backend.text.tool_results import with_results_in_order
 from dllm_backend.text.tools import NAME
 from dllm_backend.validation import brief, parse_json
 from dllm_client import _limits as limits
@@ -27,45 +27,7 @@ def read_messages(value: object) -> Messages:
             f"messages is {brief(value)}: it must be a list of 1 to {limits.MESSAGES} messages"
         )
     messages = [_message(message, f"messages[{i}]") for i, message in enumerate(value)]
-    for calls, places in _rounds(messages):
-        ordered = _in_order_of_calls(calls, {place: messages[place] for place in places})
-        for place, result in zip(places, ordered, strict=True):
-            messages[place] = result
-    return messages
-
-
-def _rounds(messages: Messages) -> list[tuple[list[object], list[int]]]:
-    """For each turn of the assistant's: the ids of its calls, and where the results stand."""
-    rounds: list[tuple[list[object], list[int]]] = [([], [])]
-    for place, message in enumerate(messages):
-        if message["role"] == "tool":
-            rounds[-1][1].append(place)
-        elif message["role"] == "assistant":
-            if not place or messages[place - 1]["role"] != "assistant":
-                rounds.append(([], []))
-            rounds[-1][0].extend(call.get("id") for call in message.get("tool_calls", ()))
-    return rounds
-
-
-def _in_order_of_calls(calls: list[object], results: dict[int, dict[str, Any]]) -> Messages:
-    """Most templates write no ids, so a model takes the first result for the first call's."""
-    if not any(calls):
-        return list(results.values())
-    waiting = defaultdict[str, deque[int]](deque)  # by id; some clients give all calls the same
-    for place, result in results.items():
-        waiting[str(result.get("tool_call_id") or "")].append(place)
-    ordered = []
-    for call in calls:
-        if own := waiting[str(call or "")] or waiting[""]:
-            ordered.append(own.popleft())
-        elif len(ordered) < len(results):
-            first = min(place for places in waiting.values() for place in places)
-            raise InvalidRequest(
-                f"the call {brief(call)} has no result, so messages[{first}], whose "
-                "tool_call_id is another, would be taken for it; send a result for each call"
-            )
-    further = sorted(place for places in waiting.values() for place in places)
-    return [results[place] for place in ordered + further]
+    return with_results_in_order(messages)
 
 
 def _message(message: object, field: str) -> dict[str, Any]:

@@ -20,7 +20,10 @@ MARKED = re.compile(rf"{MARK}(\d+)x", re.IGNORECASE)
 Render = Callable[[Messages, dict[str, Any]], str]
 
 
-def refuse_omissions(render: Render, messages: Messages, options: Mapping[str, Any]) -> None:
+def refuse_omissions(
+    render: Render, messages: Messages, options: Mapping[str, Any], *, lists_tools: bool
+) -> None:
+    """A template that writes calls, yet never `lists_tools`, is for a model that knows its own."""
     pieces: list[str] = []  # by number: how a refusal names each
 
     def mark(piece: str) -> str:
@@ -31,7 +34,11 @@ def refuse_omissions(render: Render, messages: Messages, options: Mapping[str, A
     options = dict(options)
     if options.get("tools"):
         parameters = {"type": "object", "properties": {}}
-        tool = {"name": mark("the tools"), "description": "", "parameters": parameters}
+        tool = {
+            "name": mark("the tools") if lists_tools else "f",
+            "description": "",
+            "parameters": parameters,
+        }
         options["tools"] = [{"type": "function", "function": tool}]
     try:
         written = set(map(int, MARKED.findall(render(outline, options))))

@@ -48,6 +48,7 @@ class Tokenizer:
         self.headers = {self._special[m]: text for m, text in headers.items() if m in self._special}
         self.added_ids = {token.content: index for index, token in self.added.items()}
         self.dialect = Dialect(self.template, self.added_ids)
+        self._lists_tools = self.template.mentions("tools")
         # Markers are the special tokens, and ordinary ones that give a chat its structure.
         ordinary = {*KNOWN_MARKERS, *FIM_MARKERS} & self.added_ids.keys() - self._special.keys()
         self._marker_ids = [self.added_ids[marker] for marker in (*self._special, *ordinary)]
@@ -139,7 +140,7 @@ class Tokenizer:
                     message["content"], self._unthinking if uses_tools else self._specials
                 )
         text = render(safe, safe_options)
-        refuse_omissions(render, messages, options)
+        refuse_omissions(render, messages, options, lists_tools=self._lists_tools)
         if not hidden:
             return self.encode(text, add_special_tokens=False, most=most)
         text = self._guarded.with_aliases(text, self._markers)

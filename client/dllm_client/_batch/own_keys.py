@@ -25,7 +25,7 @@ class OwnKeys:
     def learn(self, task: Task, refusal: InvalidRequest) -> bool:
         """True if the model refused a key of the line's that is not a slip for one of ours."""
         message = str(refusal)
-        near = re.findall(f"{HINT}'([^']+)'", message)
+        near = set(re.findall(f"{HINT}'([^']+)'", message)) - {"confidence"}  # as often data
         for key in task.unsorted:
             if message.startswith(f"unknown parameter {key!r:.30}"):  # a long name is cut short
                 if key not in USUAL_IN_DATA_SETS and nearest(key, near, SLIP_LIKENESS):

@@ -8,13 +8,13 @@ import sys
 import tempfile
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from itertools import islice, zip_longest
 
 from dllm_client._batch.lines import Line, Lines
 from dllm_client._batch.own_keys import OwnKeys
 from dllm_client._batch.results import FORMAT, Record, Results, answer_fields, encoded, is_late
-from dllm_client._batch.tasks import Options, Task, refuse_ambiguous_keys
+from dllm_client._batch.tasks import Options, Task, line_fields, refuse_ambiguous_keys
 from dllm_client._errors import DllmError, InvalidRequest, Unavailable, stops_any_request
 from dllm_client._progress import progress_bar
 from dllm_client._results import Completion, join
@@ -155,7 +155,9 @@ class Batch:
         """Stored results hold it, so it must stay as it is."""
         options = self._options
         request = [line.number, line.text, options.to_prompt(""), options.parameters]
-        request += sorted(options.extra_keys)
+        if options.extra_keys:  # only the line's own, so that a run can go on with another key
+            with suppress(InvalidRequest):
+                request += sorted(options.extra_keys & line_fields(line).keys())
         return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from dllm_client._batch.lines import Line
 from dllm_client._errors import InvalidRequest
-from dllm_client._wire import Prompt
+from dllm_client._wire import EXPECTED_FINGERPRINT, IDENTIFY, Prompt
 
 PROMPT_KEYS = {"prompt": str, "text_input": str, "messages": list, "input_ids": list}
 ID_KEYS = ("id", "custom_id")
@@ -66,7 +66,8 @@ class Task:
         self.parameters = _line_parameters(fields)
         for key, value in fields.items():
             is_score = key == "confidence" and value not in ("model", "sampled")
-            is_own = is_score or key in AMBIGUOUS_KEYS or key in self.parameters
+            is_own = is_score or key in (*AMBIGUOUS_KEYS, IDENTIFY, EXPECTED_FINGERPRINT)
+            is_own |= key in self.parameters
             if is_own or key == "request_id":
                 self.extra[key] = value
             if not is_own:

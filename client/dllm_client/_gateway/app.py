@@ -47,7 +47,7 @@ def make_server(
     port: int,
     grace_s: float = 30,
 ) -> uvicorn.Server:
-    catalog = Catalog(url, public_names, next(iter(access.api_keys), None))
+    catalog = Catalog(url, public_names, access.api_keys)
     app: ASGIApp = Guard(Gateway(catalog).app, Callers(access, host))
     if access.origins:
         # Outermost, so that a preflight needs no key and a refusal can be read too.

@@ -1,7 +1,7 @@
 """The models behind the gateway, and the names that callers know them by."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from dllm_client._client import DEFAULT_MODEL, AsyncClient, list_models
 from dllm_client._errors import DllmError, InvalidRequest, Unavailable
@@ -11,9 +11,10 @@ from dllm_client._gateway.errors import ApiError
 class Catalog:
     """`public_names` is by the name in Triton's repository, which always works too."""
 
-    def __init__(self, url: str, public_names: Mapping[str, str], api_key: str | None) -> None:
+    def __init__(self, url: str, public_names: Mapping[str, str], api_keys: Sequence[str]) -> None:
         self._url, self._public_names = url, public_names
-        self._clients = {DEFAULT_MODEL: AsyncClient(url, api_key=api_key)}
+        self._clients = {DEFAULT_MODEL: AsyncClient(url)}
+        self._api_keys = api_keys
         self._models = list(public_names)  # until Triton says, which a proxy may never let it
         self._ever_listed: set[str] = set()
         self._has_asked = False
@@ -62,11 +63,13 @@ class Catalog:
         return self._clients[model]
 
     async def _refresh(self) -> None:
-        try:
-            self._models = await list_models(self._clients[DEFAULT_MODEL])
-            self._ever_listed.update(self._models)
-        except Unavailable:
-            return  # the call itself will say so
-        except DllmError:
-            pass  # a proxy hides the list
+        for key in [*self._api_keys, None]:  # only Triton's first key opens its list
+            try:
+                self._models = await list_models(self._clients[DEFAULT_MODEL], key)
+                self._ever_listed.update(self._models)
+                break
+            except Unavailable:
+                return  # the call itself will say so
+            except DllmError:
+                pass  # it is another key, or a proxy hides the list
         self._has_asked = True
