@@ -12,7 +12,7 @@ def dllm_triton() -> int:
 
 
 def dllm_client() -> int:
-    return _run("dllm_client._cli")
+    return _run("dllm_client.commands.cli")
 
 
 def _run(name: str) -> int:

@@ -20,7 +20,7 @@ grpc.experimental.gevent.init_gevent()
 import httpx  # noqa: E402
 
 from dllm_client import Client, Completion, DllmError  # noqa: E402
-from dllm_client._keys import key_from_environment  # noqa: E402
+from dllm_client.protocol.keys import key_from_environment  # noqa: E402
 
 logging.getLogger("httpx").setLevel(logging.WARNING)  # or each call is a line of the log
 

@@ -2,10 +2,10 @@
 
 from dllm_backend.algorithms.base import Algorithm, Canvases, Parameters
 from dllm_backend.algorithms.scores import Scores
+from dllm_backend.inputs.prompts import InputProcessor
 from dllm_backend.layout import Layout
 from dllm_backend.models.family import Family
 from dllm_backend.models.vision import ImageProcessor
-from dllm_backend.text.prompts import InputProcessor
 
 __all__ = [
     "Algorithm",

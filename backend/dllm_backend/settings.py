@@ -21,7 +21,7 @@ from dllm_backend.validation import (
     parse_json,
     unknown_name,
 )
-from dllm_client._keys import KEY_VARIABLE
+from dllm_client.protocol.keys import KEY_VARIABLE
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from dllm_backend.errors import InvalidRequest
-from dllm_client import _limits as limits
-from dllm_client._names import hint
+from dllm_client.protocol import limits
+from dllm_client.protocol.hints import hint
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80

@@ -1,7 +1,7 @@
 """Clients for a dllm-triton server, blocking and asyncio, over gRPC or HTTP."""
 
-from dllm_client._client import AsyncClient, Client
-from dllm_client._errors import (
+from dllm_client.client import AsyncClient, Client
+from dllm_client.protocol.errors import (
     Cancelled,
     ConnectionFailed,
     DllmError,
@@ -9,7 +9,15 @@ from dllm_client._errors import (
     ServerError,
     Unavailable,
 )
-from dllm_client._results import Canvas, Completion, Sample, Slot, Stats, TokenChoice, TokenLogprob
+from dllm_client.protocol.results import (
+    Canvas,
+    Completion,
+    Sample,
+    Slot,
+    Stats,
+    TokenChoice,
+    TokenLogprob,
+)
 
 __all__ = [
     "AsyncClient",

@@ -9,7 +9,8 @@ from typing import Any
 
 from safetensors.torch import load_file
 
-from dllm_backend import Settings, engine
+from dllm_backend import Settings
+from dllm_backend.engine import loading
 from dllm_backend.settings import BUNDLED_MODEL
 from load.bench.local import Direct
 from load.bench.quality import chat
@@ -50,8 +51,8 @@ def _drift(model: Path) -> dict[str, dict[str, int]]:
     examples, tokens, rows = unseen_examples(500), {}, {}
     requests = [chat(prompt, max_tokens=ANSWER) for prompt in examples]
     for cache in CACHES:
-        loaded = engine.load(Settings(model=str(model), approximate_cache=cache, **FULL))
-        samples = [output.samples[0] for output in engine.answer(*loaded, requests)]
+        loaded = loading.load(Settings(model=str(model), approximate_cache=cache, **FULL))
+        samples = [output.samples[0] for output in loading.answer(*loaded, requests)]
         tokens[cache] = [sample.token_ids for sample in samples]
         rows[cache] = {
             "right": sum(map(str.__eq__, [s.text for s in samples], examples.values())),

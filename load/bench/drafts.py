@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from dllm_backend import Settings, engine
+from dllm_backend import Settings
+from dllm_backend.engine import loading
 from dllm_backend.settings import BUNDLED_MODEL
 from load.bench.local import Direct
 from load.bench.quality import chat
@@ -34,13 +35,13 @@ def measure(repeats: int) -> dict[str, Any]:
 
 def _alone(repeats: int) -> dict[str, dict[str, Any]]:
     """The bundled model answers 100 unseen prompts, one at a time."""
-    loaded, prompts, rows = engine.load(Settings()), unseen_examples(100), {}
+    loaded, prompts, rows = loading.load(Settings()), unseen_examples(100), {}
     for name, rule in RULES.items():
         passes, seconds, answers = {}, defaultdict(list), []
         for drafts in [0, 1, 3, 7, 16] * repeats:
             started = time.perf_counter()
             requests = [chat(prompt, draft_states=drafts, **rule) for prompt in prompts]
-            outputs = engine.answer(*loaded, requests, Settings(max_running_requests=1))
+            outputs = loading.answer(*loaded, requests, Settings(max_running_requests=1))
             seconds[drafts].append(time.perf_counter() - started)
             passes[drafts] = sum(output.stats.passes for output in outputs if output.stats)
             answers.append([output.samples[0].token_ids for output in outputs])

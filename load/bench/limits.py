@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from dllm_backend.kernels.c import library
+from dllm_backend.kernels.cpu import library
 
 TURNS, SUMS, STRETCHES = 50_000_000, 12, 8
 # Independent sums that never leave the registers, and a read of several stretches side by side.

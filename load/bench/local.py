@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from transformers import DynamicCache, Qwen3Config, Qwen3ForCausalLM
 
 from dllm_backend import Settings, load
-from dllm_backend.driver import Session
-from dllm_backend.kernels.c import library
+from dllm_backend.engine.driver import Session
+from dllm_backend.kernels.cpu import library
 from dllm_backend.kernels.linear import amx, cpu
 from load.bench.workload import Answer
 from load.checkpoints import BENCH, BLOCK

@@ -3,7 +3,8 @@
 import time
 from typing import Any
 
-from dllm_backend import Settings, engine
+from dllm_backend import Settings
+from dllm_backend.engine import loading
 from dllm_backend.request import Output
 from training.tasks import unseen_examples
 
@@ -28,11 +29,11 @@ def tokens_per_pass(outputs: list[Output]) -> float:
 
 def tradeoff() -> list[dict[str, Any]]:
     """Accuracy against tokens a pass, on the bundled model."""
-    examples, loaded, points = unseen_examples(500), engine.load(Settings()), []
+    examples, loaded, points = unseen_examples(500), loading.load(Settings()), []
     for algorithm, (name, values) in SWEEPS.items():
         for value in values:
             parameters = {"algorithm": algorithm, name: value, "max_tokens": 32}
-            outputs = engine.answer(*loaded, [chat(prompt, **parameters) for prompt in examples])
+            outputs = loading.answer(*loaded, [chat(prompt, **parameters) for prompt in examples])
             texts = [output.samples[0].text for output in outputs]
             right = sum(map(str.__eq__, texts, examples.values())) / len(examples)
             points.append(
@@ -42,7 +43,7 @@ def tradeoff() -> list[dict[str, Any]]:
 
 
 def jacobi() -> list[dict[str, Any]]:
-    loaded, rows = engine.load(Settings(model=SMOLLM, block_size=8)), []
+    loaded, rows = loading.load(Settings(model=SMOLLM, block_size=8)), []
     text = (
         "The quick brown fox jumps over the lazy dog, and then it runs back into the dark forest."
     )
@@ -50,7 +51,7 @@ def jacobi() -> list[dict[str, Any]]:
     for kind, prompt in prompts.items():
         for width in (1, 4, 8):
             started = time.perf_counter()
-            outputs = engine.answer(
+            outputs = loading.answer(
                 *loaded, [chat(prompt, max_tokens=96, diffusion_canvas_length=width)]
             )
             speed = len(outputs[0].samples[0].token_ids) / (time.perf_counter() - started)

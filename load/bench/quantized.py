@@ -12,9 +12,10 @@ import torch
 import transformers
 from torch import Tensor
 
-from dllm_backend import Settings, engine
+from dllm_backend import Settings
 from dllm_backend.check.networks import OurLayers
 from dllm_backend.check.reference import Reference
+from dllm_backend.engine import loading
 from dllm_backend.workers.device import choose_precision
 from load.bench.isolated import Isolated
 from load.bench.limits import Limits
@@ -102,7 +103,7 @@ def _pass_times(ours: Ours, peer: Isolated, case: Workload, turn: int) -> tuple[
 def drift() -> dict[str, dict[str, float]]:
     """SmolLM2 reads passages of Python's own manual. Figures are against float32."""
     settings = Settings(model=SMOLLM, max_total_tokens=PASSAGE_TOKENS)
-    reference = Reference(checkpoint := engine.open_checkpoint(settings), settings)
+    reference = Reference(checkpoint := loading.open_checkpoint(settings), settings)
     texts = [" ".join(text.split()) for text in pydoc_data.topics.topics.values()]
     passages = [
         t[:PASSAGE_TOKENS]

@@ -9,16 +9,17 @@ from concurrent.futures import Future
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from dllm_backend import IncomingMessage, Settings, engine
+from dllm_backend import IncomingMessage, Settings
 from dllm_backend.algorithms.low_confidence import LowConfidence
 from dllm_backend.batch import CanvasOutcome, Capacity, Results, Segment, Worker
 from dllm_backend.collector import calm_collector
-from dllm_backend.driver import Session
+from dllm_backend.engine import loading
+from dllm_backend.engine.driver import Session
+from dllm_backend.inputs.builder import RequestBuilder
 from dllm_backend.layout import Layout
 from dllm_backend.request import Generation, Request, Sample
 from dllm_backend.scheduler.loop import Loop
 from dllm_backend.scheduler.policies import POLICIES
-from dllm_backend.text.builder import RequestBuilder
 from load.bench.quality import chat
 from load.checkpoints import BENCH, BLOCK, write
 from training.tasks import unseen_examples
@@ -95,7 +96,7 @@ def step_ms(policy: str, waiting: int) -> float:
 
 
 def batching(repeats: int) -> list[dict[str, dict[str, float]]]:
-    loaded = engine.load(Settings())
+    loaded = loading.load(Settings())
     calm_collector()  # as the server does
     return [{mode: _batched(mode, *loaded) for mode in ("fdfo", "sync")} for _ in range(repeats)]
 
@@ -119,7 +120,7 @@ def _batched(mode: str, worker: Worker, build: RequestBuilder) -> dict[str, floa
 def cached_prefix() -> dict[str, float]:
     """Seconds to the first block after a prefix of 1,024 tokens, on the bench shape."""
     with TemporaryDirectory() as folder:
-        worker, build = engine.load(Settings(model=str(write(BENCH, Path(folder)))))
+        worker, build = loading.load(Settings(model=str(write(BENCH, Path(folder)))))
     session = Session(worker, build)
     seconds: dict[str, list[float]] = {"cold_s": [], "cached_s": []}
     for _ in range(5):

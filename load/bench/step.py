@@ -18,14 +18,15 @@ from unittest import mock
 
 import torch
 
-from dllm_backend import Settings, engine
+from dllm_backend import Settings
 from dllm_backend.batch import Segment
 from dllm_backend.collector import calm_collector
+from dllm_backend.engine import loading
+from dllm_backend.inputs.builder import RequestBuilder
+from dllm_backend.kernels.cuda.sampling import sample
 from dllm_backend.kernels.recorder import Work
-from dllm_backend.kernels.triton.sampling import sample
 from dllm_backend.scheduler import prompt_budget
 from dllm_backend.scheduler.prompt_budget import PromptBudget
-from dllm_backend.text.builder import RequestBuilder
 from dllm_backend.workers import graphs
 from dllm_backend.workers.padded import PaddedExecutor
 from dllm_backend.workers.worker import Reader, ThreadedWorker
@@ -88,7 +89,7 @@ def count_operations(requests: int, sampling: str, shape: Shape = TINY) -> dict[
             return read
 
         with mock.patch.object(worker, "launch", counted):
-            engine.answer(worker, build, _requests(requests, sampling, 0, prompt=4, answer=8))
+            loading.answer(worker, build, _requests(requests, sampling, 0, prompt=4, answer=8))
     return dict(most)
 
 
@@ -113,7 +114,7 @@ def host_ms(requests: int, sampling: str, repeats: int) -> list[float]:
 
         def run(turn: int) -> float:
             marks.clear()
-            engine.answer(worker, build, _requests(requests, sampling, turn, 128, 64))
+            loading.answer(worker, build, _requests(requests, sampling, turn, 128, 64))
             return 1000 * (marks[-1] - marks[0]) / (len(marks) - 1)
 
         def timed(batch: list[Segment], *rest: Any, launch: Any = worker.launch) -> Any:
@@ -177,7 +178,7 @@ def _engine(
             max_batch_tokens=4096,
             max_model_len=256,
         )
-        worker, build = engine.load(settings)
+        worker, build = loading.load(settings)
         yield worker, build, activity
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 
 from dllm_client import AsyncClient, InvalidRequest, ServerError, Unavailable
-from dllm_client._results import join
+from dllm_client.protocol.results import join
 from load.soak.cases import Case, judge_numbers
 
 BAD: list[dict[str, Any]] = [

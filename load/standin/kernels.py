@@ -9,11 +9,7 @@ from torch import Tensor
 
 from dllm_backend.kernels.attention.rotation import plain_rotate_
 from dllm_backend.kernels.attention.tiles import TILE_FIELDS
-from dllm_backend.kernels.linear.quantized import Code, QuantizedWeight
-from dllm_backend.kernels.noise import plain_noise_keys
-from dllm_backend.kernels.routing import plain_mix, plain_route
-from dllm_backend.kernels.sampling import plain_sample
-from dllm_backend.kernels.triton import (
+from dllm_backend.kernels.cuda import (
     attention,
     linear,
     matmul,
@@ -22,6 +18,10 @@ from dllm_backend.kernels.triton import (
     sampling,
     weights,
 )
+from dllm_backend.kernels.linear.quantized import Code, QuantizedWeight
+from dllm_backend.kernels.noise import plain_noise_keys
+from dllm_backend.kernels.routing import plain_mix, plain_route
+from dllm_backend.kernels.sampling import plain_sample
 
 
 def _attend(

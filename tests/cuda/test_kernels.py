@@ -12,6 +12,10 @@ from dllm_backend.kernels.attention.context import KVContext, Rows
 from dllm_backend.kernels.attention.layer import STAGES, Attention, Heads
 from dllm_backend.kernels.attention.rotation import Rotation, plain_rotate_
 from dllm_backend.kernels.attention.samples import pad_rows, sample_rows
+from dllm_backend.kernels.cuda.attention import attend
+from dllm_backend.kernels.cuda.layers import Fp8Matmul
+from dllm_backend.kernels.cuda.rowwise import rotate_
+from dllm_backend.kernels.cuda.sampling import noise_keys, sample
 from dllm_backend.kernels.experts import StackedExperts
 from dllm_backend.kernels.linear import make_head, make_linear
 from dllm_backend.kernels.linear.base import Neighbours
@@ -20,10 +24,6 @@ from dllm_backend.kernels.linear.rounding import quantize
 from dllm_backend.kernels.noise import numpy_noise_keys
 from dllm_backend.kernels.routing import Routing
 from dllm_backend.kernels.rowwise import RmsNorm, SiluGate
-from dllm_backend.kernels.triton.attention import attend
-from dllm_backend.kernels.triton.layers import Fp8Matmul
-from dllm_backend.kernels.triton.rowwise import rotate_
-from dllm_backend.kernels.triton.sampling import noise_keys, sample
 from support import sampler
 from support.kernels import Unchecked, built
 from support.narrow import LAYOUTS, random_weight

@@ -3,9 +3,10 @@ import re
 
 import pytest
 
-from dllm_backend import Settings, describe
+from dllm_backend import Settings
 from dllm_backend.check.command import check
 from dllm_backend.check.reference import Reference
+from dllm_backend.engine import describe
 from dllm_backend.kernels.rowwise import RmsNorm
 from dllm_backend.layout import Layout
 from dllm_backend.models import layers

@@ -17,12 +17,12 @@ from transformers import PreTrainedTokenizerFast
 
 import dllm_client
 from dllm_backend.errors import InvalidRequest
-from dllm_backend.text.prompts import Chat
-from dllm_backend.text.tokenizer import Tokenizer
-from dllm_backend.text.tools import Tool
-from dllm_client._gateway.chat import ChatBody
-from dllm_client._gateway.messages import MessagesBody
-from dllm_client._gateway.responses import ResponsesBody
+from dllm_backend.inputs.prompts import Chat
+from dllm_backend.tokenizer.tokenizer import Tokenizer
+from dllm_backend.tools.choice import Tool
+from dllm_client.gateway.chat import ChatBody
+from dllm_client.gateway.messages import MessagesBody
+from dllm_client.gateway.responses import ResponsesBody
 from support import agents, published
 from support.engine import user
 

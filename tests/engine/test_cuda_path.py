@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dllm_backend import IncomingMessage, Settings, engine
+from dllm_backend import IncomingMessage, Settings
+from dllm_backend.engine import loading
 from dllm_backend.kernels.selection import Kernels
 from dllm_backend.kernels.target import Precision
 from dllm_backend.scheduler.loop import Loop
@@ -39,15 +40,15 @@ class Recorder(TorchDispatchMode):
 def test_a_step_never_waits_for_the_device_nor_mixes_in_the_hosts_tensors(
     tmp_path, monkeypatch, family, drafts
 ):
-    monkeypatch.setattr(engine, "_warm_up", lambda *_: None)
+    monkeypatch.setattr(loading, "_warm_up", lambda *_: None)
     monkeypatch.setattr(Kernels, "_check", lambda *_: None)  # it would read values
     model = str(FAMILIES[family](tmp_path / family.replace("a2d", "bd3lm")).folder)
     settings = Settings(
         model=model, max_total_tokens=4096, overlap=True, draft_states=drafts, kernels="untuned"
     )
     precision = Precision(torch.device("meta"), torch.bfloat16)
-    monkeypatch.setattr(engine, "load_runner", lambda *parts: TorchRunner(*parts[:3], precision))
-    worker, build = engine.load(settings)
+    monkeypatch.setattr(loading, "load_runner", lambda *parts: TorchRunner(*parts[:3], precision))
+    worker, build = loading.load(settings)
     step, graphs, batches = worker.executor._step, [], []
 
     def recorded(*arguments):

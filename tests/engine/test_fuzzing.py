@@ -10,9 +10,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dllm_backend import RequestError
+from dllm_backend.inputs import builder
+from dllm_backend.inputs.parameters import SamplingParameters
 from dllm_backend.settings import BUNDLED_MODEL
-from dllm_backend.text import builder
-from dllm_backend.text.parameters import SamplingParameters
 from support.checkpoints import END, MASK
 
 DECODER = tokenizers.Tokenizer.from_file(str(BUNDLED_MODEL / "tokenizer.json"))

@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 from dllm_backend import RequestError
-from dllm_backend.text.schemas import keys
+from dllm_backend.grammar.schemas import keys
 from support import checkpoints, families
 from support.engine import Engine, ask, user
 

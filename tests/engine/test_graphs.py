@@ -11,11 +11,11 @@ from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from dllm_backend import LLM, Settings, StartupError, load
-from dllm_backend import engine as engines
+from dllm_backend.engine import loading
 from dllm_backend.kernels.recorder import CudaRecorder
 from dllm_backend.workers import graphs, padded
 from dllm_backend.workers.worker import ThreadedWorker
-from dllm_client._limits import LISTED_TOKENS
+from dllm_client.protocol.limits import LISTED_TOKENS
 from load.standin import cuda_path, kernels
 from load.standin.replay import ReplayRecorder
 from support import families
@@ -148,10 +148,10 @@ def test_every_kernel_that_serves_was_compiled_and_checked_at_start_up(
         operator._backend_fns[None] = lambda *a, o=operator, f=plain: (o._init_fn(*a), f(*a))[1]
     settings = {"max_batch_tokens": 160, "max_running_requests": 6, "dtype": "bfloat16"}
     settings |= {"quantization": quantization, "cuda_graphs": False, "overlap": True}
-    checked, warm_up = set(), engines._warm_up
+    checked, warm_up = set(), loading._warm_up
     with (
         mock.patch.object(JITFunction, "run", note),
-        mock.patch.object(engines, "_warm_up", lambda *a: checked.update(variants) or warm_up(*a)),
+        mock.patch.object(loading, "_warm_up", lambda *a: checked.update(variants) or warm_up(*a)),
         Engine(make(tmp_path).folder, **settings) as engine,
     ):
         requests = requests_for(make.__name__)

@@ -12,11 +12,11 @@ import torch
 
 from dllm_backend import Settings, StartupError, load
 from dllm_backend.kernels import checking, noise, target
-from dllm_backend.kernels.c import attention, library, rowwise, sampling
+from dllm_backend.kernels.cpu import attention, library, rowwise, sampling
+from dllm_backend.kernels.cuda import attention as triton_attention
+from dllm_backend.kernels.cuda import linear, matmul, routing
 from dllm_backend.kernels.linear import amx, cpu, make_linear
 from dllm_backend.kernels.selection import Kernels
-from dllm_backend.kernels.triton import attention as triton_attention
-from dllm_backend.kernels.triton import linear, matmul, routing
 from load.standin import cuda_path
 from support import families, kernels
 from support.cases import FAMILIES, released_cases
@@ -229,7 +229,7 @@ import sys
 from dllm_backend import LLM
 with LLM(kernels=sys.argv[1], quantization="fp8", max_batch_tokens=64) as llm:
     print(llm.generate([[{"role": "user", "content": "spell 1207"}]])[0].text)
-print([name for name in sys.modules if name.startswith("dllm_backend.kernels.triton")])
+print([name for name in sys.modules if name.startswith("dllm_backend.kernels.cuda")])
 """
 
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from dllm_backend import Settings, StartupError
-from dllm_backend.describe import describe
-from dllm_backend.discovery import Catalog
+from dllm_backend.engine.describe import describe
+from dllm_backend.engine.discovery import Catalog
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family
 from dllm_backend.workers import memory, tables

@@ -10,8 +10,8 @@ import pydantic
 import pytest
 
 from dllm_backend import RequestError
-from dllm_backend.text import schemas
-from dllm_client import _limits as limits
+from dllm_backend.grammar import schemas
+from dllm_client.protocol import limits
 from support.engine import Engine, ask
 
 Digit = Annotated[int, pydantic.Field(ge=0, le=9)]

@@ -6,8 +6,8 @@ import torch
 from dllm_backend import Settings, load
 from dllm_backend.algorithms.base import Algorithm
 from dllm_backend.algorithms.low_confidence import LowConfidence
-from dllm_backend.discovery import Catalog
-from dllm_backend.engine import answer
+from dllm_backend.engine.discovery import Catalog
+from dllm_backend.engine.loading import answer
 from dllm_backend.workers import graphs, tables
 from load.bench import step
 from load.standin import cuda_path

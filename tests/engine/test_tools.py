@@ -7,8 +7,8 @@ import jsonschema
 import pytest
 
 from dllm_backend import RequestError
-from dllm_backend.text.prompt_reader import PromptReader
-from dllm_client import _limits as limits
+from dllm_backend.inputs.prompt_reader import PromptReader
+from dllm_client.protocol import limits
 from support import agents
 from support.agents import called, tool
 from support.engine import Engine, ask, user

@@ -11,12 +11,12 @@ import subprocess
 import pytest
 
 from dllm_client import AsyncClient, InvalidRequest
-from dllm_client._batch.lines import read_lines
-from dllm_client._batch.results import Results
-from dllm_client._batch.run import Batch
-from dllm_client._batch.tasks import Options
-from dllm_client._client import send_async
-from dllm_client._target import Target
+from dllm_client.client import send_async
+from dllm_client.commands.batch.lines import read_lines
+from dllm_client.commands.batch.results import Results
+from dllm_client.commands.batch.run import Batch
+from dllm_client.commands.batch.tasks import Options
+from dllm_client.commands.target import Target
 from support.engine import user
 from support.server import COMMAND, ROOT, eventually, free_ports, run_cli
 

@@ -17,7 +17,7 @@ from tritonclient.utils import InferenceServerException
 from dllm_backend import errors as backend_errors
 from dllm_backend.wire import credentials
 from dllm_backend.wire.inputs import CALLERS_PARAMETERS, FORWARDERS_SECRET
-from dllm_client import AsyncClient, Cancelled, Client, ServerError, Unavailable, _grpc
+from dllm_client import AsyncClient, Cancelled, Client, ServerError, Unavailable
 from support.engine import user
 from support.faults import ENDLESS
 from support.server import Server, eventually
@@ -123,7 +123,7 @@ def test_our_clients_leave_without_cancelling_a_grpc_stream(verbose_server, monk
         with pytest.raises(Cancelled):
             [chunk async for chunk in still_open]
 
-    monkeypatch.setattr(_grpc, "ABORT_PATIENCE_S", 60)
+    monkeypatch.setattr("dllm_client.transports.grpc.ABORT_PATIENCE_S", 60)
     before = server.metric("requests_total", "cancelled")
     start = len(server.log)
     asyncio.run(leave(server.grpc))

@@ -8,8 +8,8 @@ from collections import Counter
 import pytest
 
 from dllm_client import InvalidRequest
-from dllm_client._batch.lines import read_lines
-from dllm_client._batch.tasks import line_fields
+from dllm_client.commands.batch.lines import read_lines
+from dllm_client.commands.batch.tasks import line_fields
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 200))
 ASKED, ANSWER = "spell 21", "twenty one"

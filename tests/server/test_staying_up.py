@@ -14,8 +14,8 @@ import httpx
 import pytest
 
 from dllm_client import Client, ConnectionFailed
-from dllm_client._gateway import connections
-from dllm_client._open_files import raise_file_limit
+from dllm_client.gateway import connections
+from dllm_client.gateway.open_files import raise_file_limit
 from support.engine import user
 from support.server import COMMAND, Server, eventually, free_ports, run_cli
 from support.wire import SPELL, WORDS

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 from dllm_backend.algorithms.low_confidence import LowConfidence
-from dllm_backend.text.prompts import RawText
+from dllm_backend.inputs.prompts import RawText
 
 # Runs for a minute or so unless something stops it, a block of 8 every pass.
 ENDLESS = {

@@ -10,8 +10,8 @@ import transformers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from dllm_backend.models.checkpoint import Checkpoint
-from dllm_backend.text.pretrained import load_pretrained
-from dllm_backend.text.tokenizer import Tokenizer
+from dllm_backend.tokenizer.pretrained import load_pretrained
+from dllm_backend.tokenizer.tokenizer import Tokenizer
 
 SENTENCES = ["the fox is in the fog , so go . it's a big fig", "f g four twenty one yes no thought"]
 TEMPLATE = (

@@ -10,9 +10,9 @@ import pytest
 
 from dllm_backend.validation import unknown_name
 from dllm_client import InvalidRequest
-from dllm_client._batch import documents, source
-from dllm_client._batch.lines import read_lines
-from dllm_client._batch.tasks import Options, Task
+from dllm_client.commands.batch import documents, source
+from dllm_client.commands.batch.lines import read_lines
+from dllm_client.commands.batch.tasks import Options, Task
 
 
 def read(folder, name, content):

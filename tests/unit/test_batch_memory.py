@@ -8,11 +8,11 @@ import pytest
 RUN = """
 import json, sys
 from dllm_client import Completion, Sample, Unavailable
-from dllm_client._batch.lines import read_lines
-from dllm_client._batch.results import Results
-from dllm_client._batch.run import Batch
-from dllm_client._batch.tasks import Options
-from dllm_client._target import Target
+from dllm_client.commands.batch.lines import read_lines
+from dllm_client.commands.batch.results import Results
+from dllm_client.commands.batch.run import Batch
+from dllm_client.commands.batch.tasks import Options
+from dllm_client.commands.target import Target
 
 async def send(inputs):
     if "late" in inputs.get("text_input", "") and sys.argv[3] == "first":

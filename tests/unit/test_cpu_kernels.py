@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from dllm_backend.kernels.attention.bucketed import BucketedAttention
 from dllm_backend.kernels.attention.context import Rows
 from dllm_backend.kernels.attention.rotation import plain_rotate_
-from dllm_backend.kernels.c import library, rowwise
-from dllm_backend.kernels.c import sampling as c_sampling
-from dllm_backend.kernels.c.attention import PagedAttention
+from dllm_backend.kernels.cpu import library, rowwise
+from dllm_backend.kernels.cpu import sampling as c_sampling
+from dllm_backend.kernels.cpu.attention import PagedAttention
 from dllm_backend.kernels.linear import amx, cpu, make_linear, narrow
 from dllm_backend.kernels.linear.rounding import quantize
 from dllm_backend.kernels.sampling import plain_sample

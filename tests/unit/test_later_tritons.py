@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from dllm_client import InvalidRequest, Unavailable
-from dllm_client._errors import error_for
-from dllm_client._gateway.errors import ApiError
+from dllm_client.gateway.errors import ApiError
+from dllm_client.protocol.errors import error_for
 from support.server import ROOT
 
 IN_SERVICE = "unexpected inference input 'no_such_input' for model 'dllm'"

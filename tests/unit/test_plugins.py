@@ -1,7 +1,7 @@
 import pytest
 
 from dllm_backend import StartupError
-from dllm_backend.discovery import Catalog
+from dllm_backend.engine.discovery import Catalog
 from dllm_backend.plugin import Algorithm, Family
 from support import checkpoints
 from support.engine import Engine, ask

@@ -20,7 +20,7 @@ from hypothesis.stateful import (
 
 from dllm_backend import IncomingMessage, Settings
 from dllm_backend.batch import Capacity
-from dllm_backend.discovery import Catalog
+from dllm_backend.engine.discovery import Catalog
 from dllm_backend.layout import Layout
 from dllm_backend.models.family import Family
 from dllm_backend.request import Generation, Request, Sample

@@ -3,8 +3,8 @@ import re
 import pytest
 
 from dllm_backend import Settings, StartupError
+from dllm_backend.inputs.parameters import SamplingParameters
 from dllm_backend.settings import load_settings
-from dllm_backend.text.parameters import SamplingParameters
 from support.server import ROOT
 
 

@@ -11,10 +11,10 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dllm_backend.inputs import seeds
+from dllm_backend.outputs.detokenizer import Detokenizer
+from dllm_backend.outputs.text_reader import Reader, TextRules
 from dllm_backend.settings import BUNDLED_MODEL
-from dllm_backend.text import seeds
-from dllm_backend.text.detokenizer import Detokenizer
-from dllm_backend.text.reader import Reader, TextRules
 from support import checkpoints, vocabularies
 from support.vocabularies import ours
 

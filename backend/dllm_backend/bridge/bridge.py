@@ -13,7 +13,7 @@ from dllm_backend.bridge.stub import prepare_process
 from dllm_backend.bridge.unloading import UnloadWatch
 from dllm_backend.collector import calm_collector
 from dllm_backend.control import Control
-from dllm_backend.driver import Driver
+from dllm_backend.engine.driver import Driver
 from dllm_backend.errors import (
     RequestError,
     StartupError,
@@ -26,7 +26,7 @@ from dllm_backend.settings import Settings
 from dllm_backend.wire.outputs import is_heavy
 
 if TYPE_CHECKING:
-    from dllm_backend.text.builder import RequestBuilder
+    from dllm_backend.inputs.builder import RequestBuilder
 
 
 class Bridge:

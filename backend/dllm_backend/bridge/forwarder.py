@@ -34,7 +34,7 @@ from dllm_backend.wire.inputs import (
     take_request_id,
 )
 from dllm_backend.wire.outputs import Arrays
-from dllm_client._keys import KEY_PARAMETER
+from dllm_client.protocol.keys import KEY_PARAMETER
 
 logger = logging.getLogger(__name__)
 

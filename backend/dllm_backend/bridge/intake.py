@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from dllm_backend.bridge.responder import Responder
 from dllm_backend.errors import InvalidRequest, RequestError
+from dllm_backend.inputs.parameters import Urgency
 from dllm_backend.lane import Lane
 from dllm_backend.logs import Trace
 from dllm_backend.messages import IncomingMessage
 from dllm_backend.request import PendingRequest, Request
 from dllm_backend.scheduler.requests import refusal
 from dllm_backend.settings import Settings
-from dllm_backend.text.parameters import Urgency
 from dllm_backend.validation import parse_fields
 from dllm_backend.wire.credentials import Keyring, siblings_secret, take_call_keys
 from dllm_backend.wire.inputs import (
@@ -33,11 +33,11 @@ from dllm_backend.wire.inputs import (
     take_request_id,
 )
 from dllm_backend.wire.outputs import Renderer, TokenJson
-from dllm_client import _limits as limits
-from dllm_client._keys import digest
+from dllm_client.protocol import limits
+from dllm_client.protocol.keys import digest
 
 if TYPE_CHECKING:
-    from dllm_backend.text.builder import RequestBuilder
+    from dllm_backend.inputs.builder import RequestBuilder
 
 LARGE_BYTES = 16 << 10
 

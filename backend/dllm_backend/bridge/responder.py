@@ -22,7 +22,7 @@ from dllm_backend.lane import Lane
 from dllm_backend.logs import Trace
 from dllm_backend.messages import OutgoingMessage
 from dllm_backend.wire.outputs import Arrays, as_responses
-from dllm_client._errors import TRITONS_OWN_FAULT
+from dllm_client.protocol.errors import TRITONS_OWN_FAULT
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from dllm_backend import engine
 from dllm_backend.check.networks import Network, load_network
 from dllm_backend.check.reference import Reference
 from dllm_backend.check.replay import Replay
+from dllm_backend.engine import loading
 from dllm_backend.errors import RequestError, StartupError
 from dllm_backend.request import SampleOutput
 from dllm_backend.settings import Settings
@@ -39,7 +39,7 @@ def check(settings: Settings, prompts: list[str] | None, max_tokens: int) -> boo
     if settings.approximate_cache != "none":
         raise StartupError("approximate_cache changes answers, so leave it out for a check")
     settings = settings.model_copy(update={"max_total_tokens": settings.max_total_tokens or 4096})
-    reference = Reference(engine.open_checkpoint(settings), settings)
+    reference = Reference(loading.open_checkpoint(settings), settings)
     disagreements, served = _serve(settings, reference, prompts or PROMPTS, max_tokens)
     if disagreements:
         print(*(f"DIFFERENT {line}" for line in disagreements), ADVICE, sep="\n")
@@ -62,7 +62,7 @@ def check(settings: Settings, prompts: list[str] | None, max_tokens: int) -> boo
 def _serve(
     settings: Settings, reference: Reference, prompts: list[str], max_tokens: int
 ) -> tuple[list[str], list[Served]]:
-    worker, build = engine.load(settings)
+    worker, build = loading.load(settings)
     if disagreements := reference.disagreements(build.info):
         return disagreements, []
     served = []
@@ -75,7 +75,7 @@ def _serve(
         ]
         try:
             is_right = build(requests[0]).samples[0].prompt == tokens
-            outputs = engine.answer(worker, build, requests, settings)
+            outputs = loading.answer(worker, build, requests, settings)
         except RequestError as error:
             raise StartupError(f"a prompt failed: {error}") from None
         served.append(Served(prompt, replay, is_right, *(o.samples[0] for o in outputs)))

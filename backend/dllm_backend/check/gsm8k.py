@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from dllm_backend import engine
-from dllm_backend.driver import Session
+from dllm_backend.engine import loading
+from dllm_backend.engine.driver import Session
 from dllm_backend.errors import StartupError
 from dllm_backend.settings import Settings
 
@@ -59,7 +59,7 @@ def score(settings: Settings, file: Path | None, limit: int | None, max_tokens: 
     if limit is not None and limit < 1:
         raise StartupError(f"--limit is {limit}: it must be at least 1")
     problems = read_problems(file)[:limit]
-    worker, build = engine.load(settings)
+    worker, build = loading.load(settings)
     if max_tokens is None:  # under full attention every pass pays for all of them
         max_tokens = 256 if build.info.layout.context == "full" else 1024
     started, right, cut, tokens = time.monotonic(), 0, 0, 0
@@ -80,7 +80,7 @@ def score(settings: Settings, file: Path | None, limit: int | None, max_tokens: 
     print(
         f"GSM8K: {100 * share:.1f} ({right} of {count}; standard error {error_bar:.1f}), zero-shot"
     )
-    print(f"Published: {_published(engine.open_checkpoint(settings).published_name)}")
+    print(f"Published: {_published(loading.open_checkpoint(settings).published_name)}")
     speed = tokens / (time.monotonic() - started)
     print(f"{cut} answers reached --max-tokens {max_tokens}; {speed:.0f} tokens/s")
 

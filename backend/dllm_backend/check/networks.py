@@ -11,8 +11,8 @@ from torch import Tensor
 
 from dllm_backend.check.reference import Reference
 from dllm_backend.check.twins import load_twin
-from dllm_backend.describe import describe
-from dllm_backend.discovery import Catalog
+from dllm_backend.engine.describe import describe
+from dllm_backend.engine.discovery import Catalog
 from dllm_backend.kernels.attention.context import Rows
 from dllm_backend.kernels.target import Precision
 from dllm_backend.models.family import Family

@@ -6,13 +6,13 @@ from pathlib import PurePath
 from typing import Any
 
 from dllm_backend.check.recipes import Recipe, find_recipe
-from dllm_backend.discovery import Catalog
+from dllm_backend.engine.discovery import Catalog
 from dllm_backend.errors import StartupError
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family, ModelInfo
 from dllm_backend.models.identify import find_family
 from dllm_backend.settings import Settings
-from dllm_backend.text.pretrained import load_pretrained
+from dllm_backend.tokenizer.pretrained import load_pretrained
 
 
 class Reference:

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from dllm_backend.errors import InvalidRequest
-from dllm_client import _limits as limits
+from dllm_client.protocol import limits
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 TURNS = {  # by EXIF orientation

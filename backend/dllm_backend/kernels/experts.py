@@ -36,7 +36,7 @@ class StackedExperts(Operation[GroupedMatmul]):
         target, weights = self.target, self._weights
         found: list[Candidate[GroupedMatmul]] = []
         if target.has_triton:
-            from dllm_backend.kernels.triton import matmul
+            from dllm_backend.kernels.cuda import matmul
 
             for tile in matmul.tiles_for(-(-max_rows * self._top_k // self._experts), target.dtype):
                 found.append(Candidate.of(f"tiled {tile}", partial(matmul.grouped, weights, tile)))

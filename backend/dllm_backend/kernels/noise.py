@@ -39,7 +39,7 @@ class NoiseKeys(Operation[KeyKernel]):
     def candidates(self, max_rows: int) -> list[Candidate[KeyKernel]]:
         kernels: dict[str, KeyKernel] = {} if self.target.is_gpu else {"numpy": numpy_noise_keys}
         if self.target.has_triton:
-            from dllm_backend.kernels.triton import sampling as in_triton
+            from dllm_backend.kernels.cuda import sampling as in_triton
 
             kernels["Triton"] = in_triton.noise_keys
         kernels[PLAIN] = plain_noise_keys

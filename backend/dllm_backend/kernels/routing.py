@@ -44,7 +44,7 @@ class Routing(Operation[RoutingKernels]):
         plain = Candidate.of(PLAIN, PLAIN_ROUTING)
         if not self.target.has_triton:
             return [plain]
-        from dllm_backend.kernels.triton import routing as in_triton
+        from dllm_backend.kernels.cuda import routing as in_triton
 
         return [Candidate.of("Triton", RoutingKernels(in_triton.route, in_triton.mix)), plain]
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
-from dllm_backend.kernels.c import rowwise as in_c
+from dllm_backend.kernels.cpu import rowwise as in_c
 from dllm_backend.kernels.operation import PLAIN, Candidate, Operation, Trial
 from dllm_backend.kernels.selection import Kernels
 
@@ -29,7 +29,7 @@ class RmsNorm(Operation[RowKernel]):
         if c := self.target.c_for_activations:
             kernels["C"] = partial(in_c.rms_norm, c)
         if self.target.has_triton:
-            from dllm_backend.kernels.triton import rowwise as in_triton
+            from dllm_backend.kernels.cuda import rowwise as in_triton
 
             kernels["Triton"] = in_triton.normalize
         kernels[PLAIN] = plain_rms_norm
@@ -61,7 +61,7 @@ class SiluGate(Operation[RowKernel]):
         if c := self.target.c_for_activations:
             kernels["C"] = partial(in_c.silu_gated, c)
         if self.target.has_triton:
-            from dllm_backend.kernels.triton import rowwise as in_triton
+            from dllm_backend.kernels.cuda import rowwise as in_triton
 
             kernels["Triton"] = in_triton.gate
         kernels[PLAIN] = plain_silu_gated

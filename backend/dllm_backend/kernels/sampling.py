@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dllm_backend.kernels.c import sampling as in_c
+from dllm_backend.kernels.cpu import sampling as in_c
 from dllm_backend.kernels.noise import gumbel, scramble
 from dllm_backend.kernels.operation import PLAIN, Candidate, Operation, Trial
 from dllm_backend.kernels.selection import Kernels
@@ -45,7 +45,7 @@ class Sampler(Operation[SampleKernel]):
         if self.target.c:
             found.append(Candidate.of("C", partial(in_c.sample, self.target.c)))
         if self.target.has_triton:
-            from dllm_backend.kernels.triton import sampling as in_triton
+            from dllm_backend.kernels.cuda import sampling as in_triton
 
             found.append(Candidate.of("Triton", in_triton.sample))
         return [*found, Candidate.of(PLAIN, plain_sample, can_be_captured=False)]

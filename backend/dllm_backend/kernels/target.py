@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from dllm_backend.kernels.c import library
+from dllm_backend.kernels.cpu import library
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 AMPERE, ADA, HOPPER = (8, 0), (8, 9), (9, 0)

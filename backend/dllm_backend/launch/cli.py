@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import Any, get_args
 
 from dllm_backend.collector import collect_seldom, collector_paused
+from dllm_backend.engine.local import LocalEngine
 from dllm_backend.errors import StartupError
 from dllm_backend.launch.addresses import Addresses
 from dllm_backend.launch.doors import CLOSED_APIS
 from dllm_backend.launch.repository import SETTINGS_FILE, TEMPLATE, write_repository
-from dllm_backend.local import LocalEngine
 from dllm_backend.logs import start_logging
 from dllm_backend.repository import DEFAULT_NAME, SYNC_SUFFIX, settings_files
 from dllm_backend.settings import Settings, load_settings
-from dllm_client._cli import Commands, run_command
-from dllm_client._commands import add_client_commands, add_gateway_command, port_number
-from dllm_client._gateway.access import Access, add_access_flags
-from dllm_client._target import Target, remote_target
-from dllm_client._terminal import harmless
+from dllm_client.commands.cli import Commands, run_command
+from dllm_client.commands.definitions import add_client_commands, add_gateway_command, port_number
+from dllm_client.commands.target import Target, remote_target
+from dllm_client.commands.terminal import harmless
+from dllm_client.gateway.access import Access, add_access_flags
 
 DEFAULT_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
 

@@ -4,7 +4,7 @@ import argparse
 import secrets
 from collections.abc import Collection, Iterator, Sequence
 
-from dllm_client._keys import DIGEST_HEADER, KEY_HEADERS, digest
+from dllm_client.protocol.keys import DIGEST_HEADER, KEY_HEADERS, digest
 
 # They change the server for everyone, and any web page could post to them.
 CLOSED_APIS = ("logging", "trace", "shared-memory")

@@ -26,11 +26,11 @@ from dllm_backend.launch.tritonserver import find_tritonserver
 from dllm_backend.repository import DEFAULT_NAME, SYNC_SUFFIX, load_model_settings, settings_files
 from dllm_backend.settings import VARIABLE_PREFIX, Settings
 from dllm_backend.wire.credentials import DIGESTS_VARIABLE, SECRET_VARIABLE
-from dllm_client._address import is_loopback
-from dllm_client._gateway.access import Access
-from dllm_client._keys import KEY_PARAMETER, KEY_VARIABLE, digest
-from dllm_client._open_files import raise_file_limit
-from dllm_client._terminal import harmless
+from dllm_client.commands.terminal import harmless
+from dllm_client.gateway.access import Access
+from dllm_client.gateway.open_files import raise_file_limit
+from dllm_client.protocol.keys import KEY_PARAMETER, KEY_VARIABLE, digest
+from dllm_client.transports.address import is_loopback
 
 TRITON_ENDPOINTS = ("http", "grpc", "metrics")
 REAL_MODEL = "JetLM/SDAR-1.7B-Chat"
@@ -162,7 +162,7 @@ def _gateway(
     if "openai" not in addresses.ports:
         yield
         return
-    from dllm_client._gateway.app import make_server
+    from dllm_client.gateway.app import make_server
 
     port = addresses.ports["openai"]
     os.environ["no_grpc_proxy"] = addresses.host  # noqa: SIM112  (gRPC reads it in lower case)

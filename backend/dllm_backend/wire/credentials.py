@@ -6,8 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from dllm_backend.errors import InvalidRequest
-from dllm_client._errors import UNAUTHORIZED
-from dllm_client._keys import KEY_HEADERS, KEY_PARAMETER, digest, key_from_environment, keys_in
+from dllm_client.protocol.errors import UNAUTHORIZED
+from dllm_client.protocol.keys import (
+    KEY_HEADERS,
+    KEY_PARAMETER,
+    digest,
+    key_from_environment,
+    keys_in,
+)
 
 DIGESTS_VARIABLE, SECRET_VARIABLE = "_DLLM_KEY_DIGESTS", "_DLLM_SECRET"  # only `serve` sets them
 # A request with ABORT_KEY cancels those whose CALL_KEY has the same value.

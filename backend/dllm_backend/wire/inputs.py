@@ -9,10 +9,10 @@ import numpy as np
 
 from dllm_backend.errors import InvalidRequest, as_refusal
 from dllm_backend.images.parts import take_images
-from dllm_backend.text.parameters import GRAMMAR_FIELDS
+from dllm_backend.inputs.parameters import GRAMMAR_FIELDS
 from dllm_backend.validation import brief, parse_json
-from dllm_client import _limits as limits
-from dllm_client._keys import digest
+from dllm_client.protocol import limits
+from dllm_client.protocol.keys import digest
 
 Tensors = dict[str, Any]  # each as bytes, an array of ids, a list of files or a boolean
 

@@ -14,7 +14,7 @@ from dllm_backend.kernels.transfer import staged
 from dllm_backend.workers.graphs import GroupShape, Shape
 from dllm_backend.workers.plan import Group, StepPlan
 from dllm_backend.workers.runner import ModelInput
-from dllm_client._limits import BIASED_TOKENS, LISTED_TOKENS
+from dllm_client.protocol.limits import BIASED_TOKENS, LISTED_TOKENS
 
 ROW_FIELDS = 5  # token, position, slot in the pool, visible_until and window_end
 # Beside its canvas, a record holds a few figures, lists of token ids, and a `logit_bias`.

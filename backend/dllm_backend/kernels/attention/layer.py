@@ -12,8 +12,8 @@ from dllm_backend.kernels.attention.bucketed import BucketedAttention
 from dllm_backend.kernels.attention.context import KVContext, Rows
 from dllm_backend.kernels.attention.rotation import Rotation, plain_rotate_
 from dllm_backend.kernels.attention.samples import num_slots, pad_rows, sample_rows
-from dllm_backend.kernels.c import rowwise as c_rowwise
-from dllm_backend.kernels.c.attention import PagedAttention
+from dllm_backend.kernels.cpu import rowwise as c_rowwise
+from dllm_backend.kernels.cpu.attention import PagedAttention
 from dllm_backend.kernels.operation import PLAIN, Candidate, Operation, Trial
 from dllm_backend.kernels.selection import Kernels
 from dllm_backend.kernels.transfer import to_device
@@ -119,8 +119,8 @@ def _in_c(
 def _in_triton(
     stages: int, heads: Heads, layer: int, qkv: Tensor, rotation: Rotation, context: KVContext
 ) -> Tensor:
-    from dllm_backend.kernels.triton.attention import attend
-    from dllm_backend.kernels.triton.rowwise import rotate_
+    from dllm_backend.kernels.cuda.attention import attend
+    from dllm_backend.kernels.cuda.rowwise import rotate_
 
     pool, rows = context.pool[layer], context.padded
     assert rows

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dllm_backend.kernels.c import library
+from dllm_backend.kernels.cpu import library
 from dllm_backend.kernels.linear import amx, cpu, narrow
 from dllm_backend.kernels.linear.base import InFloat32, LinearSpec, Matmul, Projection
 from dllm_backend.kernels.linear.quantized import QuantizedWeight

@@ -38,7 +38,7 @@ def gpu_candidates(
 
 
 def _in_triton(spec: LinearSpec, target: Target, max_rows: int) -> Iterator[Candidate[Projection]]:
-    from dllm_backend.kernels.triton import layers, linear, matmul
+    from dllm_backend.kernels.cuda import layers, linear, matmul
 
     weight, bias, is_head = spec.weight, spec.bias, spec.out_dtype != target.dtype
     # DiffusionGemma also multiplies by its embedding's transpose, which only cuBLAS reads.

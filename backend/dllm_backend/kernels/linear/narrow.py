@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dllm_backend.kernels.c.library import constant
+from dllm_backend.kernels.cpu.library import constant
 from dllm_backend.kernels.linear.base import Matmul
 from dllm_backend.kernels.linear.quantized import INT4, QuantizedWeight
 from dllm_backend.kernels.linear.rounding import INT4_GROUP

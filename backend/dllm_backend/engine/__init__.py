@@ -1,0 +1,1 @@
+"""Loads a model, and drives its scheduler. `LLM` is here too."""

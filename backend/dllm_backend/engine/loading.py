@@ -1,0 +1,169 @@
+"""Loads a checkpoint into a warm worker and the request builder that goes with it."""
+
+import logging
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dllm_backend.algorithms.base import Algorithm
+from dllm_backend.algorithms.registry import AlgorithmRegistry
+from dllm_backend.algorithms.traits import traits_of
+from dllm_backend.batch import Worker
+from dllm_backend.collector import collector_paused
+from dllm_backend.engine.describe import (
+    describe,
+    find_images,
+    naming_missing_keys,
+    summary,
+    tokenizer_source,
+)
+from dllm_backend.engine.discovery import Catalog
+from dllm_backend.engine.driver import Session
+from dllm_backend.errors import InvalidRequest, RequestError, StartupError
+from dllm_backend.images.encoder import ImageEncoder
+from dllm_backend.inputs.builder import RequestBuilder
+from dllm_backend.inputs.prompt_reader import PromptReader
+from dllm_backend.inputs.prompts import InputProcessor
+from dllm_backend.kernels.target import Precision
+from dllm_backend.models.checkpoint import Checkpoint
+from dllm_backend.models.family import Family, ModelInfo
+from dllm_backend.models.fingerprint import ModelIdentity
+from dllm_backend.models.identify import setting_name
+from dllm_backend.models.vision import ImageProcessor
+from dllm_backend.request import Output
+from dllm_backend.settings import BUNDLED_MODELS, Settings
+from dllm_backend.workers.device import choose_precision
+from dllm_backend.workers.runner import Runner
+from dllm_backend.workers.torch_runner import TorchRunner
+from dllm_backend.workers.worker import ThreadedWorker
+
+logger = logging.getLogger(__name__)
+
+
+def load_runner(
+    checkpoint: Checkpoint,
+    info: ModelInfo,
+    settings: Settings,
+    precision: Precision,
+    death: Future[str],
+) -> Runner:
+    if settings.worker == "torch":
+        return TorchRunner(checkpoint, info, settings, precision)
+    from dllm_backend.workers.sglang.runner import SglangRunner
+
+    return SglangRunner(checkpoint, info, settings, precision, death)
+
+
+def load(settings: Settings) -> tuple[ThreadedWorker, RequestBuilder]:
+    """Cheap checks come first, so that a mistake is reported before any weights are fetched."""
+    logger.info("loading %s", settings.model or "the bundled model")
+    checkpoint, catalog = open_checkpoint(settings), Catalog(settings.plugins)
+    with collector_paused():  # transformers imports most of itself only now
+        info, tokenizer = describe(checkpoint, settings, catalog.find(Family).values())
+        images = find_images(
+            checkpoint, info, tokenizer, settings, catalog.find(ImageProcessor).values()
+        )
+    if not isinstance(images, str):
+        info = replace(info, images=images)
+    try:
+        algorithms = AlgorithmRegistry(
+            catalog.find(Algorithm),
+            info.family.name,
+            info.family.layouts,
+            info.algorithm_defaults,
+            settings.algorithm or info.family.algorithm,
+            settings.algorithm_config,
+        )
+    except ValueError as error:
+        raise StartupError(str(error)) from None
+    precision = choose_precision(settings)
+    try:
+        with naming_missing_keys(checkpoint):
+            worker = ThreadedWorker(
+                partial(load_runner, checkpoint, info, settings, precision), settings
+            )
+    except torch.OutOfMemoryError as error:
+        raise StartupError(f"{checkpoint.name} does not fit the device's memory") from error
+    capacity = worker.capacity
+    encoder: ImageEncoder | str = (
+        images if isinstance(images, str) else "the checkpoint has no tower"
+    )
+    if info.images and worker.has_tower:
+        encoder = ImageEncoder(info.images, worker.run_tower)
+    processors = catalog.find(InputProcessor)
+    reader = PromptReader(info, capacity, tokenizer, processors, encoder, settings.max_images)
+    identity = _identity(checkpoint, info, settings, algorithms.default, precision)
+    build_request = RequestBuilder(info, capacity, reader, algorithms, settings, identity)
+    _warm_up(worker, build_request, algorithms, settings)
+    no_images, kernels = encoder if isinstance(encoder, str) else None, worker.runner.kernels
+    logger.info(
+        "%s", summary(settings, info, tokenizer, algorithms.default, kernels, capacity, no_images)
+    )
+    return worker, build_request
+
+
+def open_checkpoint(settings: Settings) -> Checkpoint:
+    name = str(BUNDLED_MODELS.get(settings.model, settings.model))
+    return Checkpoint.open(name, settings.revision, with_code=settings.trust_remote_code)
+
+
+def answer(
+    worker: Worker,
+    build: RequestBuilder,
+    requests: list[dict[str, Any]],
+    settings: Settings | None = None,
+) -> list[Output]:
+    """Runs requests that don't stream, on a scheduler of their own. Raises the first error."""
+    with Session(worker, build, settings) as session:
+        return session.answer(requests)
+
+
+def _identity(
+    checkpoint: Checkpoint,
+    info: ModelInfo,
+    settings: Settings,
+    algorithm: Algorithm,
+    precision: Precision,
+) -> ModelIdentity:
+    files = [
+        *checkpoint.config_files(),
+        *tokenizer_source(checkpoint, settings).tokenizer_files(),
+        *([Path(settings.chat_template).expanduser()] if settings.chat_template else []),
+    ]
+    changing_answers = {
+        "family": setting_name(info.family.name),
+        "block_size": info.block_size,
+        "mask_token_id": info.mask_token_id,
+        "algorithm": algorithm.name,
+        "dtype": str(precision.dtype),
+        "algorithm_config": settings.algorithm_config,
+        "approximate_cache": settings.approximate_cache,
+        "max_model_len": settings.max_model_len,
+        "quantization": settings.quantization,
+    }
+    name = settings.served_model_name or settings.model or "bundled:toy"
+    return ModelIdentity(name, checkpoint.weight_files().paths, files, changing_answers)
+
+
+def _warm_up(
+    worker: ThreadedWorker, build: RequestBuilder, algorithms: AlgorithmRegistry, settings: Settings
+) -> None:
+    denoises = traits_of(type(algorithms.default)).denoises
+    parameters = {
+        "max_tokens": 1,
+        "diffusion_max_steps": 2 if denoises else None,
+        "draft_states": settings.draft_states,
+    }
+    request = {"input_ids": [0], "sampling_parameters": parameters}
+    try:
+        # The other settings are about callers, such as how long one may wait.
+        answer(worker, build, [request], Settings(stall_timeout=settings.stall_timeout))
+    except InvalidRequest as error:
+        raise StartupError(f"the settings allow no request: {error}") from None
+    except RequestError as error:
+        raise StartupError(f"the warm-up request failed: {error}") from None
+    worker.capture_graphs()

@@ -1,0 +1,1 @@
+"""JSON schemas and other grammars, kept to by llguidance."""

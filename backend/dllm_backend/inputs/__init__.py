@@ -1,0 +1,1 @@
+"""Parameters, prompts and conversations, checked and built into a Request."""

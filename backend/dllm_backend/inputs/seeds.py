@@ -1,0 +1,73 @@
+"""What a request says about its canvases in advance: a seed or a template, and labels to read."""
+
+import re
+from collections.abc import Callable, Sequence
+from itertools import product
+
+from dllm_backend.errors import InvalidRequest
+from dllm_backend.tokenizer.tokenizer import Tokenizer, TooLong
+from dllm_backend.validation import brief
+
+HOLE = re.compile(r"\{\{([0-9]{1,9})\}\}")
+
+
+def template_slots(
+    template: str, tokenizer: Tokenizer, most: int, prompt: Sequence[int]
+) -> list[int | None]:
+    """The template's own tokens, with None for each slot of a hole."""
+    parts = HOLE.split(template, most + 1)
+    texts, widths = parts[::2], list(map(int, parts[1::2]))
+    if not widths or min(widths) < 1 or sum(widths) > most:
+        raise InvalidRequest(
+            f"template is {brief(template)}: it needs holes written {{{{N}}}}, "
+            f"each at least 1 token wide and together at most {most}"
+        )
+    check_length(texts, tokenizer, "template", most)
+    slots: list[int | None] = []
+    for text, width in zip(texts, [*widths, 0], strict=True):
+        starts_text = not slots and tokenizer.special_ids.issuperset(prompt)
+        slots += [
+            *verbatim(text, tokenizer.encode_plain, tokenizer, "template", starts_text),
+            *[None] * width,
+        ]
+    return slots
+
+
+def check_length(texts: list[str], tokenizer: Tokenizer, field: str, most: int) -> None:
+    """Refuses early what is far too long, since `verbatim` may encode it several times."""
+    try:
+        tokenizer.encode("".join(texts), most=most)
+    except TooLong:
+        raise InvalidRequest(
+            f"{field} has more than {most} tokens, which is the most that fit"
+        ) from None
+
+
+def label_tokens(labels: Sequence[str], tokenizer: Tokenizer) -> list[int]:
+    """Each label's spellings as one token: with a space before it, without, or both."""
+    tokens = []
+    for label in labels:
+        spellings = [tokenizer.encode_plain(space + label.strip()) for space in ("", " ")]
+        single = [s[0] for s in spellings if tokenizer.decode(s[:1]).strip() == label.strip() != ""]
+        if not single:
+            raise InvalidRequest(
+                f"labels holds {brief(label)}: a label must be a single token, spelled as it is"
+            )
+        tokens += single
+    return list(dict.fromkeys(tokens))
+
+
+def verbatim(
+    text: str,
+    encode: Callable[[str], list[int]],
+    tokenizer: Tokenizer,
+    field: str,
+    starts_text: bool = False,
+) -> list[int]:
+    """Tokenizers may add a space to a text. After a lead, which is dropped again, they add none."""
+    contexts = [encode("a")]
+    for before, lead in product([[], *contexts] if starts_text else contexts, ("", "a", "\n", "0")):
+        tokens = encode(lead + text)[len(encode(lead)) :]
+        if tokenizer.decode(before + tokens) == tokenizer.decode(before) + text:
+            return tokens
+    raise InvalidRequest(f"{field} holds {brief(text)}, which the tokenizer would change")

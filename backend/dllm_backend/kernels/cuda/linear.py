@@ -1,0 +1,119 @@
+"""A matmul of a few rows, with the norm before it and the gating or the residual after it.
+
+A program takes all the rows and a few outputs, so that every multiprocessor streams weights. Each
+of its warps takes a part of the inputs.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dllm_backend.kernels.cuda.weights import Weights, format_of, load_weights, scale_outputs
+
+MAX_ROWS = 16
+
+
+class Tile(NamedTuple):
+    rows: int
+    warps: int
+    columns: int  # with gating, half are gates and half are ups
+    depth: int  # inputs a warp, a turn
+    stages: int
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self))
+
+
+def tiles_for(max_rows: int, outputs: int, bits: int, dtype: torch.dtype) -> list[Tile]:
+    """The default comes first. Each fits the 99 KB of shared memory that many cards have."""
+    rows = 8 if max_rows <= 8 else 16
+    if dtype.itemsize == 4:
+        return [Tile(rows, 4, 16, 32, 2)]
+    depth = 128 if bits == 4 and rows == 8 else 64
+    tiles = [Tile(rows, 8, 16, depth, 3), Tile(rows, 4, 32, depth, 3)]
+    return tiles[::-1] if outputs > 8192 else tiles
+
+
+@triton.jit(do_not_specialize=["rows"])
+def linear_kernel(
+    x: tl.tensor,  # [rows, inputs]
+    weights: Weights,  # with GATES, OUTPUTS gates and then that many ups
+    bias: tl.tensor,  # or None
+    gain: tl.tensor,  # [inputs]: the norm's, or None for no norm
+    out: tl.tensor,  # [rows, OUTPUTS]
+    rows: int,
+    eps: float,
+    FORMAT: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    GATES: tl.constexpr,
+    ADDS: tl.constexpr,
+    ROWS: tl.constexpr,
+    WARPS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    own: tl.constexpr = COLUMNS // 2 if GATES else COLUMNS
+    first, lane, row = tl.program_id(0) * own, tl.arange(0, COLUMNS), tl.arange(0, ROWS)
+    output = tl.minimum(first + lane % own, OUTPUTS - 1) + lane // own * OUTPUTS
+
+    # The weights are the left operand, since a tensor core takes 16 rows but only 8 columns.
+    sums = tl.zeros([WARPS, COLUMNS, ROWS], tl.float32)
+    squares = tl.zeros([WARPS, ROWS, DEPTH // 8], tl.float32)
+    for turn in tl.range(0, FORMAT.inputs, WARPS * DEPTH, num_stages=STAGES):
+        start = turn + tl.arange(0, WARPS)[:, None, None] * DEPTH
+        left = load_weights(
+            weights, output[None, :, None], start, FORMAT, DEPTH, x.dtype.element_ty
+        )
+        k = start + tl.arange(0, DEPTH)
+        exists = (row < rows)[None, :, None] & (k < FORMAT.inputs)
+        right = tl.load(x + row[None, :, None] * FORMAT.inputs + k, exists, 0.0)
+        if gain is not None:
+            wide = tl.reshape(right.to(tl.float32), [WARPS, ROWS, DEPTH // 8, 8])
+            squares += tl.sum(wide * wide, 3)
+            right *= tl.load(gain + k, k < FORMAT.inputs, 0.0)
+        sums = tl.dot(left, tl.permute(right, 0, 2, 1), sums, input_precision="ieee")
+
+    total = scale_outputs(tl.sum(sums, 0), weights, output[:, None], FORMAT)
+    if gain is not None:  # a row's norm is one number, so it can be applied after the sums
+        total *= tl.rsqrt(tl.sum(tl.sum(squares, 2), 0) / FORMAT.inputs + eps)[None, :]
+    if bias is not None:
+        total += tl.load(bias + output)[:, None]
+    if GATES:
+        gate, up = tl.split(tl.permute(tl.reshape(total, [2, own, ROWS]), 1, 2, 0))
+        total = gate * tl.sigmoid(gate) * up
+    column = first + tl.arange(0, own)[:, None]
+    place, is_real = out + row * OUTPUTS + column, (row < rows) & (column < OUTPUTS)
+    if ADDS:
+        total += tl.load(place, is_real, 0.0)
+        tl.debug_barrier()  # several warps may hold one element, and all must read it first
+    tl.store(place, total, is_real)
+
+
+@torch.library.custom_op("dllm::fused_linear", mutates_args=["out"])
+def fused_linear(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor | None,
+    zeros: Tensor | None,
+    row_scales: Tensor | None,
+    coding: list[int],
+    bias: Tensor | None,
+    gain: Tensor | None,
+    eps: float,
+    out: Tensor,
+    gates: bool,
+    adds: bool,
+    tile: list[int],
+) -> None:
+    assert x.is_contiguous() and out.is_contiguous()
+    (rows, inputs), weights = x.shape, Weights(codes, scales, zeros, row_scales)
+    format, own = format_of(codes, coding, inputs), Tile(*tile)
+    assert rows <= own.rows
+    linear_kernel[(triton.cdiv(len(codes), own.columns),)](
+        *(x, weights, bias, gain, out, rows, eps, format, out.shape[1], gates, adds, *own),
+        num_warps=own.warps,
+    )

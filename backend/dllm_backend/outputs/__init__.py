@@ -1,0 +1,1 @@
+"""An answer's tokens as text, thoughts and calls, while they arrive."""

@@ -1,0 +1,130 @@
+"""An answer's text as it grows: never half a character, and never part of a stop string."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from dllm_backend.outputs.detokenizer import Detokenizer
+from dllm_backend.outputs.stops import StopFinder, StopStrings
+from dllm_backend.request import SampleOutput
+from dllm_backend.tokenizer.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class TextRules:
+    """What the samples of a request share."""
+
+    stops: StopStrings | None
+    min_tokens: int
+    skipped: frozenset[int]
+    headers: Mapping[int, str]  # text that belongs to a skipped token, if it comes right after it
+
+    @classmethod
+    def of(
+        cls,
+        tokenizer: Tokenizer,
+        stops: Sequence[str] = (),
+        *,
+        min_tokens: int = 0,
+        skip_special_tokens: bool = True,
+    ) -> "TextRules":
+        strings = StopStrings.of(stops, tokenizer) if stops else None
+        if not skip_special_tokens:
+            return cls(strings, min_tokens, frozenset(), {})
+        return cls(strings, min_tokens, tokenizer.special_ids, tokenizer.headers)
+
+
+class Reader:
+    """The text does not depend on where blocks or messages end.
+
+    With an `offset`, which is the length of the prompt's text, it notes where each token starts.
+    """
+
+    def __init__(
+        self, rules: TextRules, detokenizer: Detokenizer, offset: int | None = None
+    ) -> None:
+        self._rules, self._detokenizer = rules, detokenizer
+        self._stops = StopFinder(rules.stops) if rules.stops else None
+        self._reads_blocks = not rules.stops and not rules.headers and offset is None
+        self._count = 0
+        self._text = ""  # read, and not yet taken
+        self._length = offset or 0  # of all the text so far
+        self._offsets: list[int] = []
+        self._notes_offsets = offset is not None
+        self._header, self._header_at = "", 0  # one that may be under way, and where in `_text`
+        self._has_stopped = False
+
+    def feed(self, tokens: Sequence[int]) -> int | None:
+        rules = self._rules
+        if self._reads_blocks:
+            if not rules.skipped.isdisjoint(tokens):
+                tokens = [token for token in tokens if token not in rules.skipped]
+            self._change(*self._detokenizer.push(tokens))
+            return None
+        for taken, token in enumerate(tokens, start=1):
+            self._count += 1
+            is_skipped = token in rules.skipped
+            if self._notes_offsets:
+                self._offsets.append(self._start_of(None if is_skipped else token))
+            unchanged = self._skip(token) if is_skipped else self._read(token)
+            if self._stops:
+                found = self._stops.find(self._text, unchanged, token if is_skipped else None)
+                if found and self._count > rules.min_tokens:
+                    start, self._stops.ended_by = found
+                    self._text, self._has_stopped = self._text[:start], True
+                    return taken
+        return None
+
+    def take_into(self, output: SampleOutput) -> None:
+        output.text = self.take(final=output.finish_reason is not None)
+        if self._stops:
+            output.stop_string = self._stops.ended_by
+
+    def take(self, *, final: bool) -> str:
+        if final and not self._has_stopped:
+            self._change(*self._detokenizer.finish())
+        text = self._text
+        if not final:
+            end = len(text) - self._detokenizer.doubtful
+            end = min(end, self._header_at) if self._header else end
+            if self._stops:
+                self._stops.drop(end := self._stops.safe_end(text, end))
+            text = text[:end]
+        self._text, self._header_at = self._text[len(text) :], self._header_at - len(text)
+        return text
+
+    def take_offsets(self, count: int) -> list[int]:
+        offsets, self._offsets = self._offsets, []
+        return offsets + [self._start_of(None)] * (count - len(offsets))  # a stop token's
+
+    def _start_of(self, token: int | None) -> int:
+        in_header = len(self._text) - self._header_at if self._header else 0
+        return self._length - in_header + self._detokenizer.start_of(token)
+
+    def _skip(self, token: int) -> int:
+        """Returns how much of the text is as it was, as does `_read`."""
+        self._header, self._header_at = self._rules.headers.get(token, ""), len(self._text)
+        return len(self._text)
+
+    def _read(self, token: int) -> int:
+        taken_back, new = self._detokenizer.push([token])
+        unchanged = len(self._text) - taken_back
+        self._change(taken_back, new)
+        if not (header := self._header):
+            return unchanged
+        before, written = self._text[: self._header_at], self._text[self._header_at :]
+        if written.startswith(header):
+            self._text, self._length = before + written[len(header) :], self._length - len(header)
+            self._detokenizer.doubtful = min(self._detokenizer.doubtful, len(written) - len(header))
+        elif header.startswith(written):
+            return len(self._text)
+        self._header = ""
+        return len(before)
+
+    def _change(self, taken_back: int, new: str) -> None:
+        if taken_back:
+            self._length -= taken_back
+            self._text = self._text[:-taken_back]
+        # Through a local, because CPython then appends in place and the cost stays linear.
+        text, self._text = self._text, ""
+        text += new
+        self._text, self._length = text, self._length + len(new)

@@ -1,1 +1,0 @@
-"""From what a user sends to a Request, and from tokens back to text."""

@@ -1,0 +1,1 @@
+"""A checkpoint's tokenizer, its chat template and its special tokens."""

@@ -1,0 +1,71 @@
+"""What a syntax of tool calls says: its markers, how to read a call, and how to force one."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from dllm_backend.tools.choice import Tool
+from dllm_backend.tools.lark import Lark
+from dllm_backend.tools.markers import Markers
+
+JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"', re.S)
+Messages = list[dict[str, Any]]
+
+
+class Syntax(ABC):
+    """A call's body is the text between `opening` and `closing`, with its markers signed."""
+
+    name: ClassVar[str]
+    opening: ClassVar[str]
+    closing: ClassVar[str]
+    separator: ClassVar[str] = ""  # between two calls
+    section: ClassVar[tuple[str, ...]] = ()  # the markers before and after all of them
+    result: ClassVar[tuple[str, ...]] = ()  # those before and after a tool's result
+    others: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, markers: Markers) -> None:
+        self._markers = markers
+
+    @classmethod
+    def all_markers(cls) -> tuple[str, ...]:
+        return cls.opening, cls.closing, *cls.section, *cls.result, *cls.others
+
+    @abstractmethod
+    def parse(self, body: str, tools: Mapping[str, Tool]) -> tuple[str, str]:
+        """The function's name, and its arguments as JSON. Raises ValueError."""
+
+    @abstractmethod
+    def grammar(self, lark: Lark, name: str, schema: dict[str, Any]) -> str:
+        """For the bodies of all valid calls to one function."""
+
+    def ends_in_string(self, body: str) -> bool:
+        """Then a closing marker after it is part of that string."""
+        return '"' in JSON_STRING.sub("", body)
+
+    def adapt(self, messages: Messages, options: dict[str, Any]) -> Messages:
+        """For a chat template that needs more than OpenAI's form. It may add options."""
+        return messages
+
+
+def read_json(text: str) -> Any:
+    def refuse(constant: str) -> None:
+        raise ValueError(f"{constant} is not JSON")
+
+    try:
+        return json.loads(text, parse_constant=refuse)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def write_json(value: object) -> str:
+    """An escaped half of a surrogate pair stays escaped."""
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    return text.encode(errors="backslashreplace").decode()
+
+
+def whole_match(pattern: str, text: str) -> re.Match[str]:
+    if not (match := re.fullmatch(pattern, text, re.S)):
+        raise ValueError("not a call")
+    return match

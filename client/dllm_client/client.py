@@ -1,0 +1,211 @@
+"""The two clients. Keyword arguments of a call are the server's sampling parameters."""
+
+import json
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from contextlib import aclosing, closing
+from functools import partial
+from typing import Any, Self
+
+from dllm_client.classify import probabilities, read_parameters
+from dllm_client.protocol.errors import ConnectionFailed, InvalidRequest
+from dllm_client.protocol.keys import (
+    DIGEST_HEADER,
+    KEY_PARAMETER,
+    digest,
+    key_from_environment,
+    keys_in,
+)
+from dllm_client.protocol.results import Completion, join
+from dllm_client.protocol.tensors import (
+    Inputs,
+    Prompt,
+    embedding_inputs,
+    json_bytes,
+    own_inputs,
+    read_chunk,
+)
+from dllm_client.turns import in_turns
+
+DEFAULT_URL = "grpc://127.0.0.1:8001"
+DEFAULT_MODEL = "dllm"
+CUT_SHORT = "the connection closed before the answer's end"
+
+EmbeddingInput = str | Sequence[int] | Sequence[str | Sequence[int]]
+
+
+class Client:
+    """Blocking, and safe to share between threads."""
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        model: str = DEFAULT_MODEL,
+        headers: Mapping[str, str] | None = None,
+        api_key: str | None = None,
+    ) -> None:
+        # The server imports this package too, and needs neither of these slow imports.
+        from dllm_client.transports.grpc import GrpcTransport
+        from dllm_client.transports.http import HttpTransport
+
+        is_grpc, tls, address = _parse_url(url)
+        transport = GrpcTransport if is_grpc else HttpTransport
+        self._api_key = _choose_key(api_key, headers or {})
+        self._transport = transport(address, model, tls, headers or {})
+
+    def generate(self, prompt: Prompt, /, **parameters: Any) -> Completion:
+        """`prompt` is raw text, a list of chat messages, or a list of token ids.
+
+        Besides sampling parameters, it takes `tools`, `images` as paths or bytes, and a
+        `request_id` for the server's log.
+        """
+        return join(list(send(self, own_inputs(prompt, parameters))))
+
+    def stream(
+        self, prompt: Prompt, /, *, canvas: bool = False, **parameters: Any
+    ) -> Generator[Completion]:
+        """Yields each finished block, and with `canvas` each pass's picture too.
+
+        Closing or dropping the generator cancels the request.
+        """
+        return send(self, own_inputs(prompt, parameters, canvas))
+
+    def embed(self, inputs: EmbeddingInput, /, **parameters: Any) -> list[list[float]]:
+        """One unit vector for each text or list of token ids."""
+        return as_vectors(list(send(self, embedding_inputs(inputs, parameters))))
+
+    def classify(
+        self, prompt: Prompt, /, labels: Sequence[str], **parameters: Any
+    ) -> dict[str, float]:
+        """Each label's probability as the answer's first token, from one pass."""
+        return self.classify_holes(prompt, labels, "{{1}}", **parameters)[0]
+
+    def classify_holes(
+        self, prompt: Prompt, /, labels: Sequence[str], template: str, **parameters: Any
+    ) -> list[dict[str, float]]:
+        """The same for each `{{1}}` of a template, all from one pass."""
+        parameters = read_parameters(labels, template, parameters)
+        return probabilities(labels, self.generate(prompt, **parameters))
+
+    def is_ready(self) -> bool:
+        return self._transport.is_ready()
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """Client's calls for asyncio. Cancelling a task cancels its request."""
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        model: str = DEFAULT_MODEL,
+        headers: Mapping[str, str] | None = None,
+        api_key: str | None = None,
+    ) -> None:
+        from dllm_client.transports.grpc import AsyncGrpcTransport
+        from dllm_client.transports.http import AsyncHttpTransport
+
+        is_grpc, tls, address = _parse_url(url)
+        transport = AsyncGrpcTransport if is_grpc else AsyncHttpTransport
+        self._api_key = _choose_key(api_key, headers or {})
+        self._transport = transport(address, model, tls, headers or {})
+
+    async def generate(self, prompt: Prompt, /, **parameters: Any) -> Completion:
+        return join([chunk async for chunk in send_async(self, own_inputs(prompt, parameters))])
+
+    def stream(
+        self, prompt: Prompt, /, *, canvas: bool = False, **parameters: Any
+    ) -> AsyncGenerator[Completion]:
+        return send_async(self, own_inputs(prompt, parameters, canvas))
+
+    async def embed(self, inputs: EmbeddingInput, /, **parameters: Any) -> list[list[float]]:
+        return as_vectors(
+            [chunk async for chunk in send_async(self, embedding_inputs(inputs, parameters))]
+        )
+
+    async def classify(
+        self, prompt: Prompt, /, labels: Sequence[str], **parameters: Any
+    ) -> dict[str, float]:
+        return (await self.classify_holes(prompt, labels, "{{1}}", **parameters))[0]
+
+    async def classify_holes(
+        self, prompt: Prompt, /, labels: Sequence[str], template: str, **parameters: Any
+    ) -> list[dict[str, float]]:
+        parameters = read_parameters(labels, template, parameters)
+        return probabilities(labels, await self.generate(prompt, **parameters))
+
+    async def is_ready(self) -> bool:
+        return await self._transport.is_ready()
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+def send(client: Client, inputs: Inputs) -> Generator[Completion]:
+    """Input tensors in, chunks out. The commands and the gateway build their own tensors."""
+    chunk = None
+    with closing(client._transport.send(_with_key(inputs, client._api_key))) as responses:
+        for outputs in responses:
+            yield (chunk := read_chunk(outputs))
+    if not chunk or not chunk.stats:
+        raise ConnectionFailed(CUT_SHORT)
+
+
+async def send_async(client: AsyncClient, inputs: Inputs) -> AsyncGenerator[Completion]:
+    chunk = None
+    async with aclosing(client._transport.send(_with_key(inputs, client._api_key))) as responses:
+        async for outputs in responses:
+            yield (chunk := await in_turns(partial(read_chunk, outputs), json_bytes(outputs)))
+    if not chunk or not chunk.stats:
+        raise ConnectionFailed(CUT_SHORT)
+
+
+async def list_models(client: AsyncClient, key: str | None) -> list[str]:
+    """The names of the server's ready models that are ours, without their `_sync` twins."""
+    transport = client._transport
+    index = await transport.index({DIGEST_HEADER: digest(key)} if key else {})
+    ready = {own["name"] for own in index if own.get("state") == "READY"}
+    return [name for name in sorted(ready) if _is_ours(await transport.config(name))]
+
+
+def _is_ours(config: dict[str, Any]) -> bool:
+    is_decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
+    return is_decoupled and any(own["name"] == "canvas" for own in config.get("output", ()))
+
+
+def _choose_key(given: str | None, headers: Mapping[str, str]) -> str | None:
+    return given or key_from_environment() or next(iter(keys_in(headers.items())), None)
+
+
+def _with_key(inputs: Inputs, key: str | None) -> Inputs:
+    """The gateway's inputs already have their caller's."""
+    return {KEY_PARAMETER: key, **inputs} if key else inputs
+
+
+def _parse_url(url: str) -> tuple[bool, bool, str]:
+    """(is gRPC, uses TLS, address). A bare host:port means gRPC."""
+    scheme, _, address = url.rpartition("://")
+    if scheme not in ("", "grpc", "grpcs", "http", "https") or not address:
+        raise InvalidRequest(
+            f"url is {url!r}: it must be grpc://, grpcs://, http:// or https://HOST:PORT"
+        )
+    return not scheme.startswith("http"), scheme.endswith("s"), address.rstrip("/")
+
+
+def as_vectors(chunks: list[Completion]) -> list[list[float]]:
+    return [json.loads(sample.text) for sample in join(chunks).samples]

@@ -1,0 +1,159 @@
+"""What a line asks for, and what of it comes back with the answer."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from dllm_client.commands.batch.lines import Line
+from dllm_client.protocol.errors import InvalidRequest
+from dllm_client.protocol.tensors import EXPECTED_FINGERPRINT, IDENTIFY, Prompt
+
+PROMPT_KEYS = {"prompt": str, "text_input": str, "messages": list, "input_ids": list}
+ID_KEYS = ("id", "custom_id")
+# A sheet's other columns are its user's own, even if one is headed `priority` or `choice`.
+PARAMETER_COLUMNS = ("max_tokens", "temperature", "top_p", "seed")
+# Parameters with names that data sets use as often.
+AMBIGUOUS_KEYS = ("choice", "labels", "template", "suffix")
+PARAMETERS_KEY = "sampling_parameters"
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the command says of every line."""
+
+    to_prompt: Callable[[str], Prompt]
+    parameters: Json = field(default_factory=dict)
+    extra_keys: frozenset[str] = frozenset()  # the user's own, though they are named as parameters
+
+
+@dataclass
+class Task:
+    ids: Json = field(default_factory=dict)
+    extra: Json = field(default_factory=dict)  # the user's own keys
+    prompt: Prompt = ""
+    model: str = ""  # that a line in OpenAI's format names
+    parameters: Json = field(default_factory=dict)
+    unsorted: Json = field(default_factory=dict)  # only the model knows which are parameters
+
+    def read(self, line: Line, options: Options) -> None:
+        """Raises InvalidRequest, and then still has the ids that it could read."""
+        fields = line_fields(line)
+        self.ids = {key: fields.pop(key) for key in ID_KEYS if key in fields}
+        own = [key for key in fields if key in options.extra_keys and key not in PROMPT_KEYS]
+        self.extra = {key: fields.pop(key) for key in own}
+        given = [key for key in PROMPT_KEYS if key in fields]
+        if line.kind == "json" and "body" in fields and not given:
+            self._read_call(fields)
+            return
+        if len(given) != 1 and line.kind != "row":  # a row's others are its user's own
+            raise InvalidRequest(f"the line needs exactly one of {', '.join(PROMPT_KEYS)}")
+        value = fields.pop(key := given[0])
+        if line.kind == "row":
+            self.extra |= fields
+            self.parameters = _row_parameters(fields)
+            value = _cell(key, value)
+        else:
+            self._sort_keys(fields)
+        if not isinstance(value, kind := PROMPT_KEYS[key]):
+            raise InvalidRequest(f"{key} must be a {'text' if kind is str else 'list'}")
+        self.prompt = options.to_prompt(value) if key == "prompt" else value
+
+    def _sort_keys(self, fields: Json) -> None:
+        self.parameters = _line_parameters(fields)
+        for key, value in fields.items():
+            is_score = key == "confidence" and value not in ("model", "sampled")
+            is_own = is_score or key in (*AMBIGUOUS_KEYS, IDENTIFY, EXPECTED_FINGERPRINT)
+            is_own |= key in self.parameters
+            if is_own or key == "request_id":
+                self.extra[key] = value
+            if not is_own:
+                self.unsorted[key] = value
+
+    def _read_call(self, fields: Json) -> None:
+        """A line of OpenAI's batch format. Its body is read as the gateway would."""
+        from dllm_client.gateway.chat import ChatBody
+        from dllm_client.gateway.completions import CompletionBody
+
+        url, body = fields.pop("url", "/v1/chat/completions"), json.dumps(fields.pop("body"))
+        self.extra |= {name: value for name, value in fields.items() if name != "method"}
+        if url == "/v1/chat/completions":
+            chat = ChatBody.read(body.encode())
+            self.prompt, self.parameters = chat.conversation(), chat.parameters()
+            self.model = chat.model
+        elif url == "/v1/completions":
+            text = CompletionBody.read(body.encode())
+            if len(text.prompt) > 1 or text.echo:
+                raise InvalidRequest("a line of a batch takes one prompt, and no echo")
+            self.prompt, self.parameters = text.prompt[0], text.parameters()
+            self.model = text.model
+        else:
+            raise InvalidRequest(
+                f"url is {url!r:.80}: a batch takes /v1/chat/completions and /v1/completions"
+            )
+
+
+def refuse_ambiguous_keys(line: Line, options: Options) -> None:
+    if line.kind != "json":
+        return
+    try:
+        fields = line_fields(line)
+        settled = {*options.extra_keys, *_line_parameters(fields)}
+    except InvalidRequest:
+        return  # which fails that line alone
+    for key in AMBIGUOUS_KEYS if fields.keys() & PROMPT_KEYS else ():
+        if fields.get(key) is not None and key not in settled:
+            raise InvalidRequest(
+                f"line {line.number} has the key {key!r}, which could be your data or a sampling "
+                f"parameter. If it is data, add --extra {key}. If it is the parameter, write it as "
+                f'"{PARAMETERS_KEY}": {{"{key}": ...}}'
+            )
+
+
+def _line_parameters(fields: Json) -> Json:
+    """Takes them out of the fields. Triton's own routes want them as JSON in a string."""
+    given = fields.pop(PARAMETERS_KEY, None) or {}
+    given = _parsed(given, PARAMETERS_KEY) if isinstance(given, str) else given
+    if not isinstance(given, dict):
+        raise InvalidRequest(f"{PARAMETERS_KEY} must be an object")
+    return given
+
+
+def line_fields(line: Line) -> Json:
+    if re.search("[\udc80-\udcff]", line.text):
+        raise InvalidRequest("the line is not UTF-8; save the file as UTF-8 or UTF-16")
+    value = line.text.strip() if line.kind == "text" else _parsed(line.text, "the line")
+    if line.kind == "row" and isinstance(value, list):
+        raise InvalidRequest(
+            "the row has more cells than the header; put a cell that holds the delimiter in quotes"
+        )
+    return {"prompt": value} if isinstance(value, str) else value if type(value) is dict else {}
+
+
+def _cell(column: str, text: str) -> object:
+    if not text.strip():
+        raise InvalidRequest(f"the row's {column} is empty")
+    if column == "messages":
+        return _parsed(text, column)
+    return text.strip() if column == "prompt" else text
+
+
+def _row_parameters(cells: dict[str, str]) -> Json:
+    given = {name.lower(): cell.strip() for name, cell in cells.items() if cell.strip()}
+    # In a fraction, a comma can only be the decimal mark.
+    return {
+        name: given[name].replace(",", ".") if name in ("temperature", "top_p") else given[name]
+        for name in PARAMETER_COLUMNS
+        if name in given
+    }
+
+
+def _parsed(text: str, name: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        reason = str(error).replace("line 1 ", "")
+        raise InvalidRequest(f"{name} is not valid JSON: {reason}") from None

@@ -1,0 +1,101 @@
+"""Who may call the gateway and how, and the flags that say so."""
+
+import argparse
+import re
+import ssl
+from dataclasses import dataclass, field
+
+from dllm_client.protocol.errors import InvalidRequest
+from dllm_client.protocol.keys import key_from_environment
+
+ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*://[^/\s*?#@]+)/?|(\*)")
+HOST = re.compile(r"(?:([\w.-]+)|\[([0-9a-f:.]+)\])(?::\d*)?")
+
+
+@dataclass(frozen=True)
+class Access:
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    origins: tuple[str, ...] = ()  # of the web pages that may call it
+    hosts: tuple[str, ...] = ()  # the names that it may be called by, besides this machine's own
+    tls_cert: str | None = None
+    tls_key: str | None = None
+
+    @classmethod
+    def of(cls, args: argparse.Namespace) -> "Access":
+        cert, key = args.openai_tls_cert, args.openai_tls_key
+        if (cert, key) != (None, None):
+            _check_certificate(cert, key)
+        api_keys = args.api_key or filter(None, [key_from_environment()])
+        return cls(tuple(api_keys), tuple(args.cors_origin), tuple(args.allowed_host), cert, key)
+
+
+def add_access_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--api-key",
+        action="append",
+        type=_api_key,
+        help="A key that callers must send; may be repeated. DLLM_API_KEY keeps one out of `ps`.",
+    )
+    parser.add_argument(
+        "--allowed-host",
+        action="append",
+        default=[],
+        type=_host,
+        metavar="NAME",
+        help="A name that the OpenAI gateway may be called by, or * for all; may be repeated.",
+    )
+    parser.add_argument(
+        "--cors-origin",
+        action="append",
+        default=[],
+        type=_origin,
+        metavar="ORIGIN",
+        help="A site whose pages may call the OpenAI gateway, or * for all; may be repeated.",
+    )
+    parser.add_argument(
+        "--openai-tls-cert",
+        metavar="FILE",
+        help="Serve the gateway over HTTPS, with this PEM chain.",
+    )
+    parser.add_argument(
+        "--openai-tls-key", metavar="FILE", help="Its private key, unless that file holds it too."
+    )
+
+
+def _check_certificate(cert: str | None, key: str | None) -> None:
+    """Now, and not once the weights have loaded."""
+    if cert is None:
+        raise InvalidRequest("--openai-tls-key needs --openai-tls-cert")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
+    except OSError as error:
+        raise InvalidRequest(
+            f"can't use --openai-tls-cert {cert} with the key in {key or cert}: {error.strerror}. "
+            "They must be PEM files that match, and the key must have no passphrase"
+        ) from None
+
+
+def host_name(header: str) -> str | None:
+    """Of a Host header: in lower case, with no port. None if it is not one."""
+    match = HOST.fullmatch(header.lower())
+    return match and (match[1] or match[2]).removesuffix(".")
+
+
+def _api_key(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("it is empty")
+    return text.strip()
+
+
+def _host(text: str) -> str:
+    if not (name := text if text == "*" else host_name(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a host's name, such as chat.example")
+    return name
+
+
+def _origin(text: str) -> str:
+    """As a browser sends it: in lower case, with no path and no default port."""
+    if not (match := ORIGIN.fullmatch(text.lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an origin, such as https://example.com")
+    origin = match[1] or match[2]
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.split(":")[0], ""))

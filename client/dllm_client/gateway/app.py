@@ -1,0 +1,147 @@
+"""The gateway's routes, and the server that runs them."""
+
+import gc
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
+from typing import TypeVar
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from dllm_client.gateway import (
+    chat,
+    completions,
+    decisions,
+    embeddings,
+    messages,
+    responses,
+    tokens,
+)
+from dllm_client.gateway.access import Access
+from dllm_client.gateway.bodies import Body
+from dllm_client.gateway.callers import Callers
+from dllm_client.gateway.catalog import Catalog
+from dllm_client.gateway.connections import BoundedServer
+from dllm_client.gateway.errors import REQUEST_ID_KEY, ApiError
+from dllm_client.gateway.guard import API_KEY, Guard
+from dllm_client.gateway.upstream import Upstream
+from dllm_client.protocol.errors import DllmError
+from dllm_client.turns import in_turns
+
+BodyT = TypeVar("BodyT", bound=Body)
+
+
+def make_server(
+    url: str,
+    public_names: Mapping[str, str],
+    access: Access,
+    host: str,
+    port: int,
+    grace_s: float = 30,
+) -> uvicorn.Server:
+    catalog = Catalog(url, public_names, access.api_keys)
+    app: ASGIApp = Guard(Gateway(catalog).app, Callers(access, host))
+    if access.origins:
+        # Outermost, so that a preflight needs no key and a refusal can be read too.
+        app = CORSMiddleware(
+            app,
+            access.origins,
+            ["GET", "POST"],
+            ["*"],
+            expose_headers=["Retry-After", "x-request-id"],
+        )
+    config = uvicorn.Config(
+        app,
+        host,
+        port,
+        log_level="warning",
+        ws="none",
+        timeout_graceful_shutdown=int(grace_s),
+        ssl_certfile=access.tls_cert,
+        ssl_keyfile=access.tls_key,
+    )
+    # Over HTTP, a call also has a connection of its own to Triton.
+    return BoundedServer(config, files_a_call=2 if url.startswith("http") else 1)
+
+
+class Gateway:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._started = catalog, int(time.time())
+        self.app = Starlette(
+            routes=[
+                Route("/health", self._health),
+                Route("/v1/models", self._models),
+                Route("/v1/models/{name:path}", self._model),
+                Route("/tokenizer_info", self._tokenizer_info),
+                self._post("/v1/completions", completions.CompletionBody, completions.answer),
+                self._post("/v1/chat/completions", chat.ChatBody, chat.answer),
+                self._post("/v1/responses", responses.ResponsesBody, responses.answer),
+                self._post("/v1/decisions", decisions.DecisionBody, decisions.answer),
+                self._post("/v1/embeddings", embeddings.EmbeddingBody, embeddings.answer),
+                self._post("/v1/messages", messages.MessagesBody, messages.answer),
+                self._post(
+                    "/v1/messages/count_tokens", messages.MessagesBody, messages.count_tokens
+                ),
+                self._post("/tokenize", tokens.TokenizeBody, tokens.tokenize),
+                self._post("/detokenize", tokens.DetokenizeBody, tokens.detokenize),
+            ],
+            exception_handlers=dict.fromkeys((DllmError, HTTPException, Exception), _refuse),
+            lifespan=self._lifespan,
+        )
+
+    @asynccontextmanager
+    async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
+        # A full collection stops every stream while it walks a large answer's objects.
+        gc.freeze()
+        gc.set_threshold(10_000, 10, 1000)
+        async with aclosing(self._catalog):
+            yield
+
+    async def _health(self, request: Request) -> Response:
+        if not await self._catalog.is_ready():
+            raise ApiError(503, "unavailable", "the model is not ready")
+        return JSONResponse({"status": "ready"})
+
+    async def _models(self, request: Request) -> Response:
+        cards = list(map(self._card, await self._catalog.names()))
+        return JSONResponse({"object": "list", "data": cards})
+
+    async def _model(self, request: Request) -> Response:
+        _, name = await self._catalog.find(request.path_params["name"])
+        return JSONResponse(self._card(name))
+
+    async def _tokenizer_info(self, request: Request) -> Response:
+        return await tokens.describe(
+            await self._upstream(request, request.query_params.get("model", ""))
+        )
+
+    def _post(
+        self, path: str, kind: type[BodyT], answer: Callable[[Upstream, BodyT], Awaitable[Response]]
+    ) -> Route:
+        async def endpoint(request: Request) -> Response:
+            raw = await request.body()
+            body = await in_turns(partial(kind.read, raw), len(raw))
+            return await answer(await self._upstream(request, body.model), body)
+
+        return Route(path, endpoint, methods=["POST"])
+
+    async def _upstream(self, request: Request, model: str) -> Upstream:
+        client, name = await self._catalog.find(model)
+        return Upstream(client, name, request.scope[REQUEST_ID_KEY], request.scope[API_KEY])
+
+    def _card(self, name: str) -> dict[str, object]:
+        return {"id": name, "object": "model", "created": self._started, "owned_by": "dllm-triton"}
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, "unknown_route", error.detail)
+    return ApiError.of(error).response(request.scope)

@@ -1,0 +1,204 @@
+"""Anthropic's /v1/messages."""
+
+import json
+import re
+import uuid
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import Field
+from starlette.responses import Response
+
+from dllm_client.gateway import blocks
+from dllm_client.gateway.bodies import (
+    LABELS,
+    Body,
+    Effort,
+    Json,
+    Many,
+    Part,
+    TextFormat,
+    with_reasoning,
+)
+from dllm_client.gateway.errors import ApiError, json_response
+from dllm_client.gateway.events import EventStream, named_event, pieces
+from dllm_client.gateway.upstream import Upstream
+from dllm_client.protocol.errors import InvalidRequest
+from dllm_client.protocol.results import Completion
+from dllm_client.protocol.tensors import generation_inputs
+
+BLOCKS = {"text": "text", "reasoning": "thinking"}  # by a piece's kind
+NO_ROOM = re.compile(r"the prompt has (?P<prompt>\d+) tokens and max_tokens .* fit (?P<fit>\d+)")
+
+
+class Tool(Part):
+    passed_over = {"cache_control", "eager_input_streaming"}
+
+    type: Literal["custom"] = "custom"
+    name: str
+    description: str | None = None
+    input_schema: Json = {}
+    strict: bool | None = None
+
+    def as_function(self) -> Json:
+        function = self.model_dump(include={"name", "description", "strict"}, exclude_none=True)
+        return {"type": "function", "function": function | {"parameters": self.input_schema}}
+
+
+class ToolChoice(Part):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def parameters(self) -> Json:
+        named = {"type": "function", "function": {"name": self.name}}
+        choice = {"any": "required", "tool": named}.get(self.type, self.type)
+        return {"tool_choice": choice, "parallel_tool_calls": not self.disable_parallel_tool_use}
+
+
+class Thinking(Part):
+    passed_over = {"budget_tokens", "display"}  # a target, as there; `max_tokens` is the limit
+
+    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+
+
+class OutputConfig(Part):
+    format: TextFormat = TextFormat(type="text")
+    effort: Effort = "medium"
+
+
+class MessagesBody(Body):
+    passed_over = LABELS | {"context_management"}  # it permits shortening a prompt; we never do
+
+    messages: Many[blocks.Turn] = Field(min_length=1)
+    system: blocks.Texts = []
+    stream: bool = False
+    stop_sequences: Many[str] = []
+    tools: Many[Tool] = []
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+
+    def conversation(self) -> list[Json]:
+        system = [{"role": "system", "content": blocks.text_of(self.system)}] if self.system else []
+        return system + [message for turn in self.messages for message in turn.as_messages()]
+
+    def parameters(self) -> Json:
+        parameters, config = (
+            self.extras_for_text() | self.tool_choice.parameters(),
+            self.output_config,
+        )
+        parameters |= config.format.parameters("output_config.format")
+        parameters["tools"] = [tool.as_function() for tool in self.tools]
+        if self.stop_sequences:
+            parameters["stop"] = self.stop_sequences
+        if self.messages[-1].role == "assistant":
+            parameters["continue_final_message"] = True
+        return with_reasoning(
+            parameters, "none" if self.thinking.type == "disabled" else config.effort
+        )
+
+
+class MessageEvents:
+    def __init__(self, model: str, limit: str) -> None:
+        self._stop_reasons = {"stop": "end_turn", "length": limit, "tool_calls": "tool_use"}
+        self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "model": model}
+        self._last: Completion | None = None
+        self._open: str | None = None  # the kind of the last block, until it stops
+        self._index, self._written = -1, 0
+
+    def whole(self, answer: Completion) -> Json:
+        self._last, self._written = answer, len(answer.token_ids)
+        content = [_block(kind, piece) for kind, piece in pieces(answer.samples[0])]
+        return self._message(content) | self._ending()
+
+    def of_chunk(self, number: int, chunk: Completion) -> Iterator[str]:
+        is_first, self._last = self._last is None, chunk
+        if is_first:
+            yield _event("message_start", message=self._message([]))
+        self._written += len(chunk.token_ids)
+        for kind, piece in pieces(chunk.samples[0]):
+            if kind != self._open or kind == "call":
+                yield from self._stop_block()
+                self._open, self._index = kind, self._index + 1
+                empty = _block(kind, piece) | {"input": {}} if kind == "call" else _block(kind, "")
+                yield _event("content_block_start", index=self._index, content_block=empty)
+            if kind == "call":
+                delta = {"type": "input_json_delta", "partial_json": piece["function"]["arguments"]}
+            else:
+                delta = {"type": f"{BLOCKS[kind]}_delta", BLOCKS[kind]: piece}
+            yield _event("content_block_delta", index=self._index, delta=delta)
+
+    async def at_end(self) -> list[str]:
+        ending = _event("message_delta", delta=self._ending(), usage=self._usage())
+        return [*self._stop_block(), ending, _event("message_stop")]
+
+    def of_error(self, error: ApiError) -> list[str]:
+        return [named_event(error.anthropic_body())]
+
+    def _stop_block(self) -> list[str]:
+        return [_event("content_block_stop", index=self._index)] if self._open else []
+
+    def _message(self, content: list[Json]) -> Json:
+        open_end = {"stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+        return self._head | {"role": "assistant", "content": content} | open_end
+
+    def _ending(self) -> Json:
+        assert self._last and self._last.finish_reason
+        reason, stop = (
+            self._stop_reasons[self._last.finish_reason],
+            self._last.samples[0].stop_string,
+        )
+        if stop and reason == "end_turn":
+            return {"stop_reason": "stop_sequence", "stop_sequence": stop}
+        return {"stop_reason": reason, "stop_sequence": None}
+
+    def _usage(self) -> Json:
+        """Here cached tokens are not among the input's. Their number comes with the last chunk."""
+        assert self._last
+        cached = self._last.stats.cached_tokens if self._last.stats else 0
+        return {
+            "input_tokens": self._last.num_input_tokens - cached,
+            "cache_read_input_tokens": cached,
+            "output_tokens": self._written,
+        }
+
+
+async def answer(upstream: Upstream, body: MessagesBody) -> Response:
+    """Its clients must send `max_tokens`, and send a large one, so it is cut to what fits."""
+    try:
+        return await _answer(upstream, body, None)
+    except InvalidRequest as error:
+        found = NO_ROOM.match(str(error))
+        if not found or (room := int(found["fit"]) - int(found["prompt"])) < 1:
+            raise
+    return await _answer(upstream, body, room)
+
+
+async def _answer(upstream: Upstream, body: MessagesBody, room: int | None) -> Response:
+    parameters = body.parameters() | ({"max_tokens": room} if room else {})
+    inputs = generation_inputs(body.conversation(), parameters)
+    if body.stop_sequences:
+        inputs["return_stop_string"] = True
+    events = MessageEvents(upstream.name, "model_context_window_exceeded" if room else "max_tokens")
+    if body.stream:
+        return await EventStream.of(events, upstream.stream([inputs]))
+    (whole,) = await upstream.whole([inputs])
+    return json_response(events.whole(whole))
+
+
+async def count_tokens(upstream: Upstream, body: MessagesBody) -> Response:
+    found = await upstream.look_up({}, body.conversation(), body.parameters())
+    return json_response({"input_tokens": len(found["tokens"])})
+
+
+def _block(kind: str, piece: Any) -> Json:
+    if kind == "call":
+        name, arguments = piece["function"]["name"], piece["function"]["arguments"]
+        return {"type": "tool_use", "id": piece["id"], "name": name, "input": json.loads(arguments)}
+    signature = {"signature": ""} if kind == "reasoning" else {}
+    return {"type": BLOCKS[kind], BLOCKS[kind]: piece} | signature
+
+
+def _event(kind: str, **fields: Any) -> str:
+    return named_event({"type": kind, **fields})

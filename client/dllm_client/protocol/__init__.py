@@ -1,0 +1,1 @@
+"""What client and server agree on: tensors, results, limits, errors and keys."""
