@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # transformers imports these if it finds them, and a build for numpy 2 fails beside our numpy 1.
 HIDDEN = ["scipy", "sklearn", "pandas"]
-COMMAND = "import sys\nfrom dllm_commands import dllm_triton\nsys.exit(dllm_triton())\n"
+COMMAND = "import sys\nfrom dllm_backend.launch.cli import main\nsys.exit(main())\n"
 
 
 def make_environment(folder: Path, root: Path, archive: Path | None = None) -> Path:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from dllm_client.protocol.errors import TOO_LONG
+
 
 class StartupError(Exception):
     """The server can't start. The message is the whole explanation."""
@@ -28,6 +30,13 @@ class InvalidRequest(RequestError, ValueError):
 
     code = "INVALID_ARG"
     outcome = "invalid"
+
+
+class TooLong(InvalidRequest):
+    """Clients shorten their prompt, or turn to another model, when they see its code."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(f"{TOO_LONG}: {detail}")
 
 
 class Cancelled(RequestError):

@@ -25,8 +25,6 @@ class Layout:
             return FullAttention(self, width, ENDLESS_BLOCK, offset, prompt_length + output_length)
         return AttentionPattern(self, width, width if self.context == "grid" else 1, offset)
 
-    frame = pattern  # its name in the first release
-
     @property
     def lookback(self) -> int:
         """Rows before a canvas whose logits it needs."""

@@ -37,6 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--output", type=Path, default=Path("bench-results"))
+    parser.add_argument("--against", default=release.LAST_RELEASE, help="For the part release.")
     parser.add_argument("parts", nargs="*", help="Only these parts.")
     args = parser.parse_args()
     parts: dict[str, Callable[[], Any]] = {
@@ -55,7 +56,7 @@ def main() -> None:
         "scheduler": partial(scheduling.step_costs, args.repeats),
         "step": partial(step.measure, args.repeats),
         "sampler": partial(sampler.measure, args.repeats),
-        "release": partial(release.measure, args.repeats),
+        "release": partial(release.measure, args.repeats, args.against),
         "batching": partial(scheduling.batching, args.repeats),
         "prefix": scheduling.cached_prefix,
         "isolation": isolation.measure,

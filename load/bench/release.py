@@ -1,4 +1,4 @@
-"""This tree against the last release, side by side, each behind its own tritonserver."""
+"""This tree against another revision, side by side, each behind its own tritonserver."""
 
 import contextlib
 import io
@@ -17,20 +17,20 @@ from load.checkpoints import BENCH, write
 from load.environment import ROOT, make_environment
 from load.server import COMMAND
 
-RELEASE = "9099dee"
+LAST_RELEASE = "9099dee"
 # The differences are small beside a machine's drift, so there are many turns, and short ones.
 TURNS_A_REPEAT = 10
 ONE, EIGHT = Workload("1 at once", 1, 32, 16), Workload("8 at once", 8, 16, 8)
 
 
-def measure(repeats: int) -> dict[str, str]:
-    """Our tokens a second over the release's, each ratio taken within a turn."""
+def measure(repeats: int, revision: str) -> dict[str, str]:
+    """Our tokens a second over that revision's, each ratio taken within a turn."""
     result = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         commands = [
             make_environment(folder / side, root).with_name(COMMAND.name)
-            for side, root in (("ours", ROOT), ("theirs", check_out_release(folder / "release")))
+            for side, root in (("ours", ROOT), ("theirs", check_out(revision, folder / "release")))
         ]
         cases = {
             "bench shape": (write(BENCH, folder / "model"), [ONE, EIGHT, LONG_PROMPT]),
@@ -47,8 +47,8 @@ def measure(repeats: int) -> dict[str, str]:
     return result
 
 
-def check_out_release(folder: Path) -> Path:
-    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+def check_out(revision: str, folder: Path) -> Path:
+    archive = subprocess.check_output(["git", "archive", revision], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
     return folder

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import multiprocessing
 import os
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -25,8 +24,7 @@ from dllm_backend.engine import loading
 from dllm_backend.inputs.builder import RequestBuilder
 from dllm_backend.kernels.cuda.sampling import sample
 from dllm_backend.kernels.recorder import Work
-from dllm_backend.scheduler import prompt_budget
-from dllm_backend.scheduler.prompt_budget import PromptBudget
+from dllm_backend.scheduler.fairness import Fairness
 from dllm_backend.workers import graphs
 from dllm_backend.workers.padded import PaddedExecutor
 from dllm_backend.workers.worker import Reader, ThreadedWorker
@@ -104,10 +102,14 @@ def host_ms(requests: int, sampling: str, repeats: int) -> list[float]:
     The first run's graphs compute their results. Later runs take the same steps, and are given
     those results. What is left is the scheduler, the worker and the text, with no overlap.
     """
+
+    def every_row(*_: object) -> int:
+        return worker.capacity.chunked_prefill_size
+
     with (
         _engine(TINY, overlap=False) as (worker, build, _),
-        mock.patch.object(PromptBudget, "note"),  # or the clock would choose the batches
-        mock.patch.object(prompt_budget, "FIRST_ROWS", sys.maxsize),
+        # Or the clock would choose the batches.
+        mock.patch.object(Fairness, "prompt_budget", every_row),
     ):
         results: list[list[torch.Tensor]] = []
         marks: list[float] = []

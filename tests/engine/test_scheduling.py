@@ -3,12 +3,13 @@
 import itertools
 import threading
 import time
+from collections import Counter
 
 import pytest
 import torch
 
 from dllm_backend import DllmScheduler, IncomingMessage, Settings, load
-from dllm_backend.scheduler.prompt_budget import PromptBudget
+from dllm_backend.scheduler.fairness import Fairness
 from support.checkpoints import MASK
 from support.engine import Engine, ask, user
 from support.oracle import check_all, decode, random_prompt
@@ -168,14 +169,14 @@ def test_drafts_count_towards_a_wide_requests_share_of_a_pass(sdar):
 
 
 def test_the_prompt_budget_follows_the_time_of_a_pass():
-    budget = PromptBudget(4096)
-    budget.note(128, 0.003)
-    assert budget.rows == 4096
-    budget.note(4096, 0.96)
-    assert budget.rows == 512
-    budget.note(0, 0.48)  # an ordinary pass of a large model
-    budget.note(512, 1.92)
-    assert budget.rows == 256
+    fairness = Fairness({}, Counter(), 4096)
+    fairness.adapt_prompt_budget(128, 0.003)
+    assert fairness.prompt_rows == 4096
+    fairness.adapt_prompt_budget(4096, 0.96)
+    assert fairness.prompt_rows == 512
+    fairness.adapt_prompt_budget(0, 0.48)  # an ordinary pass of a large model
+    fairness.adapt_prompt_budget(512, 1.92)
+    assert fairness.prompt_rows == 256
 
 
 def test_a_narrow_canvas_is_not_padded(sdar):

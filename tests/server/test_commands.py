@@ -279,3 +279,13 @@ def test_a_key_that_may_be_data_stops_the_run_and_asks(batch):
     data, parameter = results(batch.output)
     assert (data["text"], data["extra"]) == ("twelve", {"choice": ["A", "B"], "confidence": 0.5})
     assert parameter["text"] in ("a", "b") and parameter["extra"] == {"n": 7}
+
+
+def test_results_that_9099dee_stored_with_extra_and_gzip_still_resume(batch):
+    batch.output = batch.output.with_name("results.jsonl.gz")
+    shutil.copy(ROOT / "tests/stored/results-9099dee.jsonl.gz", batch.output)
+    stored = gzip.decompress(batch.output.read_bytes())
+    content = "id,prompt,topic\na,spell 1,x\nb,spell 2,y\nc,spell 3,z\n"
+    assert "2 of them from an earlier run; 0 failed" in batch(content, name="in.csv").stderr
+    before, added = gzip.decompress(batch.output.read_bytes()).partition(stored)[::2]
+    assert not before and json.loads(added).items() >= {"id": "c", "text": "three"}.items()

@@ -208,6 +208,12 @@ def test_a_repository_that_release_0_1_exported_still_serves():
         eventually(lambda: server.metric("kv_tokens_total") == 1024)
 
 
+def test_a_repository_that_9099dee_exported_still_serves():
+    with Server("--model-repository", ROOT / "tests/stored/repository-9099dee") as server:
+        for model in ("agent", "agent_sync"):
+            assert server.post(model=model, messages=SPELL).json()["text_output"] == WORDS
+
+
 def test_an_exported_repository_unloads_reloads_and_drains(tmp_path):
     flags = [FAULTY, "--shutdown-grace=3", "--max-total-tokens=8192"]
     assert run_cli("export", tmp_path, *flags).returncode == 0

@@ -1,17 +1,23 @@
 """Steps one algorithm over logits that the test makes up."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 
-import numpy as np
 import torch
 
 from dllm_backend.algorithms.base import Canvases
 from dllm_backend.algorithms.scores import Scores, Vocabulary
+from dllm_backend.algorithms.slots import AllSlots
 from dllm_backend.kernels.noise import scramble
 from dllm_backend.request import Sampling
 
 MASK = 1
 GREEDY = Sampling()
+
+
+def score_all(logits, sampling, keys, vocabulary):
+    """For one canvas."""
+    slots, rules = AllSlots(torch.ones_like(keys).bool()), torch.tensor([astuple(sampling)]).float()
+    return Scores(logits, slots, rules, keys, vocabulary)
 
 
 def history(rule, tokens, logits_for, vocab_size):
@@ -32,7 +38,7 @@ def steps(rule, tokens, logits_for, vocabulary, sampling=GREEDY):
         assert len(seen) < most
         logits = logits_for(canvases.tokens[0].tolist()).clone()
         keys = scramble(torch.arange(width, dtype=torch.int32) + width * len(seen))[None]
-        scores = Scores(logits, np.arange(width), [sampling], keys, vocabulary)
+        scores = score_all(logits, sampling, keys, vocabulary)
         step = zero + len(seen)
         canvases = rule.step(
             replace(canvases, step=step, is_last=step + 1 >= most), scores, numbers

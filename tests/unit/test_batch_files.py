@@ -11,6 +11,7 @@ import pytest
 from dllm_backend.validation import unknown_name
 from dllm_client import InvalidRequest
 from dllm_client.commands.batch import documents, source
+from dllm_client.commands.batch.keys import Keys
 from dllm_client.commands.batch.lines import read_lines
 from dllm_client.commands.batch.tasks import Options, Task
 
@@ -20,7 +21,7 @@ def read(folder, name, content):
     found = []
     for line in read_lines(folder / name):
         try:
-            (task := Task()).read(line, Options(str))
+            (task := Task()).read(line, Options(str), Keys([]))
             found.append((line.number, task.prompt, task.extra))
         except InvalidRequest as error:
             found.append((line.number, str(error)))

@@ -17,7 +17,7 @@ from dllm_client.commands.target import Target
 async def send(inputs):
     if "late" in inputs.get("text_input", "") and sys.argv[3] == "first":
         raise Unavailable("deadline: too late")
-    text = json.dumps({"model": "m" * 400, "fingerprint": "f"})
+    text = json.dumps({"model": "m" * 400, "fingerprint": "f", "parameters": []})
     yield Completion([Sample(text, [], "stop", [])], 1, None)
 
 batch = Batch(read_lines(sys.argv[1]), Results(sys.argv[2]), Options(str))

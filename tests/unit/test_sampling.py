@@ -1,13 +1,13 @@
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 import transformers
 
-from dllm_backend.algorithms.scores import Scores, Vocabulary
+from dllm_backend.algorithms.scores import Vocabulary
 from dllm_backend.kernels.noise import random_tokens, scramble
 from dllm_backend.request import Sampling
+from support.stepping import score_all
 
 DRAWS = 40_000
 KEYS = scramble(torch.arange(DRAWS, dtype=torch.int32))
@@ -41,9 +41,7 @@ def test_draws_follow_transformers_distribution(sampling, sampled_confidence):
         transformers.MinPLogitsWarper(sampling.min_p),
     ]
     expected = transformers.LogitsProcessorList(warpers)(None, LOGITS.clone()).softmax(-1)[0]
-    scores = Scores(
-        LOGITS.repeat(DRAWS, 1), np.arange(DRAWS), [sampling], KEYS[None], Vocabulary(12, None)
-    )
+    scores = score_all(LOGITS.repeat(DRAWS, 1), sampling, KEYS[None], Vocabulary(12, None))
     tokens, confidence = scores.proposal
     check_frequencies(tokens, expected)
     torch.testing.assert_close(

@@ -39,13 +39,14 @@ SEEN = Counter()
 class Driver:
     """Turns the scheduler's loop by hand."""
 
-    def __init__(self, overlap=False, pages=12, rows=48, memory_rows=None, **options):
+    def __init__(self, overlap=False, pages=12, rows=48, memory_rows=None, tick_s=0, **options):
         settings = Settings(**options)
         capacity = Capacity(
-            pages, 4, pages * 4, rows, 8, settings.max_running_requests, overlap, MASK
+            pages, 4, min(48, pages * 4), rows, 8, settings.max_running_requests, overlap, MASK
         )
         self.worker = FakeWorker(capacity, memory_rows)
-        self.loop = Loop(self.worker, lambda data: data(), lambda output: output, settings)
+        clock = partial(next, itertools.count(0, tick_s))
+        self.loop = Loop(self.worker, lambda data: data(), lambda output: output, settings, clock)
 
     def send(self, request_id, build):
         self.loop.inbox.put(IncomingMessage(request_id, "new_request", build))
@@ -74,8 +75,10 @@ class Machine(RuleBasedStateMachine):
         prefix_cache=st.sampled_from([True, True, False]),
         rows=st.sampled_from([10, 64]),
         is_memory_short=st.sampled_from([False, False, True]),
+        most_running=st.sampled_from([4, 9]),
+        tick_s=st.sampled_from([0, 0.1]),
     )
-    def start(self, batching, policy, prefix_cache, rows, is_memory_short):
+    def start(self, batching, policy, prefix_cache, rows, is_memory_short, most_running, tick_s):
         layout, overlap = self.layout, self.overlap
         self.memory_rows = (30 if layout.context == "full" else 9) if is_memory_short else 64
         self.driver = Driver(
@@ -85,9 +88,12 @@ class Machine(RuleBasedStateMachine):
             batching=batching,
             schedule_policy=policy,
             prefix_cache=prefix_cache,
-            max_running_requests=4,
+            max_running_requests=most_running,
             max_waiting_requests=2,
+            pages=12 if most_running == 4 else 40,
+            tick_s=tick_s,
         )
+        self.most_open = most_running + 2
         self.sent = self.ended = 0
         self.open = {}  # id -> (request, tokens so far by sample, error codes that it may get)
         self.admission = self.driver.loop.admission
@@ -98,7 +104,7 @@ class Machine(RuleBasedStateMachine):
         own=st.lists(st.sampled_from([2, 3, MASK]), min_size=1, max_size=4),
         width=st.integers(1, 4),
         max_tokens=st.sampled_from([1, 6, 20, 26]),
-        n=st.integers(1, 3),
+        n=st.sampled_from([1, 2, 3, 7]),
         priority=st.integers(0, 2),
         stops=st.booleans(),
         speed=st.sampled_from([1, 2, 5]),
@@ -118,7 +124,9 @@ class Machine(RuleBasedStateMachine):
             request_id, (lambda: 1 / 0) if kind == "unbuildable" else (lambda: request)
         )
         self.sent += 1
-        refused = request_id in self.open or len(self.open) == 6 or kind == "unbuildable"
+        refused = (
+            request_id in self.open or len(self.open) == self.most_open or kind == "unbuildable"
+        )
         self.driver.loop.receive(wait=False)
         if refused:
             message = self.driver.loop.outbox.get_nowait()
@@ -130,6 +138,13 @@ class Machine(RuleBasedStateMachine):
                 may_fail.add("INTERNAL")
             self.open[request_id] = (request, [[] for _ in range(n)], may_fail)
         self.turn()
+
+    @rule(width=st.integers(1, 2))
+    def a_wide_request_joins_a_small_one(self, width):
+        for request_id, n in (("small", 1), ("wide", 7)):
+            if request_id not in self.open:
+                self.arrive(request_id, 0, [2], width, 6, n, 0, False, 1, "plain")
+        self.run(3)
 
     @rule(request_id=IDS)
     def abort(self, request_id):
@@ -143,6 +158,7 @@ class Machine(RuleBasedStateMachine):
     def run(self, passes):
         for _ in range(passes):
             self.turn()
+            SEEN["shared"] += any(step.wide for step, _ in self.driver.loop.pipeline.in_flight)
             if self.driver.worker.queue:
                 self.driver.worker.run_next()
             self.turn()
@@ -221,8 +237,8 @@ def test_pages_are_conserved_and_every_request_ends_once(caplog):
     for layout, overlap in itertools.product(LAYOUTS, [False, True]):
         run_state_machine_as_test(partial(Machine, layout, overlap), settings=options)
     events = "ok invalid cancelled deadline queue_full error preempted cached stop length"
-    events += " moved_on out_of_memory"
-    assert all(SEEN[event] for event in events.split()), SEEN
+    events += " moved_on out_of_memory shared"
+    assert [event for event in events.split() if not SEEN[event]] == []
     assert all(SEEN[layout, overlap] for layout in LAYOUTS for overlap in (False, True)), SEEN
 
 

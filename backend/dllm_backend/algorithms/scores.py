@@ -1,19 +1,16 @@
 """What the model thinks of each slot, after each request's own sampling rules."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from dllm_backend.algorithms.slots import ScoredSlots, SomeSlots
+from dllm_backend.algorithms.slots import ScoredSlots
 from dllm_backend.kernels.noise import KeyKernel, plain_noise_keys
 from dllm_backend.kernels.sampling import Draw, plain_sample
-from dllm_backend.kernels.transfer import Indices, to_device
-from dllm_backend.request import Sampling
 
 # Entropy makes several temporaries as large as its logits, so it goes in pieces.
 LOGITS_AT_ONCE = 1 << 23
@@ -48,8 +45,8 @@ class Scores:
     def __init__(
         self,
         logits: Tensor,  # float32 [rows, vocab]; taken over and changed
-        scored: ScoredSlots | Indices,  # or [rows]: indices into the flattened canvases
-        sampling: Tensor | Sequence[Sampling],  # one a canvas; as a tensor, float32 [n, 5]
+        scored: ScoredSlots,
+        sampling: Tensor,  # float32 [n, 5]: the fields of each canvas's `Sampling`
         noise_keys: Tensor,  # int32 [n, width]
         vocabulary: Vocabulary,
     ) -> None:
@@ -62,10 +59,6 @@ class Scores:
             column = logits[:, mask]
             self.mask_logit = column.clone()
             column.fill_(-torch.inf)
-        if not isinstance(scored, ScoredSlots):
-            scored = SomeSlots(to_device(scored, logits.device), noise_keys.shape)
-        if not isinstance(sampling, Tensor):
-            sampling = to_device(np.array(list(map(astuple, sampling)), np.float32), logits.device)
         self._slots, self._sampling = scored, sampling
 
     def spread(self, values: Tensor) -> Tensor:

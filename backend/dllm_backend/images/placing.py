@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from dllm_backend.errors import InvalidRequest, as_refusal
+from dllm_backend.errors import InvalidRequest, TooLong, as_refusal
 from dllm_backend.images import files
 from dllm_backend.images.threads import borrowing_a_core, low_priority_threads
 from dllm_backend.lane import stop_if_cancelled
@@ -44,9 +44,7 @@ def place_images(
                 spans.append(ImageSpan(start, len(prompt), image, row, *view))
                 row += len(prompt) - start
         if len(prompt) > most_tokens:
-            raise InvalidRequest(
-                f"the prompt has {len(prompt)} tokens up to {field}: {most_tokens} fit"
-            )
+            raise TooLong(f"the prompt has {len(prompt)} tokens up to {field}: {most_tokens} fit")
     return prompt + tokens[read:], tuple(spans)
 
 

@@ -65,6 +65,7 @@ class RequestBuilder:
         self.info = info
         self._capacity = capacity
         self._algorithms = algorithms
+        self._parameter_names = [*SamplingParameters.model_fields, *algorithms.parameter_names]
         self._reader = reader
         self._grammars = GrammarCompiler(
             tokenizer.to_json, info.config.vocab_size, info.stop_token_ids
@@ -84,7 +85,8 @@ class RequestBuilder:
         if not isinstance(raw, Mapping):
             raise InvalidRequest(f"sampling_parameters is {brief(raw)}: it must be a JSON object")
         if raw.get(IDENTIFY):
-            return Request([], None, reply=self.identity.describe())
+            facts = {**self.identity.describe(), "parameters": self._parameter_names}
+            return Request([], None, reply=json.dumps(facts))
         raw = self.identity.check(raw)
         given = [name for name in PROMPT_FIELDS if fields.get(name) is not None]
         is_lookup = fields.get("tokenize_request") is not None
@@ -150,8 +152,7 @@ class RequestBuilder:
     def _parse(self, raw: Mapping[str, Any]) -> tuple[SamplingParameters, Algorithm]:
         common = {name: raw[name] for name in raw.keys() & SamplingParameters.model_fields.keys()}
         for name in raw.keys() - common.keys() - self._algorithms.parameter_names:
-            valid = [*SamplingParameters.model_fields, *self._algorithms.parameter_names]
-            raise InvalidRequest(unknown_name("parameter", name, valid))
+            raise InvalidRequest(unknown_name("parameter", name, self._parameter_names))
         for name in ("diffusion_seed_canvas", "diffusion_pinned"):
             slots, most = common.get(name), self._capacity.max_model_len
             if isinstance(slots, list) and len(slots) > most:

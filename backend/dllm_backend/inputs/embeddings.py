@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dllm_backend.batch import Capacity
-from dllm_backend.errors import InvalidRequest
+from dllm_backend.errors import InvalidRequest, TooLong
 from dllm_backend.inputs import prompts
 from dllm_backend.inputs.parameters import Urgency
 from dllm_backend.lane import stop_if_cancelled
@@ -39,6 +39,7 @@ def _sample(item: object, tokenizer: Tokenizer, info: ModelInfo, most: int) -> S
     if isinstance(item, str):
         item = prompts.text_tokens(item, tokenizer, field, most)
     if isinstance(item, list) and not 1 <= len(item) <= most:
-        raise InvalidRequest(f"an {field} has {len(item)} tokens: 1 to {most} fit")
+        kind = TooLong if item else InvalidRequest
+        raise kind(f"an {field} has {len(item)} tokens: 1 to {most} fit")
     tokens = prompts.checked_ids(item, info.config.vocab_size, field)
     return Sample(tokens, info.layout.pattern(info.block_size, len(tokens), 0))

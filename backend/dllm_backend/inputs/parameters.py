@@ -84,6 +84,7 @@ class Lookup(Fields):
 
 class SamplingParameters(Urgency):
     max_tokens: Integer | None = Field(None, ge=0)
+    cut_max_tokens_to_fit: bool = False
     min_tokens: Integer = Field(0, ge=0)
     ignore_eos: bool = False
     stop: StopStrings = []

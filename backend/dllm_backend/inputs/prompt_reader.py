@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, cast
 
 from dllm_backend.batch import Capacity
-from dllm_backend.errors import InvalidRequest, as_refusal
+from dllm_backend.errors import InvalidRequest, TooLong, as_refusal
 from dllm_backend.images.encoder import ImageEncoder
 from dllm_backend.images.parts import count_placeholders, take_images
 from dllm_backend.images.placing import place_images
@@ -65,7 +65,7 @@ class PromptReader:
             with as_refusal():
                 made = processor.tokenize(value, template_options)
         if isinstance(made, list) and len(made) > most:
-            raise InvalidRequest(f"the prompt has {len(made)} tokens: at most {most} fit")
+            raise TooLong(f"the prompt has {len(made)} tokens: at most {most} fit")
         tokens = prompts.checked_ids(made, self._info.config.vocab_size, kind)
         if parts and (own := self._info.images) and tokens.count(own.placeholder) < parts:
             raise InvalidRequest(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from dllm_backend.algorithms.scoring import CausalScoring, MaskedScoring
 from dllm_backend.batch import Capacity
-from dllm_backend.errors import InvalidRequest
+from dllm_backend.errors import InvalidRequest, TooLong
 from dllm_backend.inputs.suffix import Surroundings
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.request import Generation, Sample, Scoring, TextReader
@@ -46,9 +46,7 @@ def plan_scoring(
             )
     pattern = layout.pattern(width, 1, length)
     if 1 + length > (room := pattern.last_boundary(capacity.max_model_len - len(around.closing))):
-        raise InvalidRequest(
-            f"the prompt has {1 + length} tokens, and at most {room} can be scored"
-        )
+        raise TooLong(f"the prompt has {1 + length} tokens, and at most {room} can be scored")
     if not others:
         return None
     generation = Generation(

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 from itertools import product
 
-from dllm_backend.errors import InvalidRequest
-from dllm_backend.tokenizer.tokenizer import Tokenizer, TooLong
+from dllm_backend.errors import InvalidRequest, TooLong
+from dllm_backend.tokenizer.tokenizer import Tokenizer
 from dllm_backend.validation import brief
 
 HOLE = re.compile(r"\{\{([0-9]{1,9})\}\}")

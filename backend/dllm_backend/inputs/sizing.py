@@ -1,7 +1,7 @@
 """Sizes a sequence, and refuses one that could never run."""
 
 from dllm_backend.batch import Capacity
-from dllm_backend.errors import InvalidRequest
+from dllm_backend.errors import InvalidRequest, TooLong
 from dllm_backend.inputs.parameters import SamplingParameters
 from dllm_backend.layout import AttentionPattern, Layout
 
@@ -41,9 +41,11 @@ def size_sequence(
     else:
         default = max(DEFAULT_MAX_TOKENS, options.min_tokens)
         needed = options.max_tokens or max(1, seeded, min(default, room))
+    if options.cut_max_tokens_to_fit and needed == options.max_tokens:
+        needed = max(1, min(needed, room))
     if needed > room:
         asked = "max_tokens is" if needed == options.max_tokens else "the answer needs"
-        raise InvalidRequest(
+        raise TooLong(
             f"the prompt has {prompt} tokens and {asked} {needed}: together they must fit "
             f"{prompt + room} (max_model_len or max_total_tokens, in whole blocks)"
         )

@@ -30,8 +30,8 @@ class ModelIdentity:
         self._fingerprint: str | None = None
         self._lock = threading.Lock()
 
-    def describe(self) -> str:
-        return json.dumps({"model": self._name, "fingerprint": self.fingerprint()})
+    def describe(self) -> dict[str, str]:
+        return {"model": self._name, "fingerprint": self.fingerprint()}
 
     def check(self, parameters: Mapping[str, Any]) -> Mapping[str, Any]:
         """Refuses a request that is meant for another model. Returns its other parameters."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from dllm_backend.batch import Capacity
-from dllm_backend.scheduler.claims import Claims
+from dllm_backend.scheduler.fairness import Fairness
 from dllm_backend.scheduler.kv_cache import KVCacheManager
 from dllm_backend.scheduler.policies import POLICIES, WINDOW, Waiting, aged_priority
 from dllm_backend.scheduler.prefix_cache import Node
@@ -68,7 +68,8 @@ class Admission:
         self.draining: set[Run] = set()  # ended, but a pass in flight still writes their pages
         # Sums over the running sequences. The first is never above max_batch_tokens.
         self.reserved_rows = self.canvas_rows = self.block_rows = 0
-        self.owners: Counter[RequestState] = Counter()  # the running sequences of each request
+        self._owners: Counter[RequestState] = Counter()  # the running sequences of each request
+        self.fairness = Fairness(self.running, self._owners, capacity.chunked_prefill_size)
         self._reserve = Reserve(capacity)
         self._most_running = min(settings.max_running_requests, capacity.max_running_requests)
         self._caches_prefixes = settings.prefix_cache
@@ -76,7 +77,7 @@ class Admission:
 
     @property
     def running_requests(self) -> int:
-        return len(self.owners)
+        return len(self._owners)
 
     def update(self, now: float) -> None:
         had_room = self._grow_block_tables(now)
@@ -120,7 +121,7 @@ class Admission:
                 if self.draining:
                     break  # pages are on their way back, so it sits this pass out
                 victim = max(
-                    reversed(self.running), key=lambda s: (s.priority, self.owners[s.owner])
+                    reversed(self.running), key=lambda s: (s.priority, self._owners[s.owner])
                 )
                 self._preempt(victim, now)
         return had_room
@@ -139,7 +140,7 @@ class Admission:
 
         False if one waits for pages that are on their way back, which no other may then take.
         """
-        claims = Claims(self.running, self.owners)
+        claims = self.fairness.claims()
         for sequence in self.waiting.most_urgent(now):
             if not (victims := claims.victims(sequence)):
                 continue
@@ -151,7 +152,7 @@ class Admission:
             run = self._new_run(sequence)
             if self._free_room(sequence, run, victims, now):
                 self._start(sequence, run, now)
-                claims = Claims(self.running, self.owners)
+                claims = self.fairness.claims()
             else:
                 self.kv_cache.release(run.block_table)
                 return not self.draining
@@ -248,6 +249,6 @@ class Admission:
         self.reserved_rows += sign * sequence.reserved_rows
         self.canvas_rows += sign * sequence.canvas_rows
         self.block_rows += sign * sequence.sample.attention.block_rows
-        self.owners[sequence.owner] += sign
-        if not self.owners[sequence.owner]:
-            del self.owners[sequence.owner]
+        self._owners[sequence.owner] += sign
+        if not self._owners[sequence.owner]:
+            del self._owners[sequence.owner]

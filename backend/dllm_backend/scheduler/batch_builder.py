@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 
 from dllm_backend.batch import Canvas, Capacity, Segment
 from dllm_backend.scheduler.admission import Admission
-from dllm_backend.scheduler.prompt_budget import PromptBudget
 from dllm_backend.scheduler.sequence import RequestState, Run, Sequence
-from dllm_backend.scheduler.shares import LEAST_SHARE, is_small, within_shares
 
 # Looking ahead gives each canvas a second block of rows, of which a pass uses one or both. Beyond
 # this many, computing the unused ones is expected to cost more than waiting for the host.
@@ -41,7 +39,6 @@ class BatchBuilder:
     def __init__(self, admission: Admission, capacity: Capacity, *, lockstep: bool) -> None:
         self._admission, self._capacity, self._lockstep = admission, capacity, lockstep
         self._batch_numbers = itertools.count(1)
-        self.prompt_budget = PromptBudget(capacity.chunked_prefill_size)
 
     def may_overlap(self) -> bool:
         return self._capacity.overlap and self._admission.block_rows <= MOST_LOOKAHEAD_ROWS
@@ -52,15 +49,15 @@ class BatchBuilder:
         return self._lockstep and any(r.steps_launched and not s.finished for s, r in running)
 
     def build(self, most_rows: int, only: list[Sequence] | None = None) -> Step:
-        ready, step = self._ready(only), Step()
-        if only is None and self._needs_shares():
-            ready, step.wide = within_shares(ready)
+        ready, step, fairness = self._ready(only), Step(), self._admission.fairness
+        if only is None:
+            ready, step.wide = fairness.within_shares(ready)
         ready.sort(key=lambda pair: pair[0].urgency)
         spare_rows = most_rows - sum([sequence.reserved_rows for sequence, _ in ready])
         if spare_rows < 0:
             ready, spare_rows = _take_turns(ready, most_rows)
         may_open = only is not None or not self.holds_finished_blocks()
-        prompt_rows, number = self._most_prompt_rows(ready), next(self._batch_numbers)
+        prompt_rows, number = fairness.prompt_budget(ready), next(self._batch_numbers)
 
         for sequence, run in ready:
             run.last_batch, rows = number, sequence.reserved_rows + spare_rows
@@ -94,10 +91,6 @@ class BatchBuilder:
             step.batch.append(segment)
         return step
 
-    def _needs_shares(self) -> bool:
-        owners, sequences = self._admission.owners, len(self._admission.running)
-        return 1 < len(owners) <= sequences - LEAST_SHARE and any(map(is_small, owners))
-
     def _ready(self, only: list[Sequence] | None) -> list[tuple[Sequence, Run]]:
         """Those that have work left, and the pages for it."""
         running, size = self._admission.running, self._capacity.page_size
@@ -108,20 +101,6 @@ class BatchBuilder:
             if len(run.block_table.pages) * size >= sequence.end_row
             and (not sequence.finished if sequence.canvas else run.computed < sequence.end_row)
         ]
-
-    def _most_prompt_rows(self, ready: list[tuple[Sequence, Run]]) -> int:
-        """Fewer beside an answer that is being written, but never too few for a block."""
-        most, budget = self._capacity.chunked_prefill_size, self.prompt_budget.rows
-        if budget == most:
-            return most
-        reading = [s.reserved_rows for s, run in ready if run.computed < run.prefill_end]
-        if not reading:
-            return most
-        # An answer that is between two blocks is in no pass, but it waits for this one too.
-        running = self._admission.running.items()
-        writing = sum([s.reserved_rows for s, run in running if run.computed >= run.prefill_end])
-        # As many rows as the answers have can at most double the pass.
-        return min(most, max(budget, writing, *reading)) if writing else most
 
     def _look_ahead(self, sequence: Sequence, run: Run, rows: int) -> Segment | None:
         """For a canvas that the pass in flight may finish. If that could leave this pass with

@@ -80,7 +80,9 @@ class Loop:
         build_request: Callable[[Any], Request | PendingRequest],
         adapt_result: Callable[[Output], Any],
         settings: Settings,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        """`clock` times the passes, and so decides all that adapts to their speed."""
         capacity = worker.capacity
         self.inbox: queue.Queue[Any] = queue.Queue()
         self.outbox: queue.Queue[OutgoingMessage] = queue.Queue()
@@ -93,7 +95,9 @@ class Loop:
             self.outbox, adapt_result, admission, capacity, settings, stats, self.call_soon
         )
         outputs = OutputProcessor(requests, admission, stats, capacity.mask_token_id)
-        self.pipeline = Pipeline(worker, admission, requests, outputs, settings, stats, self._wake)
+        self.pipeline = Pipeline(
+            worker, admission, requests, outputs, settings, stats, self._wake, clock
+        )
         self._worker, self._build_request = worker, build_request
         self._next_deadline_check = 0.0
 
@@ -126,7 +130,7 @@ class Loop:
     def turn(self) -> bool:
         """Launches a pass if it can, then reads one that has ended. True if anything happened."""
         now, pipeline = time.monotonic(), self.pipeline
-        pipeline.check_worker(now)
+        pipeline.check_worker()
         if now >= self._next_deadline_check:
             self._next_deadline_check = now + DEADLINE_CHECK_S / 2
             self.requests.expire(now)

@@ -1,7 +1,6 @@
 """The passes in flight: launches them, reads them, and recovers from those that fail."""
 
 import logging
-import time
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
@@ -16,7 +15,6 @@ from dllm_backend.scheduler.outputs import OutputProcessor
 from dllm_backend.scheduler.requests import OpenRequests
 from dllm_backend.scheduler.results import apply_results, undo
 from dllm_backend.scheduler.sequence import Sequence
-from dllm_backend.scheduler.shares import adapt_shares
 from dllm_backend.scheduler.stats import Stats
 from dllm_backend.settings import Settings
 
@@ -54,7 +52,9 @@ class Pipeline:
         settings: Settings,
         stats: Stats,
         on_done: Callable[[object], None],
+        clock: Callable[[], float],
     ) -> None:
+        self._clock = clock
         self.in_flight: deque[tuple[Step, Future[Results]]] = deque()
         self._worker, self._admission = worker, admission
         self._requests, self._outputs = requests, outputs
@@ -86,7 +86,7 @@ class Pipeline:
         future = self._worker.submit(step.batch, follows=follows)
         future.add_done_callback(self._on_done)
         if not follows:
-            self._last_progress = now
+            self._last_progress = self._clock()
         self.in_flight.append((step, future))
         self._stats.forward_passes_total += 1
         for owner in {sequence.owner for sequence in step.sequences}:
@@ -105,10 +105,10 @@ class Pipeline:
         else:
             self.in_flight.popleft()
             self._row_limit.note_success()
-            seconds = time.monotonic() - self._last_progress
+            seconds, fairness = self._clock() - self._last_progress, self._admission.fairness
             self._drafter.note(step, future.result(), seconds)
-            adapt_shares(step.wide, zip(step.sequences, step.batch, strict=True), seconds)
-            self._builder.prompt_budget.note(step.prompt_rows, seconds)
+            fairness.adapt_shares(step.wide, zip(step.sequences, step.batch, strict=True), seconds)
+            fairness.adapt_prompt_budget(step.prompt_rows, seconds)
             news = apply_results(step, future.result(), self._admission, self._settings.pooling)
             for sequence in news.not_finite:
                 self._requests.fail(
@@ -116,7 +116,7 @@ class Pipeline:
                 )
             self._outputs.send_pictures(news.watched)
             self._finished += news.finished
-        self._last_progress = time.monotonic()
+        self._last_progress = self._clock()
         return True
 
     def send_finished(self) -> bool:
@@ -130,12 +130,12 @@ class Pipeline:
         self._outputs.send_blocks(due)
         return bool(due)
 
-    def check_worker(self, now: float) -> None:
+    def check_worker(self) -> None:
         if self._worker.death.done():
             raise EngineDown(self._worker.death.result())
         allowed = self._settings.stall_timeout
         if (
-            now - self._last_progress > allowed
+            self._clock() - self._last_progress > allowed
             and self.in_flight
             and not self.in_flight[-1][1].done()
         ):

@@ -8,7 +8,7 @@ from typing import Any
 
 import tokenizers
 
-from dllm_backend.errors import InvalidRequest
+from dllm_backend.errors import TooLong
 from dllm_backend.lane import stop_if_cancelled
 from dllm_backend.tokenizer.chat_template import ChatTemplate
 from dllm_backend.tokenizer.dialect import KNOWN_MARKERS, THOUGHT_MARKERS, Dialect
@@ -24,9 +24,8 @@ JOINER = "\u2060"  # invisible
 PIECE, TOKENS_FROM_A_CUT = 1 << 14, 128
 
 
-class TooLong(InvalidRequest):
-    def __init__(self, most: int) -> None:
-        super().__init__(f"the prompt has more than {most} tokens, which is the most that fit")
+def _too_long(most: int) -> TooLong:
+    return TooLong(f"the prompt has more than {most} tokens, which is the most that fit")
 
 
 class Tokenizer:
@@ -115,7 +114,7 @@ class Tokenizer:
         def hide(marker: re.Match[str]) -> str:
             hidden.append(marker[0])
             if len(hidden) > max(most, PIECE):
-                raise TooLong(most)
+                raise _too_long(most)
             return f"\ue000{nonce}{len(hidden) - 1}\ue000"
 
         def guarded(value: Any, markers: re.Pattern[str] = self._markers) -> Any:
@@ -194,7 +193,7 @@ def _encode(
             stop_if_cancelled()
             (piece,) = backend.encode_batch_fast([text[start : start + PIECE]])
             if (at_least := at_least + len(piece) - TOKENS_FROM_A_CUT) > most:
-                raise TooLong(most)
+                raise _too_long(most)
     stop_if_cancelled()
     (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
     tokens: list[int] = encoding.ids

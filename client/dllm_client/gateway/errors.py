@@ -1,17 +1,22 @@
 """Failures in the shape of the API that was called."""
 
 import asyncio
-import re
 from collections.abc import AsyncIterator
 from typing import Any
 
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Scope
 
-from dllm_client.protocol.errors import UNAUTHORIZED, DllmError, InvalidRequest, Unavailable
+from dllm_client.protocol.errors import (
+    TOO_LONG,
+    UNAUTHORIZED,
+    DllmError,
+    InvalidRequest,
+    Unavailable,
+    code_of,
+)
 from dllm_client.turns import HEAVY_BYTES, json_parts
 
-TOO_LONG = re.compile(r"(the prompt|an embedding_request input) has (more than )?[1-9]\d* tokens")
 REQUEST_ID_KEY = "dllm.request_id"  # in the ASGI scope
 ANTHROPIC_PATH = "/v1/messages"
 ANTHROPIC_KINDS = {
@@ -33,11 +38,12 @@ class ApiError(DllmError):
     def of(cls, error: Exception) -> "ApiError":
         if isinstance(error, ApiError):
             return error
-        if str(error).startswith(f"{UNAUTHORIZED}:"):  # Triton has a key that the gateway lacks
+        if code_of(error) == UNAUTHORIZED:  # Triton has a key that the gateway lacks
             return cls(401, "invalid_api_key", "Triton demands a key; give the gateway the same")
+        if code_of(error) == TOO_LONG:
+            return cls(400, TOO_LONG, str(error).removeprefix(f"{TOO_LONG}: "))
         if isinstance(error, InvalidRequest):
-            code = "context_length_exceeded" if TOO_LONG.match(str(error)) else "invalid_request"
-            return cls(400, code, str(error))
+            return cls(400, "invalid_request", str(error))
         if isinstance(error, Unavailable):
             status = 429 if error.reason == "queue_full" else 503
             return cls(status, error.reason or "unavailable", str(error))
@@ -53,7 +59,7 @@ class ApiError(DllmError):
     def anthropic_body(self) -> dict[str, Any]:
         otherwise = "invalid_request_error" if self.status < 500 else "api_error"
         # Its clients look for these words.
-        lead = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        lead = "prompt is too long: " if self.code == TOO_LONG else ""
         error = {"type": ANTHROPIC_KINDS.get(self.status, otherwise), "message": f"{lead}{self}"}
         return {"type": "error", "error": error}
 

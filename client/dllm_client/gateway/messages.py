@@ -1,7 +1,6 @@
 """Anthropic's /v1/messages."""
 
 import json
-import re
 import uuid
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -23,12 +22,11 @@ from dllm_client.gateway.bodies import (
 from dllm_client.gateway.errors import ApiError, json_response
 from dllm_client.gateway.events import EventStream, named_event, pieces
 from dllm_client.gateway.upstream import Upstream
-from dllm_client.protocol.errors import InvalidRequest
 from dllm_client.protocol.results import Completion
 from dllm_client.protocol.tensors import generation_inputs
 
 BLOCKS = {"text": "text", "reasoning": "thinking"}  # by a piece's kind
-NO_ROOM = re.compile(r"the prompt has (?P<prompt>\d+) tokens and max_tokens .* fit (?P<fit>\d+)")
+STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
 class Tool(Part):
@@ -100,8 +98,8 @@ class MessagesBody(Body):
 
 
 class MessageEvents:
-    def __init__(self, model: str, limit: str) -> None:
-        self._stop_reasons = {"stop": "end_turn", "length": limit, "tool_calls": "tool_use"}
+    def __init__(self, model: str, max_tokens: object) -> None:
+        self._max_tokens = max_tokens
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "model": model}
         self._last: Completion | None = None
         self._open: str | None = None  # the kind of the last block, until it stops
@@ -145,10 +143,10 @@ class MessageEvents:
 
     def _ending(self) -> Json:
         assert self._last and self._last.finish_reason
-        reason, stop = (
-            self._stop_reasons[self._last.finish_reason],
-            self._last.samples[0].stop_string,
-        )
+        reason, stop = STOP_REASONS[self._last.finish_reason], self._last.samples[0].stop_string
+        was_cut = isinstance(self._max_tokens, int) and self._written < self._max_tokens
+        if reason == "max_tokens" and was_cut:
+            reason = "model_context_window_exceeded"
         if stop and reason == "end_turn":
             return {"stop_reason": "stop_sequence", "stop_sequence": stop}
         return {"stop_reason": reason, "stop_sequence": None}
@@ -166,21 +164,11 @@ class MessageEvents:
 
 async def answer(upstream: Upstream, body: MessagesBody) -> Response:
     """Its clients must send `max_tokens`, and send a large one, so it is cut to what fits."""
-    try:
-        return await _answer(upstream, body, None)
-    except InvalidRequest as error:
-        found = NO_ROOM.match(str(error))
-        if not found or (room := int(found["fit"]) - int(found["prompt"])) < 1:
-            raise
-    return await _answer(upstream, body, room)
-
-
-async def _answer(upstream: Upstream, body: MessagesBody, room: int | None) -> Response:
-    parameters = body.parameters() | ({"max_tokens": room} if room else {})
-    inputs = generation_inputs(body.conversation(), parameters)
+    parameters = body.parameters()
+    inputs = generation_inputs(body.conversation(), parameters | {"cut_max_tokens_to_fit": True})
     if body.stop_sequences:
         inputs["return_stop_string"] = True
-    events = MessageEvents(upstream.name, "model_context_window_exceeded" if room else "max_tokens")
+    events = MessageEvents(upstream.name, parameters.get("max_tokens"))
     if body.stream:
         return await EventStream.of(events, upstream.stream([inputs]))
     (whole,) = await upstream.whole([inputs])

@@ -2,9 +2,10 @@
 
 import re
 
+# Triton 2.51 loses status codes, so a message starts with its code and a colon, if it has one.
 UNAVAILABLE_REASONS = ("queue_full", "deadline", "shutting_down", "engine_down")
-# These start a refusal that would meet any other request too.
-UNAUTHORIZED, MODEL_CHANGED = "unauthorized", "model_changed"
+UNAUTHORIZED, MODEL_CHANGED, TOO_LONG = "unauthorized", "model_changed", "context_length_exceeded"
+CODES = (*UNAVAILABLE_REASONS, UNAUTHORIZED, MODEL_CHANGED, TOO_LONG, "cancelled")
 TRITON_IS_NOT_READY = re.compile(
     "Server (not ready|exiting)|GRPC server is shutting down"
     "|Request for unknown model: .*(no available versions|ready state)"
@@ -30,8 +31,7 @@ class Unavailable(DllmError):
     @property
     def reason(self) -> str | None:
         """queue_full, deadline, shutting_down or engine_down, if the model gave one."""
-        prefix = str(self).partition(":")[0]
-        return prefix if prefix in UNAVAILABLE_REASONS else None
+        return code_of(self)
 
 
 class ConnectionFailed(Unavailable):
@@ -46,10 +46,15 @@ class ServerError(DllmError):
     """A fault in the server. Its log has the details."""
 
 
+def code_of(error: Exception | str) -> str | None:
+    prefix = str(error).partition(":")[0]
+    return prefix if prefix in CODES else None
+
+
 def stops_any_request(error: DllmError) -> bool:
     if isinstance(error, Unavailable):
         return error.reason != "deadline"
-    return str(error).partition(":")[0] in (UNAUTHORIZED, MODEL_CHANGED)
+    return code_of(error) in (UNAUTHORIZED, MODEL_CHANGED)
 
 
 def error_for(message: str, otherwise: type[DllmError], *, is_vague: bool = False) -> DllmError:
@@ -59,9 +64,9 @@ def error_for(message: str, otherwise: type[DllmError], *, is_vague: bool = Fals
     """
     if message.startswith("internal error"):
         return ServerError(message)
-    prefix = message.partition(":")[0]
-    if prefix in UNAVAILABLE_REASONS or TRITON_IS_NOT_READY.match(message):
+    code = code_of(message)
+    if code in UNAVAILABLE_REASONS or TRITON_IS_NOT_READY.match(message):
         return Unavailable(message)
     if otherwise is InvalidRequest and is_vague and TRITONS_OWN_FAULT.match(message):
         return ServerError(message)
-    return Cancelled(message) if prefix == "cancelled" else otherwise(message)
+    return Cancelled(message) if code == "cancelled" else otherwise(message)

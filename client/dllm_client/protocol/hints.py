@@ -3,8 +3,6 @@
 import difflib
 from collections.abc import Iterable
 
-HINT = "; the nearest valid one is "
-
 
 def nearest(name: str, valid: Iterable[str], likeness: float = 0.7) -> str | None:
     """None if no valid name is near. Case, and hyphens for underscores, make no distance."""
@@ -14,7 +12,7 @@ def nearest(name: str, valid: Iterable[str], likeness: float = 0.7) -> str | Non
 
 
 def hint(name: str, valid: Iterable[str]) -> str:
-    return f"{HINT}{found!r}" if (found := nearest(name, valid)) else ""
+    return f"; the nearest valid one is {found!r}" if (found := nearest(name, valid)) else ""
 
 
 def _plain(name: str) -> str:

@@ -11,8 +11,8 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing, suppress
 from itertools import islice, zip_longest
 
+from dllm_client.commands.batch.keys import Keys
 from dllm_client.commands.batch.lines import Line, Lines
-from dllm_client.commands.batch.own_keys import OwnKeys
 from dllm_client.commands.batch.results import (
     FORMAT,
     Record,
@@ -40,7 +40,6 @@ class Batch:
 
     def __init__(self, lines: Lines, results: Results, options: Options) -> None:
         self._lines, self._results, self._options = lines, results, options
-        self._own_keys = OwnKeys()
         self._earlier = results.progress(map(self._digest, lines))
         self._model: Record = {}  # its name and its fingerprint, as each result has them
         self._has_noted_model = False
@@ -89,6 +88,7 @@ class Batch:
         found = json.loads((await _send(target, identify_inputs())).text)
         name = f"{target.name} ({found['model']})" if target.name else found["model"]
         self._model = {"model": name, "fingerprint": found["fingerprint"]}
+        self._keys = Keys(found["parameters"])
         for fingerprint, other in self._earlier.models.items():
             if fingerprint != found["fingerprint"]:
                 raise InvalidRequest(
@@ -127,7 +127,7 @@ class Batch:
     async def _record(self, target: Target, slots: asyncio.Semaphore, line: Line) -> Record:
         task = Task()
         try:
-            task.read(line, self._options)
+            task.read(line, self._options, self._keys)
             self._note_model(task.model)
             async with slots:
                 outcome = answer_fields(await self._answer(target, task))
@@ -142,14 +142,8 @@ class Batch:
     async def _answer(self, target: Target, task: Task) -> Completion:
         # A server may load other weights meanwhile, and replicas may differ.
         expected = {EXPECTED_FINGERPRINT: self._model["fingerprint"]}
-        while True:
-            self._own_keys.set_aside(task)
-            parameters = self._options.parameters | task.unsorted | task.parameters | expected
-            try:
-                return await _send(target, own_inputs(task.prompt, parameters))
-            except InvalidRequest as error:
-                if not self._own_keys.learn(task, error):
-                    raise
+        parameters = self._options.parameters | task.parameters | expected
+        return await _send(target, own_inputs(task.prompt, parameters))
 
     def _note_model(self, named: str) -> None:
         if named not in ("", self._model["model"]) and not self._has_noted_model:

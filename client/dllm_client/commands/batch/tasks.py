@@ -6,16 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from dllm_client.commands.batch.keys import AMBIGUOUS_KEYS, Keys
 from dllm_client.commands.batch.lines import Line
 from dllm_client.protocol.errors import InvalidRequest
-from dllm_client.protocol.tensors import EXPECTED_FINGERPRINT, IDENTIFY, Prompt
+from dllm_client.protocol.tensors import Prompt
 
 PROMPT_KEYS = {"prompt": str, "text_input": str, "messages": list, "input_ids": list}
 ID_KEYS = ("id", "custom_id")
 # A sheet's other columns are its user's own, even if one is headed `priority` or `choice`.
 PARAMETER_COLUMNS = ("max_tokens", "temperature", "top_p", "seed")
-# Parameters with names that data sets use as often.
-AMBIGUOUS_KEYS = ("choice", "labels", "template", "suffix")
 PARAMETERS_KEY = "sampling_parameters"
 
 Json = dict[str, Any]
@@ -37,9 +36,8 @@ class Task:
     prompt: Prompt = ""
     model: str = ""  # that a line in OpenAI's format names
     parameters: Json = field(default_factory=dict)
-    unsorted: Json = field(default_factory=dict)  # only the model knows which are parameters
 
-    def read(self, line: Line, options: Options) -> None:
+    def read(self, line: Line, options: Options, keys: Keys) -> None:
         """Raises InvalidRequest, and then still has the ids that it could read."""
         fields = line_fields(line)
         self.ids = {key: fields.pop(key) for key in ID_KEYS if key in fields}
@@ -57,21 +55,19 @@ class Task:
             self.parameters = _row_parameters(fields)
             value = _cell(key, value)
         else:
-            self._sort_keys(fields)
+            self._sort_keys(fields, keys)
         if not isinstance(value, kind := PROMPT_KEYS[key]):
             raise InvalidRequest(f"{key} must be a {'text' if kind is str else 'list'}")
         self.prompt = options.to_prompt(value) if key == "prompt" else value
 
-    def _sort_keys(self, fields: Json) -> None:
+    def _sort_keys(self, fields: Json, keys: Keys) -> None:
         self.parameters = _line_parameters(fields)
         for key, value in fields.items():
-            is_score = key == "confidence" and value not in ("model", "sampled")
-            is_own = is_score or key in (*AMBIGUOUS_KEYS, IDENTIFY, EXPECTED_FINGERPRINT)
-            is_own |= key in self.parameters
-            if is_own or key == "request_id":
+            is_data = key in self.parameters or keys.is_data(key, value)
+            if is_data or key == "request_id":
                 self.extra[key] = value
-            if not is_own:
-                self.unsorted[key] = value
+            if not is_data:
+                self.parameters[key] = value
 
     def _read_call(self, fields: Json) -> None:
         """A line of OpenAI's batch format. Its body is read as the gateway would."""
