@@ -5,16 +5,23 @@ SGLANG_BIN := .venv-sglang/bin
 # Tests start hundreds of processes, each of which would compile the sources again without bytecode.
 # Three workers fill two cores, since many tests wait for a server.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3
+BY_FILE := --dist loadfile --no-loadscope-reorder
 
-.PHONY: install install-sglang serve lint test test-quick test-sglang bench load soak wheels gpu-check lock
+.PHONY: install install-sglang serve lint test test-families test-server test-kernels test-shipping \
+  test-sglang bench load soak wheels gpu-check lock
 
 install: .venv/.installed
 install-sglang: .venv-sglang/.installed
 
+.venv/.serves: pyproject.toml requirements/constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements/constraints.txt --editable .
+	touch $@
+
 .venv/.installed: pyproject.toml requirements/constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint requirements/constraints.txt --editable '.[dev]'
-	touch $@
+	touch .venv/.serves $@
 
 .venv-sglang/.installed: pyproject.toml $(wildcard requirements/sglang-*.txt)
 	$(PYTHON) -m venv .venv-sglang
@@ -22,7 +29,7 @@ install-sglang: .venv-sglang/.installed
 	$(SGLANG_BIN)/pip install --quiet --no-deps --requirement requirements/sglang-bare.txt
 	touch $@
 
-serve: install
+serve: .venv/.serves
 	@exec $(BIN)/dllm-triton serve $(ARGS)
 
 lint: install
@@ -45,14 +52,22 @@ lint: install
 	$(BIN)/pip install --quiet --no-deps --target $@.partial trl==1.21.0
 	mv $@.partial $@
 
-test: lint .venv/lm-eval .venv/trl
-	tests/install-programs.sh
-	$(PYTEST) --dist loadfile --no-loadscope-reorder
+test: lint .venv/trl
+	$(PYTEST) $(BY_FILE) tests/clients tests/engine tests/unit
+
+test-families: install
+	$(PYTEST) $(BY_FILE) tests/families
+
+test-server: .venv/lm-eval
+	$(PYTEST) $(BY_FILE) tests/server tests/conformance
+
+test-kernels: install
+	$(PYTEST) tests/compiling
 	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= $(PYTEST) tests/cuda
 
-# The tests that need no server.
-test-quick: .venv/trl
-	$(PYTEST) --dist loadfile tests/unit tests/engine tests/conformance
+test-shipping: install
+	tests/install-programs.sh
+	$(PYTEST) $(BY_FILE) tests/shipping
 
 test-sglang: install-sglang
 	$(SGLANG_BIN)/pytest --worker sglang tests/conformance tests/with_sglang

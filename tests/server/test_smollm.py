@@ -101,7 +101,7 @@ def test_embeddings_equal_transformers(smollm, model, tokenizer):
 
 
 def test_lm_eval_scores_as_with_its_own_model(smollm, tmp_path):
-    (packages,) = Path(sys.prefix, "lm-eval").glob("lib/*/site-packages")  # from `make test`
+    (packages,) = Path(sys.prefix, "lm-eval").glob("lib/*/site-packages")  # from the Makefile
     (data := tmp_path / "task.jsonl").write_text("\n".join(map(json.dumps, QUESTIONS)))
     task = TASK | {
         "dataset_kwargs": {"data_files": {"test": str(data)}, "cache_dir": str(tmp_path)}

@@ -74,3 +74,11 @@ def test_links_and_make_targets_exist():
                 titles = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.M)
                 anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
                 assert section in anchors, f"{page.name}: {link}#{section}"
+
+
+def test_ci_runs_every_folder_of_tests():
+    targets = re.findall(r"\btest[a-z-]*", (ROOT / ".ci/run").read_text())
+    command = ["make", "--dry-run", *targets]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    folders = {file.parent.name for file in ROOT.glob("tests/*/test_*.py")}
+    assert folders == set(re.findall(r" tests/(\w+)(?= |$)", run, re.M))

@@ -14,6 +14,7 @@ from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
     invariant,
+    precondition,
     rule,
     run_state_machine_as_test,
 )
@@ -145,6 +146,12 @@ class Machine(RuleBasedStateMachine):
             if request_id not in self.open:
                 self.arrive(request_id, 0, [2], width, 6, n, 0, False, 1, "plain")
         self.run(3)
+
+    @precondition(lambda self: len(self.open) >= 3)
+    @rule()
+    def the_queue_overflows(self):
+        for _ in range(self.most_open + 1 - len(self.open)):
+            self.arrive(f"more{self.sent}", 0, [3], 4, 1, 1, 2, False, 5, "plain")
 
     @rule(request_id=IDS)
     def abort(self, request_id):

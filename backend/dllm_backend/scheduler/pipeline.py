@@ -74,7 +74,7 @@ class Pipeline:
             len(self.in_flight) > 1 or self._suspects or not self._builder.may_overlap()
         ):
             return False
-        step = Step()
+        step, started_at = Step(), self._clock()
         while self._suspects and not step.batch:
             step = self._builder.build(self._row_limit.rows, only=self._suspects.pop())
         if not step.batch:
@@ -86,7 +86,7 @@ class Pipeline:
         future = self._worker.submit(step.batch, follows=follows)
         future.add_done_callback(self._on_done)
         if not follows:
-            self._last_progress = self._clock()
+            self._last_progress = started_at
         self.in_flight.append((step, future))
         self._stats.forward_passes_total += 1
         for owner in {sequence.owner for sequence in step.sequences}:
