@@ -7,8 +7,8 @@ SGLANG_BIN := .venv-sglang/bin
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3
 BY_FILE := --dist loadfile --no-loadscope-reorder
 
-.PHONY: install install-sglang serve lint test test-families test-server test-kernels test-shipping \
-  test-sglang bench load soak wheels gpu-check lock
+.PHONY: install install-sglang serve lint test test-quick test-families test-server test-kernels \
+  test-shipping test-sglang bench load soak wheels gpu-check lock
 
 install: .venv/.installed
 install-sglang: .venv-sglang/.installed
@@ -54,6 +54,9 @@ lint: install
 
 test: lint .venv/trl
 	$(PYTEST) $(BY_FILE) tests/clients tests/engine tests/unit
+
+test-quick: .venv/trl
+	$(PYTEST) $(BY_FILE) tests/engine tests/unit
 
 test-families: install
 	$(PYTEST) $(BY_FILE) tests/families
