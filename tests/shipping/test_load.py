@@ -7,7 +7,7 @@ import sys
 import httpx
 import pytest
 
-from dllm_backend.scheduler.pipeline import Pipeline
+from dllm_backend.scheduler.fairness import Fairness
 from dllm_client import Completion, Sample, TokenChoice, TokenLogprob
 from load.bench import step
 from load.faults import without_faults
@@ -168,11 +168,10 @@ def test_a_benchmark_in_which_a_pass_fails_gives_no_figure(monkeypatch):
 
 
 def test_the_step_benchmark_replays_the_same_batches_however_slow_a_pass_is(monkeypatch):
-    rng, note = random.Random(0), Pipeline.read
+    rng, adapt = random.Random(0), Fairness.adapt_prompt_budget
 
-    def slowed(pipeline):
-        pipeline._last_progress -= rng.choice([0, 0.5])
-        return note(pipeline)
+    def at_random(fairness, prompt_rows, seconds):
+        adapt(fairness, prompt_rows, rng.choice([0.001, 0.5]) if prompt_rows else 0)
 
-    monkeypatch.setattr(Pipeline, "read", slowed)
-    assert len(without_faults(step.host_ms, 16, "greedy", 2)) == 2
+    monkeypatch.setattr(Fairness, "adapt_prompt_budget", at_random)
+    assert len(without_faults(step.host_ms, 64, "greedy", 2)) == 2
