@@ -61,7 +61,7 @@ test-quick: .venv/trl
 test-families: install
 	$(PYTEST) $(BY_FILE) tests/families
 
-test-server: .venv/lm-eval
+test-server: .venv/lm-eval .venv/trl
 	$(PYTEST) $(BY_FILE) tests/server tests/conformance
 
 test-kernels: install
