@@ -8,10 +8,10 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from dllm_backend.request import Generation, Sample, TokenLogprob
+from dllm_backend.request import Generation, SequenceSpec, SlotLogprob
 
 Ints: TypeAlias = "array[int]"  # of type "q", so that a worker can join them as bytes
-MOST_DRAFTS_A_PASS = 128
+MAX_DRAFTS_PER_PASS = 128
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -25,7 +25,7 @@ class Opening:
 
 
 @dataclass(slots=True, eq=False)
-class Canvas:
+class CanvasSpan:
     """A canvas's place in its sequence. Its contents are on the device. Never changed once made.
 
     first_row <= context_end <= start < end
@@ -71,16 +71,16 @@ class Segment:
     """One sequence's rows in a pass: a prefill chunk, a commit, a canvas, or several of those."""
 
     sequence_id: int
-    sample: Sample
+    sample: SequenceSpec
     generation: Generation | None  # None asks for pooled hidden states
     start: int
     end: int
     tokens: Ints  # one a row. The device writes over those of the canvases.
     pages: Ints
-    canvas: Canvas | None = None
+    canvas: CanvasSpan | None = None
     opens_canvas: bool = False  # this is the canvas's first pass
     # If the pass in flight finishes `canvas`, this pass commits it and denoises this one instead.
-    next_canvas: Canvas | None = None
+    next_canvas: CanvasSpan | None = None
     reports: bool = False  # it wants an outcome even if it has no news
     history: History | None = None
     drafts: Drafts | None = None
@@ -90,10 +90,10 @@ class Segment:
 class SlotLogprobs:
     """Both are by the slots as they stood before the pass."""
 
-    written: dict[int, TokenLogprob]
+    written: dict[int, SlotLogprob]
     moved_to: list[int]
 
-    def added_to(self, earlier: dict[int, TokenLogprob]) -> dict[int, TokenLogprob]:
+    def added_to(self, earlier: dict[int, SlotLogprob]) -> dict[int, SlotLogprob]:
         """By the slots after the pass: an entry goes where its token goes."""
         entries = (earlier | self.written).items()
         return {self.moved_to[slot]: entry for slot, entry in entries if slot < len(self.moved_to)}
@@ -112,7 +112,7 @@ class CanvasOutcome:
 
 
 @dataclass(slots=True)
-class Results:
+class PassResults:
     """What a pass gave, by the index of the segment.
 
     A canvas is here only if it has finished, holds a stop token, or `reports`.
@@ -169,7 +169,7 @@ class Worker(Protocol):
     def kernel_fallbacks(self) -> int:
         """How many fast paths failed their checks at start-up."""
 
-    def submit(self, batch: list[Segment], *, follows: bool) -> Future[Results]:
+    def submit(self, batch: list[Segment], *, follows: bool) -> Future[PassResults]:
         """Starts one pass. Passes run in the order of submission, and two at most are unread.
 
         A pass that fails changes no canvas. One that `follows` an unread pass fails if that did.

@@ -19,9 +19,9 @@ class Signal:
 
     def send(self, text: str = "") -> None:
         if self.path:
-            draft = self.path.with_suffix(".draft")
-            draft.write_text(text, "utf-8")
-            draft.replace(self.path)
+            temporary = self.path.with_suffix(".tmp")
+            temporary.write_text(text, "utf-8")
+            temporary.replace(self.path)
 
     def renew(self) -> None:
         """Never fails: losing the folder must not stop the caller's real work."""

@@ -68,8 +68,8 @@ def internal_error(action: str) -> RequestError:
     return RequestError(f"internal error while {action}; the server's log has the details")
 
 
-def queue_full(most: int) -> Unavailable:
-    return Unavailable("queue_full", f"the server holds its limit of {most} requests")
+def queue_full(limit: int) -> Unavailable:
+    return Unavailable("queue_full", f"the server holds its limit of {limit} requests")
 
 
 def deadline(allowed_s: float) -> Unavailable:

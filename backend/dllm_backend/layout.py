@@ -16,7 +16,7 @@ class Layout:
     two_way_canvas: bool = False  # the canvas sees all of itself, whatever the context does
     grid_ends_with_prompt: bool = False
     seeds_first_slot: bool = False  # a pass of its own fills it, from the row before the canvas
-    drafts: bool = False  # a canvas's first pass looks both ways, and is not shifted
+    speculates: bool = False  # a canvas's first pass looks both ways, and is not shifted
     approximate_cache: ApproximateCache = "none"  # the server's choice, for full attention
 
     def pattern(self, width: int, prompt_length: int, output_length: int) -> "AttentionPattern":

@@ -10,10 +10,10 @@ from dllm_backend.layout import AttentionPattern
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 DraftStates = int | Literal["auto"]
-MOST_AUTO_DRAFTS = 7
+MAX_AUTO_DRAFTS = 7
 
 
-class Rule(Protocol):
+class DecodingAlgorithm(Protocol):
     """The part of a decoding algorithm that the scheduler uses."""
 
     @property
@@ -84,7 +84,7 @@ class Penalties:
 class Generation:
     """How to decode. The samples of a request share it."""
 
-    rule: Rule
+    algorithm: DecodingAlgorithm
     max_tokens: int
     min_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()
@@ -104,8 +104,8 @@ class Generation:
     draft_states: DraftStates = 0
 
     @property
-    def most_drafts(self) -> int:
-        return MOST_AUTO_DRAFTS if self.draft_states == "auto" else self.draft_states
+    def max_drafts(self) -> int:
+        return MAX_AUTO_DRAFTS if self.draft_states == "auto" else self.draft_states
 
 
 @dataclass(slots=True, eq=False)
@@ -129,7 +129,7 @@ class ImageSpan:
 
 
 @dataclass(frozen=True, slots=True)
-class Sample:
+class SequenceSpec:
     """One of a request's `n` answers, or one input of an embedding request."""
 
     prompt: list[int]
@@ -145,19 +145,19 @@ class Sample:
 class Scoring:
     """A sequence whose answer is given: the prompt, after its first token."""
 
-    sample: Sample
+    sample: SequenceSpec
     generation: Generation
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    samples: list[Sample]
+    samples: list[SequenceSpec]
     generation: Generation | None  # None asks for embeddings
     stream: bool = False
     priority: int = 0
     timeout_s: float | None = None
     arrival: float = field(default_factory=time.monotonic)
-    watched: bool = False  # wants a picture of its first sample's canvas after each pass
+    watched: bool = False  # wants a snapshot of its first sample's canvas after each pass
     encode_images: Callable[[], Future[None]] | None = None  # starts what must end before a pass
     scoring: Scoring | None = None  # runs before the samples
     reply: str | None = None  # for a request with no samples, which needs no pass
@@ -174,7 +174,7 @@ class PendingRequest:
 
 
 @dataclass(frozen=True, slots=True)
-class TokenLogprob:
+class SlotLogprob:
     token_id: int
     logprob: float
     step: int  # the pass over its canvas that settled it; 0 if the request gave it
@@ -194,7 +194,7 @@ class SampleOutput:
 
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprob] = field(default_factory=list)
+    logprobs: list[SlotLogprob] = field(default_factory=list)
     cumulative_logprob: float = 0.0
     finish_reason: FinishReason | None = None
     embedding: list[float] | None = None
@@ -215,7 +215,7 @@ class RequestStats:
 
 
 @dataclass(frozen=True, slots=True)
-class Picture:
+class Snapshot:
     offset: int  # tokens of the answer before these slots
     step: int
     finished: bool
@@ -228,5 +228,5 @@ class Output:
     samples: list[SampleOutput]
     num_input_tokens: int
     stats: RequestStats | None = None  # on the last message only
-    canvas: Picture | None = None
+    canvas: Snapshot | None = None
     scored_prompt: SampleOutput | None = None  # from its second token on; in the first message only

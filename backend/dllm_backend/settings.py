@@ -126,7 +126,7 @@ class Settings(Fields):
     _origins: dict[str, str] = PrivateAttr({})
 
     @property
-    def most_requests(self) -> int:
+    def max_open_requests(self) -> int:
         return self.max_running_requests + self.max_waiting_requests
 
     @model_validator(mode="after")

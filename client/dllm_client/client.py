@@ -64,7 +64,7 @@ class Client:
     def stream(
         self, prompt: Prompt, /, *, canvas: bool = False, **parameters: Any
     ) -> Generator[Completion]:
-        """Yields each finished block, and with `canvas` each pass's picture too.
+        """Yields each finished block, and with `canvas` each pass's snapshot too.
 
         Closing or dropping the generator cancels the request.
         """

@@ -14,7 +14,7 @@ from load.bench.speed import DIRECT, INT8, LIMIT, OURS
 from load.bench.workload import EIGHT, LONG_CONTEXT, MANY, ONE, System, figures
 from load.checkpoints import BENCH, BLOCK, write
 
-TURNS_PER_REPEAT = 5
+ROUNDS_PER_REPEAT = 5
 PLAN = {
     LONG_CONTEXT: [OURS],
     ONE: [OURS, DIRECT, LIMIT],
@@ -35,7 +35,7 @@ def measure(repeats: int) -> dict[str, Any]:
         }
         for system in systems.values():
             system.run(ONE.prompts(-1), 2 * BLOCK)
-        for turn in range(TURNS_PER_REPEAT * repeats):
+        for turn in range(ROUNDS_PER_REPEAT * repeats):
             for workload, names in PLAN.items():
                 for name in random.sample(names, len(names)):
                     answers = systems[name].run(workload.prompts(turn), workload.answer)

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from safetensors.torch import load_file
 
-MOST_ROWS = 512
+MAX_ROWS = 512
 
 
 def write_gguf(model: Path, file: Path) -> Path:
@@ -72,11 +72,11 @@ class LlamaCpp:
             assert not api.llama_model_quantize(bytes(gguf_file), bytes(file), options)
         model = api.llama_model_load_from_file(bytes(file), api.llama_model_default_params())
         options = api.llama_context_default_params()
-        options.n_ctx, options.n_batch, options.n_ubatch = 2 * MOST_ROWS, MOST_ROWS, MOST_ROWS
+        options.n_ctx, options.n_batch, options.n_ubatch = 2 * MAX_ROWS, MAX_ROWS, MAX_ROWS
         options.n_threads = options.n_threads_batch = len(os.sched_getaffinity(0))
         self._context = api.llama_init_from_model(model, options)
         self._vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
-        self._batch = api.llama_batch_init(MOST_ROWS, 0, 1)
+        self._batch = api.llama_batch_init(MAX_ROWS, 0, 1)
 
     def pass_s(self, rows: int, scored: int, passes: int) -> float:
         """The mean of a few passes in a row, each with logits for its last `scored` rows."""

@@ -19,7 +19,7 @@ from load.server import COMMAND
 
 LAST_RELEASE = "9099dee"
 # The differences are small beside a machine's drift, so there are many turns, and short ones.
-TURNS_A_REPEAT = 10
+ROUNDS_PER_REPEAT = 10
 ONE, EIGHT = Workload("1 at once", 1, 32, 16), Workload("8 at once", 8, 16, 8)
 
 
@@ -40,7 +40,9 @@ def measure(repeats: int, revision: str) -> dict[str, str]:
             with contextlib.ExitStack() as stack:
                 ours, theirs = (Ours(stack, model, command=command) for command in commands)
                 for workload in workloads:
-                    turns = range(1 + repeats * (2 if workload is LONG_PROMPT else TURNS_A_REPEAT))
+                    turns = range(
+                        1 + repeats * (2 if workload is LONG_PROMPT else ROUNDS_PER_REPEAT)
+                    )
                     ratios = [_ratio(ours, theirs, workload, turn) for turn in turns]
                     result[f"{model_name}, {workload.name}"] = figure = spread(ratios[1:])
                     print(model_name, workload.name, figure, sep=", ", file=sys.stderr)

@@ -11,13 +11,13 @@ from tempfile import TemporaryDirectory
 
 from dllm_backend import IncomingMessage, Settings
 from dllm_backend.algorithms.low_confidence import LowConfidence
-from dllm_backend.batch import CanvasOutcome, Capacity, Results, Segment, Worker
+from dllm_backend.batch import CanvasOutcome, Capacity, PassResults, Segment, Worker
 from dllm_backend.collector import calm_collector
 from dllm_backend.engine import loading
 from dllm_backend.engine.driver import Session
 from dllm_backend.inputs.builder import RequestBuilder
 from dllm_backend.layout import Layout
-from dllm_backend.request import Generation, Request, Sample
+from dllm_backend.request import Generation, Request, SequenceSpec
 from dllm_backend.scheduler.loop import Loop
 from dllm_backend.scheduler.policies import POLICIES
 from load.bench.quality import chat
@@ -39,10 +39,10 @@ class TimedWorker:
         self._left_at = time.perf_counter()
         self._steps: dict[int, int] = {}
 
-    def submit(self, batch: list[Segment], *, follows: bool) -> Future[Results]:
+    def submit(self, batch: list[Segment], *, follows: bool) -> Future[PassResults]:
         if len(batch) > 0.9 * RUNNING:
             self.gaps.append(time.perf_counter() - self._left_at)
-        results = Results({}, {}, [])
+        results = PassResults({}, {}, [])
         for index, segment in enumerate(batch):
             if segment.canvas:
                 step = 1 if segment.opens_canvas else self._steps[segment.sequence_id] + 1
@@ -51,7 +51,7 @@ class TimedWorker:
                     results.canvases[index] = CanvasOutcome(
                         [7] * BLOCK, [0] * BLOCK, step, BLOCK, 0
                     )
-        future: Future[Results] = Future()
+        future: Future[PassResults] = Future()
         future.set_result(results)
         self._left_at = time.perf_counter()
         return future
@@ -75,7 +75,7 @@ def step_ms(policy: str, waiting: int) -> float:
     def request(number: int) -> IncomingMessage:
         prompt = [2 + number % 8] * 128 + rng.choices(range(9, 999), k=32)
         generation = Generation(LowConfidence(), rng.randint(64, 256), opens_ahead=True)
-        sample = Sample(prompt, Layout("grid").pattern(BLOCK, len(prompt), 0))
+        sample = SequenceSpec(prompt, Layout("grid").pattern(BLOCK, len(prompt), 0))
         return IncomingMessage(
             str(number), "new_request", Request([sample], generation, stream=True)
         )

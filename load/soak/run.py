@@ -57,14 +57,14 @@ async def call_while(
 
 
 async def run(
-    server: Server, gateway: str, cases: list[Case], seconds: float, least_requests: int
+    server: Server, gateway: str, cases: list[Case], seconds: float, min_requests: int
 ) -> tuple[Counter[str], list[tuple[int, int]]]:
     """For that long, and for that many."""
     outcomes: Counter[str] = Counter()
     memory, end = [], time.monotonic() + seconds
 
     def goes_on() -> bool:
-        return time.monotonic() < end or outcomes.total() < least_requests
+        return time.monotonic() < end or outcomes.total() < min_requests
 
     callers = asyncio.create_task(call_while(goes_on, server, gateway, cases, outcomes))
     while goes_on():
@@ -110,7 +110,7 @@ def _exported(flags: list[str]) -> Iterator[Path]:
 
 def soak(
     seconds: float,
-    least_requests: int,
+    min_requests: int,
     flags: list[str] = BUNDLED,
     make: Callable[[Client, int], list[Case]] = make_cases,
     reloads: int = 0,
@@ -129,7 +129,7 @@ def soak(
         time.sleep(1.5)  # for the metrics
         before, started = server.metric("requests_total"), time.monotonic()
         gateway = f"http://127.0.0.1:{port}/v1"
-        outcomes, memory = asyncio.run(run(server, gateway, cases, seconds, least_requests))
+        outcomes, memory = asyncio.run(run(server, gateway, cases, seconds, min_requests))
         seconds = time.monotonic() - started
         time.sleep(2)
         gauges = [

@@ -76,19 +76,19 @@ def _rotate(
     pool[slots] = x[:, -stored:]
 
 
-def _widen(*operands: Any, like: Tensor) -> Tensor:
+def _dequantize(*operands: Any, like: Tensor) -> Tensor:
     codes, scales, zeros, row_scales, (bits, mantissa_bits, group) = operands
     if scales is None:
         return cast(Tensor, codes)
     code, inputs = Code(bits, mantissa_bits), like.shape[1]
     weight = QuantizedWeight(code, inputs, group, codes, scales, row_scales, zeros)
-    return weight.widen().to(like.dtype)
+    return weight.dequantize().to(like.dtype)
 
 
 def _linear(x: Tensor, *arguments: Any) -> None:
     *operands, bias, gain, eps, out, gates, adds, _ = arguments
     normed = x if gain is None else F.rms_norm(x, x.shape[1:], gain, eps)
-    result = F.linear(normed, _widen(*operands, like=x), bias)
+    result = F.linear(normed, _dequantize(*operands, like=x), bias)
     if gates:
         _silu_gated(result, out)
     else:
@@ -97,16 +97,16 @@ def _linear(x: Tensor, *arguments: Any) -> None:
 
 def _matmul(x: Tensor, *arguments: Any) -> None:
     *operands, bias, counts, out, _ = arguments
-    weight = _widen(*operands, like=x)
+    weight = _dequantize(*operands, like=x)
     if counts is None:
         out.copy_(F.linear(x.to(out.dtype), weight.to(out.dtype), bias))
     else:
         torch.cat(list(map(F.linear, x.split(counts.tolist()), weight)), out=out)
 
 
-def _widen_into(*arguments: Any) -> None:
+def _dequantize_into(*arguments: Any) -> None:
     *operands, out = arguments
-    out.copy_(_widen(*operands, like=out))
+    out.copy_(_dequantize(*operands, like=out))
 
 
 def _round_to_fp8(x: Tensor, codes: Tensor, steps: Tensor) -> None:
@@ -126,5 +126,5 @@ PLAIN: dict[Any, Callable[..., Any]] = {
     rowwise.silu_gated: _silu_gated,
     sampling.noise_keys: plain_noise_keys,
     sampling.sample: lambda *inputs: tuple(plain_sample(*inputs)),
-    weights.widen: _widen_into,
+    weights.dequantize: _dequantize_into,
 }

@@ -21,7 +21,7 @@ from dllm_backend.kernels.sampling import Sampler
 from support import hazards
 from support.compiling import compiled_for
 from support.kernels import Unchecked, built
-from support.narrow import LAYOUTS, random_weight
+from support.matrices import LAYOUTS, random_weight
 
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that one program may have
 # heads, key heads, head size

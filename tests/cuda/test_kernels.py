@@ -19,14 +19,14 @@ from dllm_backend.kernels.cuda.sampling import noise_keys, sample
 from dllm_backend.kernels.experts import StackedExperts
 from dllm_backend.kernels.linear import make_head, make_linear
 from dllm_backend.kernels.linear.base import Neighbours
-from dllm_backend.kernels.linear.quantized import INT4, INT8, QuantizedWeight, stack, widen
+from dllm_backend.kernels.linear.quantized import INT4, INT8, QuantizedWeight, dequantize, stack
 from dllm_backend.kernels.linear.rounding import quantize
 from dllm_backend.kernels.noise import numpy_noise_keys
 from dllm_backend.kernels.routing import Routing
 from dllm_backend.kernels.rowwise import RmsNorm, SiluGate
 from support import sampler
 from support.kernels import Unchecked, built
-from support.narrow import LAYOUTS, random_weight
+from support.matrices import LAYOUTS, random_weight
 from support.rows import straddling_rows
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -123,7 +123,7 @@ def test_norm_rotation_and_the_cache_store_in_one_kernel(pairs, is_normed, dtype
 
 def check_layer(weight, bias, rows, dtype, **tolerances):
     """Alone, and with each of its neighbours."""
-    (outputs, inputs), wide = weight.shape, widen(weight).float()
+    (outputs, inputs), wide = weight.shape, dequantize(weight).float()
     x, residual = noise(rows, inputs, dtype=dtype), noise(rows, outputs, dtype=dtype)
     norm, gating = (
         RmsNorm(on(dtype), noise(inputs, dtype=dtype), 0.1),
@@ -156,7 +156,7 @@ def test_linear_layers_with_their_neighbours(rows, inputs, outputs, has_bias, dt
 @pytest.mark.parametrize("rows", [5, 13, 30, 61, 140])
 def test_every_other_tile(rows):
     weight, x = quantize(noise(144, 384) / 20, "int4").to(DEVICE), noise(rows, 384, dtype=HALF)
-    expected = x.float() @ weight.widen().T
+    expected = x.float() @ weight.dequantize().T
     for name, kernel in built(make_linear(on(HALF), weight), rows).items():
         torch.testing.assert_close(kernel(x).float(), expected, atol=4e-2, rtol=0, msg=name)
 
@@ -226,10 +226,12 @@ def test_narrow_matmuls_dense_and_grouped(layout, dtype, tolerance):
     for counts in ([3, 0, 2], [70, 1, 0]):
         x, bias = noise(sum(counts), 328, dtype=dtype), noise(70, dtype=dtype)
         tolerances = {"atol": tolerance, "rtol": 0.01 * (dtype != torch.float32)}
-        expected = F.linear(x.float(), weights[0].widen(), bias.float())
+        expected = F.linear(x.float(), weights[0].dequantize(), bias.float())
         for kernel in tried(make_linear(on(dtype), weights[0], bias), len(x)):
             torch.testing.assert_close(kernel(x).float(), expected, **tolerances)
-        parts = [own.float() @ w.widen().T for own, w in zip(x.split(counts), weights, strict=True)]
+        parts = [
+            own.float() @ w.dequantize().T for own, w in zip(x.split(counts), weights, strict=True)
+        ]
         for kernel in tried(StackedExperts(on(dtype), stack(weights), 1), len(x)):
             out = kernel(x, torch.tensor(counts, device=DEVICE))
             torch.testing.assert_close(out.float(), torch.cat(parts), **tolerances)
@@ -239,7 +241,9 @@ def test_narrow_matmuls_dense_and_grouped(layout, dtype, tolerance):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_narrow_layers_with_their_neighbours(layout, dtype, tolerance):
     weight = random_weight(layout, 22, 1096).to(DEVICE)
-    weight.row_scales.div_(2 * weight.widen().norm(dim=1))  # as large as the wide layers' above
+    weight.row_scales.div_(
+        2 * weight.dequantize().norm(dim=1)
+    )  # as large as the wide layers' above
     check_layer(weight, noise(22, dtype=dtype) / 4, 5, dtype, atol=tolerance, rtol=0)
 
 
@@ -254,13 +258,13 @@ def test_every_code_is_widened_and_rounded_at_most_twice(layout, rows, dtype):
     out, limits = make_linear(on(dtype), weight)(x), torch.finfo(dtype)
     least = 2 * limits.smallest_normal * limits.eps
     share = limits.eps + torch.finfo(torch.float32).eps  # `widen` rounds twice too
-    torch.testing.assert_close(out.float(), weight.widen().T[picked], rtol=share, atol=least)
+    torch.testing.assert_close(out.float(), weight.dequantize().T[picked], rtol=share, atol=least)
 
 
 def test_a_quantized_head_gives_logits_that_are_not_rounded():
     weight, x = random_weight("fp8 by row", 70, 328).to(DEVICE), noise(3, 328, dtype=HALF)
     logits = make_head(on(HALF), weight)(x)
-    torch.testing.assert_close(logits, x.float() @ weight.widen().T, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(logits, x.float() @ weight.dequantize().T, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.skipif(
@@ -272,7 +276,7 @@ def test_fp8_inputs_are_scaled_row_by_row():
     x = (noise(20, 400) * 100).clamp(-448, 448).to(torch.float8_e4m3fn).float()
     x[:, 0], x[0] = 448, 0
     x = (x * 2.0 ** torch.arange(-15, 5, device=DEVICE)[:, None]).to(HALF)
-    expected = x.float() @ weight.widen().T
+    expected = x.float() @ weight.dequantize().T
     error = (Fp8Matmul(weight, None)(x) - expected).norm(dim=1)
     assert (error <= 0.005 * expected.norm(dim=1)).all()
     assert torch.equal(Fp8Matmul(weight, bias)(x)[0], bias)
@@ -302,7 +306,7 @@ def test_quantized_matmuls_give_the_same_whole_numbers_200_times(code, rows):
     scales = torch.ones(outputs, inputs // 128, device=DEVICE, dtype=HALF)
     weight = QuantizedWeight(code, inputs, 128, codes, scales, scales[:, 0].float())
     x = noise(rows, inputs).round().clamp(-2, 2)
-    expected, x = (x.double() @ weight.widen().double().T).float(), x.to(HALF)
+    expected, x = (x.double() @ weight.dequantize().double().T).float(), x.to(HALF)
     for name, kernel in built(make_head(on(HALF), weight), rows).items():
         wrong = sum(not torch.equal(kernel(x), expected) for _ in range(200))
         assert wrong == 0, name

@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 
 from dllm_backend import RequestError, Settings, StartupError, load
 from dllm_backend.engine.describe import describe
-from dllm_backend.engine.discovery import Catalog
+from dllm_backend.engine.discovery import PluginCatalog
 from dllm_backend.launch.repository import SETTINGS_FILE, write_repository
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.families.dream import Dream
@@ -24,7 +24,7 @@ from support.checkpoints import END, MASK
 from support.engine import Engine, user
 from support.published import edit
 
-FAMILIES = Catalog().find(Family).values()
+FAMILIES = PluginCatalog().find(Family).values()
 
 
 def read(folder, **settings):

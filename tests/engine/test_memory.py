@@ -9,12 +9,12 @@ import torch
 
 from dllm_backend import Settings, StartupError
 from dllm_backend.engine.describe import describe
-from dllm_backend.engine.discovery import Catalog
+from dllm_backend.engine.discovery import PluginCatalog
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family
 from dllm_backend.workers import memory, tables
 from dllm_backend.workers.limits import resolve_limits
-from dllm_backend.workers.sglang.launch import most_entries
+from dllm_backend.workers.sglang.launch import max_entries
 from load.checkpoints import Shape, config
 from load.standin import cuda_path
 from load.standin.replay import Tape
@@ -30,7 +30,9 @@ TOKEN_BYTES = 2 * 2 * SDAR_8B.layers * SDAR_8B.kv_heads * SDAR_8B.head_dim
 
 def info_of(folder, settings):
     checkpoints.copy_tokenizer(folder)
-    return describe(Checkpoint.open(str(folder)), settings, Catalog([]).find(Family).values())[0]
+    return describe(
+        Checkpoint.open(str(folder)), settings, PluginCatalog([]).find(Family).values()
+    )[0]
 
 
 @pytest.fixture
@@ -43,7 +45,7 @@ def plan_8b(tmp_path):
         limits = resolve_limits(info, settings, CUDA)
         weights = 2 * (sum(a * b for a, b in SDAR_8B.products()) + SDAR_8B.vocab * SDAR_8B.hidden)
         # Twice, as with graphs. The estimate stands in for the measurement, and is larger.
-        step = 2 * memory.estimate_step(info, limits, memory.most_scored_rows(info, limits))
+        step = 2 * memory.estimate_step(info, limits, memory.max_scored_rows(info, limits))
         return memory.MemoryPlan(CUDA, (22 << 30) - weights, step, TOKEN_BYTES).fit_pool(
             limits, settings
         )
@@ -67,8 +69,8 @@ def test_a_pool_that_leaves_no_room_for_a_step_is_refused(plan_8b):
 
 def test_sglang_is_sized_from_our_limits(plan_8b):
     limits = plan_8b()
-    assert most_entries(limits, 4) == 2 * limits.max_running_requests == 256
-    assert most_entries(replace(limits, max_running_requests=1), 32) == 32
+    assert max_entries(limits, 4) == 2 * limits.max_running_requests == 256
+    assert max_entries(replace(limits, max_running_requests=1), 32) == 32
 
 
 def test_full_attention_gets_no_more_pool_than_two_passes_can_use(tmp_path):

@@ -52,7 +52,7 @@ def test_the_stand_in_fails_if_a_graph_is_destroyed_while_others_live():
 def test_when_there_are_too_many_all_go_together_and_capturing_goes_on(sdar, activity, monkeypatch):
     with Engine(sdar.folder, block_size=32, **SMALL) as engine:
         held = engine.worker.executor.graphs
-        monkeypatch.setattr(graphs, "MOST_GRAPHS", most := len(held.replays) + 3)
+        monkeypatch.setattr(graphs, "MAX_GRAPHS", most := len(held.replays) + 3)
         for width in [*range(1, 14), 32]:
             replays, passes = activity.replays, engine.stats.forward_passes_total
             check_answer(engine, sdar, width)
@@ -76,7 +76,7 @@ def test_lack_of_memory_never_ends_capturing(sdar, activity, monkeypatch, caplog
         mock.patch.object(ReplayRecorder, "_capture", side_effect=torch.OutOfMemoryError),
         Engine(sdar.folder, **SMALL) as engine,
     ):
-        assert caplog.text.count("could not capture") > graphs.MOST_FAILURES
+        assert caplog.text.count("could not capture") > graphs.MAX_FAILURES
         assert "no more will be tried" not in caplog.text
     with Engine(sdar.folder, **SMALL) as engine:
         (held := engine.worker.executor.graphs).clear()

@@ -52,33 +52,37 @@ def experts(tmp_path_factory):
 
 @pytest.mark.parametrize("name", EVERY_FORMAT)
 def test_each_format_loads_as_the_library_reads_it(tmp_path, experts, name):
-    narrow, wide = experts(name, tmp_path)
-    ours = dict(StoredTensors(Checkpoint.open(str(narrow))).take_all_widened())
+    quantized, dequantized = experts(name, tmp_path)
+    ours = dict(StoredTensors(Checkpoint.open(str(quantized))).take_all_dequantized())
     rounding = 2**-8 if "nvfp4" in name else 0  # the library widens that to bfloat16
-    torch.testing.assert_close(ours, load_file(wide / "model.safetensors"), rtol=rounding, atol=0)
-    save_file({k: v.contiguous() for k, v in ours.items()}, wide / "model.safetensors")
-    expected = scores(wide)
-    assert distance(scores(narrow), expected) < TOLERANCE
+    torch.testing.assert_close(
+        ours, load_file(dequantized / "model.safetensors"), rtol=rounding, atol=0
+    )
+    save_file({k: v.contiguous() for k, v in ours.items()}, dequantized / "model.safetensors")
+    expected = scores(dequantized)
+    assert distance(scores(quantized), expected) < TOLERANCE
     with cuda_path():
-        assert distance(scores(narrow, cuda_graphs=False), expected) < TOLERANCE
-        assert distance(scores(narrow, kernels="plain"), expected) < TOLERANCE
+        assert distance(scores(quantized, cuda_graphs=False), expected) < TOLERANCE
+        assert distance(scores(quantized, kernels="plain"), expected) < TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["fp8", "int4 with zeros", "nvfp4"])
 def test_a_misplaced_scale_would_break_the_tolerance(tmp_path, experts, name):
-    narrow, _ = experts(name, tmp_path)
-    right, tensors = scores(narrow), load_file(narrow / "model.safetensors")
+    quantized, _ = experts(name, tmp_path)
+    right, tensors = scores(quantized), load_file(quantized / "model.safetensors")
     key = "model.layers.1.self_attn.o_proj.weight_scale"
     moved = tensors[key].float().flatten().roll(1).view_as(tensors[key]).to(tensors[key].dtype)
-    rewrite(narrow, {key: moved})
-    assert distance(scores(narrow), right) > 10 * TOLERANCE
+    rewrite(quantized, {key: moved})
+    assert distance(scores(quantized), right) > 10 * TOLERANCE
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(tmp_path, family):
     source = FAMILIES[family](tmp_path / "model").folder
-    narrow, wide = quantize(source, {f"{PROJECTIONS}|lm_head|.*mlp.gate$": "fp8 by block"})
-    assert distance(scores(narrow), scores(wide)) < TOLERANCE
+    quantized, dequantized = quantize(
+        source, {f"{PROJECTIONS}|lm_head|.*mlp.gate$": "fp8 by block"}
+    )
+    assert distance(scores(quantized), scores(dequantized)) < TOLERANCE
 
 
 MIXED = {
@@ -90,12 +94,12 @@ MIXED = {
 
 @pytest.mark.parametrize("way", ["C", "plain", "CUDA", "bfloat16"])
 def test_fused_parts_and_experts_may_differ_in_format(tmp_path, experts, caplog, way):
-    narrow, wide = experts(MIXED, tmp_path)
-    expected, settings = scores(wide), {"dtype": way} if way == "bfloat16" else {}
-    allowed = 2 * distance(scores(wide, **settings), expected) + TOLERANCE
+    quantized, dequantized = experts(MIXED, tmp_path)
+    expected, settings = scores(dequantized), {"dtype": way} if way == "bfloat16" else {}
+    allowed = 2 * distance(scores(dequantized, **settings), expected) + TOLERANCE
     settings |= {"kernels": "plain"} if way == "plain" else {}
     with cuda_path() if way == "CUDA" else contextlib.nullcontext():
-        assert distance(scores(narrow, **settings), expected) < allowed
+        assert distance(scores(quantized, **settings), expected) < allowed
     assert "could not capture" not in caplog.text
 
 
@@ -111,17 +115,17 @@ def test_blocks_that_are_cut_short(tmp_path):
     )
     expected = codes.float() * scales[torch.arange(64)[:, None] // 48, torch.arange(200) // 128]
     assert torch.equal(
-        StoredTensors(Checkpoint.open(str(folder))).take_matrix(name).widen(), expected
+        StoredTensors(Checkpoint.open(str(folder))).take_matrix(name).dequantize(), expected
     )
     assert check(Settings(model=str(folder)), ["hi"], 4)
 
 
 def test_modelopts_older_config_file(tmp_path, experts):
-    narrow, _ = experts("modelopt nvfp4", tmp_path)
-    expected = scores(narrow)
-    edit(narrow / "config.json", quantization_config=None)
-    edit(narrow / "hf_quant_config.json", quantization={"quant_algo": "NVFP4", "group_size": 16})
-    assert torch.equal(scores(narrow), expected)
+    quantized, _ = experts("modelopt nvfp4", tmp_path)
+    expected = scores(quantized)
+    edit(quantized / "config.json", quantization_config=None)
+    edit(quantized / "hf_quant_config.json", quantization={"quant_algo": "NVFP4", "group_size": 16})
+    assert torch.equal(scores(quantized), expected)
 
 
 def test_a_masked_language_model(tmp_path):
@@ -129,8 +133,8 @@ def test_a_masked_language_model(tmp_path):
     config = transformers.BertConfig(vocab_size=400, intermediate_size=64, **sizes)
     checkpoints.randomize(transformers.BertForMaskedLM(config)).save_pretrained(tmp_path / "model")
     checkpoints.copy_tokenizer(tmp_path / "model")
-    narrow, wide = quantize(tmp_path / "model", "int4")
-    assert distance(scores(narrow), scores(wide)) < TOLERANCE
+    quantized, dequantized = quantize(tmp_path / "model", "int4")
+    assert distance(scores(quantized), scores(dequantized)) < TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -163,10 +167,10 @@ def rewrite(folder, changes):
     ],
 )
 def test_a_bad_tensor_is_named(tmp_path, experts, changes, named):
-    narrow, _ = experts("int4 with zeros", tmp_path)
-    rewrite(narrow, changes)
+    quantized, _ = experts("int4 with zeros", tmp_path)
+    rewrite(quantized, changes)
     with pytest.raises(StartupError, match=named):
-        load(Settings(model=str(narrow)))
+        load(Settings(model=str(quantized)))
 
 
 def compressed(weights=None, **more):

@@ -6,7 +6,7 @@ import torch
 from dllm_backend import Settings, load
 from dllm_backend.algorithms.base import Algorithm
 from dllm_backend.algorithms.low_confidence import LowConfidence
-from dllm_backend.engine.discovery import Catalog
+from dllm_backend.engine.discovery import PluginCatalog
 from dllm_backend.engine.loading import answer
 from dllm_backend.workers import graphs, tables
 from load.bench import step
@@ -38,7 +38,7 @@ def test_the_stored_answers_cover_every_algorithm():
         for family in FAMILIES
         for request in released_cases(family)[0]
     }
-    assert named | {"renoise"} == {None, *Catalog([]).find(Algorithm)}
+    assert named | {"renoise"} == {None, *PluginCatalog([]).find(Algorithm)}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -138,7 +138,7 @@ def test_a_capture_that_fails_falls_back_with_a_warning(sdar, recorder, monkeypa
     with Engine(sdar.folder, **SMALL) as engine:
         decode(sdar.model, [5, 6], 12).check(engine.one([5, 6], max_tokens=12).samples[0].token_ids)
     warnings = [r.message for r in caplog.records if r.name == graphs.__name__]
-    assert len(warnings) == graphs.MOST_FAILURES
+    assert len(warnings) == graphs.MAX_FAILURES
     assert "can't hold item" in warnings[0] and "no more will be tried" in warnings[-1]
 
 
@@ -148,7 +148,7 @@ def test_idle_tables_and_their_graphs_are_dropped(sdar, recorder):
             output = engine.one([5], max_tokens=2, diffusion_canvas_length=width)
             decode(sdar.model, [5], 2, block=width).check(output.samples[0].token_ids)
     held = set(engine.worker.tables.shared.values())
-    assert len(held) <= tables.MOST_IDLE_TABLES + 2
+    assert len(held) <= tables.MAX_IDLE_TABLES + 2
     assert {t for shape in engine.worker.executor.graphs.replays for t, *_ in shape.groups} == held
 
 

@@ -113,7 +113,7 @@ def test_the_soak_excuses_only_a_tie_where_the_answers_part(tokens, is_whole, ve
 
 
 def test_a_minute_of_the_soak():
-    assert soak(60, least_requests=500, reloads=3) == []
+    assert soak(60, min_requests=500, reloads=3) == []
 
 
 def test_a_soak_with_images(tmp_path):

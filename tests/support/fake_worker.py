@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dllm_backend.batch import CanvasOutcome, Results
+from dllm_backend.batch import CanvasOutcome, PassResults
 from dllm_backend.errors import OutOfMemory
 
 MASK, STOP, CURSED = 1, 5, 99
 
 
 @dataclass(frozen=True)
-class FakeRule:
+class FakeAlgorithm:
     needs_host: bool = False
     speed: int = 2  # the most slots that a pass settles
     keeps_part: bool = False  # as `jacobi` does: it fills all slots, and keeps some
@@ -30,19 +30,19 @@ class FakeRule:
         return None
 
 
-def denoise(rule, layout, context, canvas):
+def denoise(algorithm, layout, context, canvas):
     """Settles a few slots, to tokens that depend on everything in view."""
     tokens, is_open, step = list(canvas.tokens), list(canvas.open), canvas.step + 1
-    if layout.drafts and step == 1:
+    if layout.speculates and step == 1:
         return CanvasOutcome(tokens, is_open, step, 0, 0)
     digest, width = hash((*context, *tokens)), len(tokens)
-    count = width if rule.keeps_part else max(1, rule.speed - digest % 2)
+    count = width if algorithm.keeps_part else max(1, algorithm.speed - digest % 2)
     # Not from the left, or no slot would settle while one before it is open.
     order = sorted(range(width), key=lambda slot: hash((digest, slot)))
     for slot in [slot for slot in order if is_open[slot]][:count]:
         draw = hash((slot, digest))
         tokens[slot], is_open[slot] = STOP if draw % 13 == 0 else 2 + draw % 3, False
-    final = 1 + digest % width if rule.keeps_part else 0 if any(is_open) else width
+    final = 1 + digest % width if algorithm.keeps_part else 0 if any(is_open) else width
     unchanged = next((i for i in range(final) if tokens[i] != canvas.tokens[i]), final)
     return CanvasOutcome(tokens, is_open, step, final, unchanged)
 
@@ -59,7 +59,7 @@ def reference(sample, generation):
         is_open = [False] * len(known) + [True] * count
         canvas = CanvasOutcome(known + [MASK] * count, is_open, 0, 0, 0)
         while not canvas.final:
-            canvas = denoise(generation.rule, pattern.layout, tokens[:start], canvas)
+            canvas = denoise(generation.algorithm, pattern.layout, tokens[:start], canvas)
         tokens[start:] = canvas.tokens[: canvas.final]
     answer = tokens[len(prompt) : answer_end]
     stops = [i for i, token in enumerate(answer) if token in generation.stop_token_ids]
@@ -111,7 +111,7 @@ class FakeWorker:
         if error:
             future.set_exception(error)
             return
-        results = Results({}, {}, [])
+        results = PassResults({}, {}, [])
         for index, segment in enumerate(batch):
             self._run(segment, index, results)
         assert len(self.canvases) <= self.capacity.max_running_requests
@@ -132,7 +132,7 @@ class FakeWorker:
             tokens[place.start : place.end], end = canvas.tokens, place.end_row
             if pattern.layout.two_way_canvas:
                 two_way_from = place.start
-            elif pattern.layout.drafts and segment.opens_canvas:
+            elif pattern.layout.speculates and segment.opens_canvas:
                 two_way_from = place.start - 1
             assert segment.start <= max(0, place.start - pattern.layout.lookback)
 
@@ -151,7 +151,7 @@ class FakeWorker:
         elif place:
             if not canvas.final:
                 canvas = denoise(
-                    segment.generation.rule, pattern.layout, tokens[: place.start], canvas
+                    segment.generation.algorithm, pattern.layout, tokens[: place.start], canvas
                 )
             self.canvases[segment.sequence_id] = canvas
             if canvas.final or segment.reports or STOP in canvas.tokens:

@@ -20,27 +20,30 @@ def score_all(logits, sampling, keys, vocabulary):
     return Scores(logits, slots, rules, keys, vocabulary)
 
 
-def history(rule, tokens, logits_for, vocab_size):
+def history(algorithm, tokens, logits_for, vocab_size):
     return [
-        c.tokens[0].tolist() for c in steps(rule, tokens, logits_for, Vocabulary(vocab_size, MASK))
+        c.tokens[0].tolist()
+        for c in steps(algorithm, tokens, logits_for, Vocabulary(vocab_size, MASK))
     ]
 
 
-def steps(rule, tokens, logits_for, vocabulary, sampling=GREEDY):
+def steps(algorithm, tokens, logits_for, vocabulary, sampling=GREEDY):
     """The canvas after each pass, from `tokens`, whose unmasked slots are the prompt's."""
     tokens = torch.tensor([tokens])
     width, zero = tokens.shape[1], torch.zeros(1, 1, dtype=torch.long)
-    state = {name: value[None] for name, value in rule.initial_state(width, vocabulary).items()}
+    state = {
+        name: value[None] for name, value in algorithm.initial_state(width, vocabulary).items()
+    }
     canvases = Canvases(tokens, tokens == MASK, tokens != MASK, zero, zero.bool(), zero, state)
-    numbers = {k: torch.tensor([[float(v)]]) for k, v in rule if not isinstance(v, str)}
-    most, seen = rule.max_steps(int(canvases.open.sum())), []
+    numbers = {k: torch.tensor([[float(v)]]) for k, v in algorithm if not isinstance(v, str)}
+    most, seen = algorithm.max_steps(int(canvases.open.sum())), []
     while not canvases.final:
         assert len(seen) < most
         logits = logits_for(canvases.tokens[0].tolist()).clone()
         keys = scramble(torch.arange(width, dtype=torch.int32) + width * len(seen))[None]
         scores = score_all(logits, sampling, keys, vocabulary)
         step = zero + len(seen)
-        canvases = rule.step(
+        canvases = algorithm.step(
             replace(canvases, step=step, is_last=step + 1 >= most), scores, numbers
         )
         seen.append(canvases)

@@ -1,7 +1,7 @@
 import pytest
 
 from dllm_backend import StartupError
-from dllm_backend.engine.discovery import Catalog
+from dllm_backend.engine.discovery import PluginCatalog
 from dllm_backend.plugin import Algorithm, Family
 from support import checkpoints
 from support.engine import Engine, ask
@@ -48,11 +48,11 @@ def test_a_broken_plugin_is_named(tmp_path, monkeypatch, module, text, named):
     (tmp_path / f"{module}.py").write_text(text)
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(StartupError, match=named):
-        Catalog([module]).find(Algorithm)
+        PluginCatalog([module]).find(Algorithm)
 
 
 def test_the_scheduler_names_no_family_and_the_docs_name_each():
-    catalog, docs = Catalog(), (ROOT / "docs/models.md").read_text()
+    catalog, docs = PluginCatalog(), (ROOT / "docs/models.md").read_text()
     scheduler = "".join(
         f.read_text() for f in ROOT.glob("backend/dllm_backend/scheduler/*.py")
     ).lower()

@@ -21,15 +21,17 @@ from hypothesis.stateful import (
 
 from dllm_backend import IncomingMessage, Settings
 from dllm_backend.batch import Capacity
-from dllm_backend.engine.discovery import Catalog
+from dllm_backend.engine.discovery import PluginCatalog
 from dllm_backend.layout import Layout
 from dllm_backend.models.family import Family
-from dllm_backend.request import Generation, Request, Sample
+from dllm_backend.request import Generation, Request, SequenceSpec
 from dllm_backend.scheduler.loop import Loop
 from dllm_backend.scheduler.policies import POLICIES
-from support.fake_worker import CURSED, MASK, STOP, FakeRule, FakeWorker, reference
+from support.fake_worker import CURSED, MASK, STOP, FakeAlgorithm, FakeWorker, reference
 
-DECLARED = {layout for f in Catalog([]).find(Family).values() for layout in f.layouts.values()}
+DECLARED = {
+    layout for f in PluginCatalog([]).find(Family).values() for layout in f.layouts.values()
+}
 # Plugins may declare these too.
 OTHERS = {Layout("grid", shift=True), Layout("causal", two_way_canvas=True, shift=True)}
 LAYOUTS = sorted(DECLARED | OTHERS, key=repr)
@@ -61,7 +63,7 @@ class Driver:
 
 
 def generation_of(max_tokens, stops=False, **rule):
-    rule, stop_ids = FakeRule(**rule), frozenset([STOP] * stops)
+    rule, stop_ids = FakeAlgorithm(**rule), frozenset([STOP] * stops)
     return Generation(rule, max_tokens, stop_token_ids=stop_ids, opens_ahead=not rule.keeps_part)
 
 
@@ -76,10 +78,10 @@ class Machine(RuleBasedStateMachine):
         prefix_cache=st.sampled_from([True, True, False]),
         rows=st.sampled_from([10, 64]),
         is_memory_short=st.sampled_from([False, False, True]),
-        most_running=st.sampled_from([4, 9]),
+        max_running=st.sampled_from([4, 9]),
         tick_s=st.sampled_from([0, 0.1]),
     )
-    def start(self, batching, policy, prefix_cache, rows, is_memory_short, most_running, tick_s):
+    def start(self, batching, policy, prefix_cache, rows, is_memory_short, max_running, tick_s):
         layout, overlap = self.layout, self.overlap
         self.memory_rows = (30 if layout.context == "full" else 9) if is_memory_short else 64
         self.driver = Driver(
@@ -89,12 +91,12 @@ class Machine(RuleBasedStateMachine):
             batching=batching,
             schedule_policy=policy,
             prefix_cache=prefix_cache,
-            max_running_requests=most_running,
+            max_running_requests=max_running,
             max_waiting_requests=2,
-            pages=12 if most_running == 4 else 40,
+            pages=12 if max_running == 4 else 40,
             tick_s=tick_s,
         )
-        self.most_open = most_running + 2
+        self.max_open = max_running + 2
         self.sent = self.ended = 0
         self.open = {}  # id -> (request, tokens so far by sample, error codes that it may get)
         self.admission = self.driver.loop.admission
@@ -114,7 +116,7 @@ class Machine(RuleBasedStateMachine):
     def arrive(self, request_id, shared, own, width, max_tokens, n, priority, stops, speed, kind):
         prompt = [CURSED] * 4 * (kind == "cursed") + [4] * shared + own
         max_tokens = 0 if kind == "embed" else min(max_tokens, 44 - len(prompt))
-        sample = Sample(prompt, self.layout.pattern(width, len(prompt), max_tokens))
+        sample = SequenceSpec(prompt, self.layout.pattern(width, len(prompt), max_tokens))
         checks_guesses = self.layout.context == "causal" and not self.layout.two_way_canvas
         rule = {"needs_host": kind == "host", "keeps_part": kind == "host" and checks_guesses}
         generation = generation_of(max_tokens, stops, speed=speed, **rule) if max_tokens else None
@@ -126,7 +128,7 @@ class Machine(RuleBasedStateMachine):
         )
         self.sent += 1
         refused = (
-            request_id in self.open or len(self.open) == self.most_open or kind == "unbuildable"
+            request_id in self.open or len(self.open) == self.max_open or kind == "unbuildable"
         )
         self.driver.loop.receive(wait=False)
         if refused:
@@ -150,7 +152,7 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: len(self.open) >= 3)
     @rule()
     def the_queue_overflows(self):
-        for _ in range(self.most_open + 1 - len(self.open)):
+        for _ in range(self.max_open + 1 - len(self.open)):
             self.arrive(f"more{self.sent}", 0, [3], 4, 1, 1, 2, False, 5, "plain")
 
     @rule(request_id=IDS)
@@ -271,13 +273,14 @@ def test_overlap_costs_a_request_one_pass_at_most_however_fast_its_blocks_settle
         generation = generation_of(max_tokens, stops, speed=speed)
         prompts = [[2] * length for length in (1, 2, 4)]
         requests = [
-            Request([Sample(p, layout.pattern(4, len(p), max_tokens))], generation) for p in prompts
+            Request([SequenceSpec(p, layout.pattern(4, len(p), max_tokens))], generation)
+            for p in prompts
         ]
         (plain, _), (passes, overlapped) = (passes_of(requests, on) for on in (False, True))
         assert all(0 <= more - less <= 1 for less, more in zip(plain, passes, strict=True))
         # Drafts need the host at each pass. So does the canvas before a narrower last one.
         in_turn = 1 + 4 * (layout.context == "full" and max_tokens % 4 > 0)
-        assert layout.drafts or overlapped >= max(passes) - in_turn
+        assert layout.speculates or overlapped >= max(passes) - in_turn
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -287,9 +290,9 @@ def test_ageing_lets_any_request_through_an_endless_flood(policy, monkeypatch):
     driver = Driver(schedule_policy=policy, max_running_requests=1)
 
     def send(request_id, prompt, max_tokens, priority):
-        sample = Sample(prompt, Layout("grid").pattern(4, len(prompt), max_tokens))
+        sample = SequenceSpec(prompt, Layout("grid").pattern(4, len(prompt), max_tokens))
         request = Request(
-            [sample], Generation(FakeRule(), max_tokens), False, priority, None, clock[0]
+            [sample], Generation(FakeAlgorithm(), max_tokens), False, priority, None, clock[0]
         )
         driver.send(request_id, lambda: request)
 

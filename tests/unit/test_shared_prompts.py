@@ -3,10 +3,10 @@ import tracemalloc
 
 from dllm_backend.batch import Capacity
 from dllm_backend.layout import Layout
-from dllm_backend.request import Generation, Request, Sample
+from dllm_backend.request import Generation, Request, SequenceSpec
 from dllm_backend.scheduler.sequence import RequestState, Sequence
 from dllm_backend.scheduler.tokens import BranchedTokens
-from support.fake_worker import MASK, FakeRule
+from support.fake_worker import MASK, FakeAlgorithm
 
 
 def test_branched_tokens_read_as_a_list_does():
@@ -22,8 +22,8 @@ def test_branched_tokens_read_as_a_list_does():
 
 def test_128_samples_hold_a_long_prompt_and_its_cache_keys_once():
     prompt, capacity = [5] * 128_000, Capacity(9000, 16, 130_000, 64, 32, 128, False, MASK)
-    sample = Sample(prompt, Layout("grid").pattern(4, len(prompt), 8))
-    state = RequestState("r", Request([sample] * 128, Generation(FakeRule(), 8)), 0)
+    sample = SequenceSpec(prompt, Layout("grid").pattern(4, len(prompt), 8))
+    state = RequestState("r", Request([sample] * 128, Generation(FakeAlgorithm(), 8)), 0)
     tracemalloc.start()
     sequences = [Sequence(state, sample, state.request.generation, capacity) for _ in range(128)]
     keys = [sequence.page_keys() for sequence in sequences]

@@ -36,7 +36,7 @@ def pieces(tmp_path_factory):
 def reader_of(tokenizer, prompt=(), stops=(), offset=None, **options):
     rules = TextRules.of(tokenizer, stops, **options)
     visible = [token for token in prompt if token not in rules.skipped]
-    return Reader(rules, copy(Detokenizer.after(visible, tokenizer.spelling)), offset)
+    return Reader(rules, copy(Detokenizer.after(visible, tokenizer.token_bytes)), offset)
 
 
 def stream(reader, tokens, block):
@@ -106,7 +106,7 @@ def test_a_stop_string_ends_the_text_at_the_first_token_that_completes_it(tokeni
 
 
 def test_offsets_are_where_each_tokens_bytes_stand_in_the_text(tokenizer):
-    rng, spelling = random.Random(2), tokenizer.spelling
+    rng, spelling = random.Random(2), tokenizer.token_bytes
     prompt = tokenizer.encode("a", add_special_tokens=False)
     has_word_ends = "</w>" in tokenizer.to_json()  # there, a space belongs to no one token
     for _ in range(300):
@@ -143,10 +143,10 @@ def test_bytes_after_a_prompt_that_ends_in_bytes(pieces):
 @pytest.mark.parametrize("data", [b"\x80", "日".encode(), b"\xe6\x97"])
 def test_the_tokenizer_is_asked_about_each_token_a_fixed_number_of_times(tokenizer, pieces, data):
     """The cost is counted, not timed."""
-    own = pieces if tokenizer.spelling.lone_byte(50) else tokenizer
+    own = pieces if tokenizer.token_bytes.lone_byte(50) else tokenizer
     tokens = as_bytes(own, data) if own is pieces else own.encode(data.decode("latin-1"))[-2:]
     tokens *= 2000
-    with mock.patch.object(own.spelling, "_backend", wraps=own.spelling._backend) as backend:
+    with mock.patch.object(own.token_bytes, "_backend", wraps=own.token_bytes._backend) as backend:
         parts, _ = stream(reader_of(own, (), ["never"], 0), tokens, 4)
     assert "".join(parts) == decoded(own, tokens)
     assert sum(len(call.args[0]) for call in backend.decode.call_args_list) <= 4 * len(tokens)

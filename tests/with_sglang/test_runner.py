@@ -59,7 +59,7 @@ def test_a_backend_that_stores_after_attending_gets_a_block_a_pass(engine, sdar,
 def test_a_pass_with_more_blocks_than_sglang_takes_goes_in_pieces(engine, sdar, monkeypatch):
     runner, sizes = engine.worker.runner, []
     together = runner._together
-    monkeypatch.setattr(runner, "_most_entries", 3)
+    monkeypatch.setattr(runner, "_max_entries", 3)
     monkeypatch.setattr(runner, "_together", lambda e, t: (sizes.append(len(t)), together(e, t))[1])
     prompts = [random_prompt(length, 99 + length) for length in (1, 4, 5, 38)]
     outputs = engine.tokens([ask(prompt, max_tokens=12) for prompt in prompts])

@@ -15,7 +15,7 @@ from dllm_backend.validation import Fields, Number
 Probability = Annotated[Number, Field(ge=0, le=1)]
 Parameters = Mapping[str, Tensor]  # float32 [n, 1] each: a row a request
 # What a canvas starts from. A family says which kinds it can work with.
-CanvasKind = Literal["masks", "noise", "guesses", "drafts"]
+CanvasKind = Literal["masks", "noise", "guesses", "speculation"]
 
 
 @dataclass(frozen=True, slots=True)

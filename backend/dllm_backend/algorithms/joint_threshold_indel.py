@@ -11,7 +11,7 @@ from dllm_backend.algorithms.base import Algorithm, Canvases, Parameters, Probab
 from dllm_backend.algorithms.scores import Scores, Vocabulary
 from dllm_backend.validation import Integer
 
-MOST_POST_EDIT_STEPS = 64
+MAX_POST_EDIT_STEPS = 64
 
 
 class JointThresholdInDel(Algorithm):
@@ -20,7 +20,7 @@ class JointThresholdInDel(Algorithm):
 
     threshold: Probability = 0.5
     edit_threshold: Probability = 0.0
-    max_post_edit_steps: Integer = Field(16, ge=0, le=MOST_POST_EDIT_STEPS)
+    max_post_edit_steps: Integer = Field(16, ge=0, le=MAX_POST_EDIT_STEPS)
     delete_token_id: Integer = Field(ge=0, lt=1 << 24)
     split_token_id: Integer = Field(ge=0, lt=1 << 24)
 
@@ -28,7 +28,7 @@ class JointThresholdInDel(Algorithm):
         return open_slots + self.max_post_edit_steps + 1
 
     def initial_state(self, width: int, vocabulary: Vocabulary) -> dict[str, Tensor]:
-        passes = width + MOST_POST_EDIT_STEPS + 2
+        passes = width + MAX_POST_EDIT_STEPS + 2
         return {
             "inserted": torch.zeros(width, dtype=torch.bool),
             "late_passes": torch.zeros(1, dtype=torch.long),  # those with no original mask left

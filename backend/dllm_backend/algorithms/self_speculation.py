@@ -10,7 +10,7 @@ from dllm_backend.algorithms.scores import Scores
 
 class SelfSpeculation(Jacobi):
     name = "self_speculation"
-    canvas_kind = "drafts"
+    canvas_kind = "speculation"
 
     def step(self, canvases: Canvases, scores: Scores, parameters: Parameters) -> Canvases:
         checked, is_draft = super().step(canvases, scores, parameters), canvases.step == 0

@@ -41,11 +41,11 @@ def traits_of(algorithm: type[Algorithm]) -> Traits:
     )
 
 
-def shared_parameters(rule: Algorithm, rows: Tensor) -> dict[str, Any]:
+def shared_parameters(algorithm: Algorithm, rows: Tensor) -> dict[str, Any]:
     """Those that are the same for all canvases of a step. A number among them, which a field such
     as `int | None` may hold, has the shape of any other: that of `rows`, [n, 1].
     """
-    values = {name: getattr(rule, name) for name in traits_of(type(rule)).texts}
+    values = {name: getattr(algorithm, name) for name in traits_of(type(algorithm)).texts}
     return {
         name: torch.full_like(rows, value) if isinstance(value, int | float) else value
         for name, value in values.items()

@@ -10,24 +10,24 @@ from typing import TYPE_CHECKING, Any
 from dllm_backend.bridge.responder import Responder
 from dllm_backend.errors import InvalidRequest, RequestError
 from dllm_backend.inputs.parameters import Urgency
-from dllm_backend.lane import Lane
 from dllm_backend.logs import Trace
 from dllm_backend.messages import IncomingMessage
 from dllm_backend.request import PendingRequest, Request
 from dllm_backend.scheduler.requests import refusal
 from dllm_backend.settings import Settings
+from dllm_backend.thread_pool import PriorityPool
 from dllm_backend.validation import parse_fields
 from dllm_backend.wire.credentials import Keyring, siblings_secret, take_call_keys
 from dllm_backend.wire.inputs import (
     IN_PARTS,
+    RequestedOutputs,
     Tensors,
-    Wishes,
     is_costly,
     may_hold_images,
     parse_tensors,
     read_parameters,
+    read_requested_outputs,
     read_tensors,
-    read_wishes,
     size_of,
     take_forwarded,
     take_request_id,
@@ -57,17 +57,17 @@ class Intake:
     ) -> None:
         self._model = model
         self._responder, self._build_request = responder, build
-        self._most_requests = settings.most_requests
-        self._tokens = TokenJson(build.tokenizer.spelling.bytes_of)
+        self._max_open_requests = settings.max_open_requests
+        self._tokens = TokenJson(build.tokenizer.token_bytes.bytes_of)
         self._keyring, self._secret = Keyring(), siblings_secret()
         # A lane for each kind, so that none waits behind a slower kind.
         self._small, self._large, self._images = (
-            Lane(4, f"dllm-intake-{kind}") for kind in ("small", "large", "images")
+            PriorityPool(4, f"dllm-intake-{kind}") for kind in ("small", "large", "images")
         )
 
     def admit(self, request: Any, deliver: Deliver) -> None:
         arrival, timeout = time.monotonic(), request.timeout() / 1e6 or math.inf
-        wishes, own_id, call_key, forwarded, in_parts = Wishes(), "", None, None, False
+        wishes, own_id, call_key, forwarded, in_parts = RequestedOutputs(), "", None, None, False
         data: MessageData
         try:
             parameters = read_parameters(request)
@@ -80,7 +80,7 @@ class Intake:
                 return
             in_parts = isinstance(parameters.get(IN_PARTS), bool) and parameters.pop(IN_PARTS)
             arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-            wishes = read_wishes(tensors := read_tensors(arrays))
+            wishes = read_requested_outputs(tensors := read_tensors(arrays))
             if forwarded is not None:
                 parameters, tensors["stream"] = forwarded, False
             if api_key:
@@ -110,18 +110,20 @@ class Intake:
         for lane in (self._small, self._large, self._images):
             lane.close()
 
-    def _choose_lane(self, tensors: Tensors, fields: dict[str, Any], is_large: bool) -> Lane | None:
+    def _choose_lane(
+        self, tensors: Tensors, fields: dict[str, Any], is_large: bool
+    ) -> PriorityPool | None:
         """None for a request that is quick enough to build at once."""
         if may_hold_images(tensors):
             return self._images
         if is_large or self._build_request.identity.must_read_for(fields["sampling_parameters"]):
             return self._large
         # Work on a request that may well be refused also waits for the scheduler's word.
-        is_full = self._responder.open_requests >= self._most_requests
+        is_full = self._responder.open_requests >= self._max_open_requests
         return self._small if is_full or is_costly(fields) else None
 
     def _build(
-        self, fields: dict[str, Any], wishes: Wishes, arrival: float, timeout: float
+        self, fields: dict[str, Any], wishes: RequestedOutputs, arrival: float, timeout: float
     ) -> Request:
         try:
             built = self._build_request(fields)

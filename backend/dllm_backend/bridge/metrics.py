@@ -5,7 +5,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from dllm_backend.scheduler.stats import Stats
+from dllm_backend.scheduler.stats import SchedulerStats
 
 SECONDS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600]
 GAUGES = {
@@ -42,7 +42,7 @@ OUTCOMES = (
 class Metrics:
     """Once made, for one thread only: two at once crash the server."""
 
-    def __init__(self, stats: Stats, model: str, version: str) -> None:
+    def __init__(self, stats: SchedulerStats, model: str, version: str) -> None:
         self._stats = stats
         self._families: list[Any] = []
         self._reported: dict[str, int] = {}

@@ -18,9 +18,9 @@ import triton_python_backend_utils as pb_utils
 
 from dllm_backend.bridge.triton_2_51 import reserve_shared_memory
 from dllm_backend.errors import Cancelled, RequestError, internal_error
-from dllm_backend.lane import Lane
 from dllm_backend.logs import Trace
 from dllm_backend.messages import OutgoingMessage
+from dllm_backend.thread_pool import PriorityPool
 from dllm_backend.wire.outputs import Arrays, as_responses
 from dllm_client.protocol.errors import TRITONS_OWN_FAULT
 
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 IDLE_S = 0.25
 # A poll or a changed metric costs about 0.1 ms and interrupts a CPU's pass, so sweeps aim at no
 # more than 25 polls a second. A stream is also polled after each of its responses.
-LEAST_SWEEP_GAP_S, SWEEP_GAP_PER_SENDER_S, LONGEST_SWEEP_GAP_S = 0.1, 0.04, 0.45
+MIN_SWEEP_GAP_S, SWEEP_GAP_PER_SENDER_S, LONGEST_SWEEP_GAP_S = 0.1, 0.04, 0.45
 # An abort can come before its request has reached the scheduler, so it is repeated.
 ABORT_AGAIN_S = 0.1
 FAILURE_TENSOR = "finish_reason"  # alone, it carries a forwarded call's error code and message
@@ -70,7 +70,7 @@ class Responder:
         self._outbox = outbox
         self._abort = abort
         self._on_sweep, self._is_heavy = on_sweep, is_heavy
-        self._lane = Lane(2, "dllm-render")
+        self._lane = PriorityPool(2, "dllm-render")
         self._replies: dict[str, _Reply] = {}
         self._ids = itertools.count()  # clients' own ids may be empty or repeated
         self._closing = False
@@ -131,7 +131,7 @@ class Responder:
                 except Exception:  # metrics need shared memory too
                     logger.exception("could not report to Triton")
                 gap = min(SWEEP_GAP_PER_SENDER_S * len(self._replies), LONGEST_SWEEP_GAP_S)
-                next_sweep = time.monotonic() + (max(gap, LEAST_SWEEP_GAP_S) if gap else IDLE_S)
+                next_sweep = time.monotonic() + (max(gap, MIN_SWEEP_GAP_S) if gap else IDLE_S)
 
     def _is_done(self) -> bool:
         return self._outbox.empty() and not any(r.unsent for r in self._replies.copy().values())

@@ -12,7 +12,7 @@ from torch import Tensor
 from dllm_backend.check.reference import Reference
 from dllm_backend.check.twins import load_twin
 from dllm_backend.engine.describe import describe
-from dllm_backend.engine.discovery import Catalog
+from dllm_backend.engine.discovery import PluginCatalog
 from dllm_backend.kernels.attention.context import Rows
 from dllm_backend.kernels.target import Precision
 from dllm_backend.models.family import Family
@@ -103,7 +103,7 @@ class OurLayers:
         kept = {"tokenizer", "family", "trust_remote_code", "max_total_tokens"}
         plain = Settings(**settings.model_dump(include=kept), kernels="plain", cuda_graphs=False)
         info, _ = describe(
-            reference.checkpoint, plain, Catalog(settings.plugins).find(Family).values()
+            reference.checkpoint, plain, PluginCatalog(settings.plugins).find(Family).values()
         )
         self._runner = TorchRunner(reference.checkpoint, info, plain, precision)
 

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from dllm_backend.check.recipes import Recipe, find_recipe
-from dllm_backend.engine.discovery import Catalog
+from dllm_backend.engine.discovery import PluginCatalog
 from dllm_backend.errors import StartupError
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family, ModelInfo
@@ -28,7 +28,7 @@ class Reference:
         recipe = find_recipe(config.get("architectures") or [], name)
         self.knows_layout = recipe is not None
         if recipe is None:
-            families = Catalog(settings.plugins).find(Family).values()
+            families = PluginCatalog(settings.plugins).find(Family).values()
             recipe = Recipe.declared_by(find_family(checkpoint, families, settings.family))
         self.recipe = recipe
         self.tokenizer = _load_tokenizer(checkpoint, settings, recipe)

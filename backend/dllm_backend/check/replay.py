@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dllm_backend.check.networks import Network
 from dllm_backend.check.reference import Reference
-from dllm_backend.request import TokenLogprob
+from dllm_backend.request import SlotLogprob
 
 ALTERNATIVES = 3
 
@@ -50,7 +50,7 @@ class Replay:
             self._end = len(prompt) + least
         self.parameters["max_tokens"] = self._end - len(prompt)
 
-    def compare(self, network: Network, served: list[TokenLogprob]) -> Iterator[Comparison]:
+    def compare(self, network: Network, served: list[SlotLogprob]) -> Iterator[Comparison]:
         """In the order in which the tokens were settled."""
         first, recipe = len(self._prompt), self._reference.recipe
         entries = dict(enumerate(served, first))
@@ -109,7 +109,7 @@ class Replay:
         return position + self._width - within
 
 
-def _comparison(number: int, served: TokenLogprob, logprobs: Tensor, best: Tensor) -> Comparison:
+def _comparison(number: int, served: SlotLogprob, logprobs: Tensor, best: Tensor) -> Comparison:
     pairs = [(served.token_id, served.logprob), *served.alternatives]
     gaps = [(logprobs[token] - value).abs() for token, value in pairs]
     gap = (

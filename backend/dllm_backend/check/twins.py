@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dllm_backend.check.reference import Reference
 from dllm_backend.errors import StartupError
-from dllm_backend.models.quantized.schemes import as_widened
+from dllm_backend.models.quantized.schemes import as_dequantized
 from dllm_backend.models.stored import StoredTensors
 
 NOT_THE_TWINS = ["model_type", "architectures", "auto_map", "attn_implementation"]
@@ -18,13 +18,13 @@ NOT_THE_TWINS = ["model_type", "architectures", "auto_map", "attn_implementation
 def load_twin(reference: Reference, dtype: torch.dtype) -> Any:
     recipe, raw = reference.recipe, reference.config
     assert recipe.twin
-    values = {key: value for key, value in as_widened(raw).items() if key not in NOT_THE_TWINS}
+    values = {key: value for key, value in as_dequantized(raw).items() if key not in NOT_THE_TWINS}
     values |= {new: raw[old] for new, old in recipe.config_keys.items() if raw.get(old) is not None}
     model_class = getattr(transformers, recipe.twin)
     config = model_class.config_class.from_dict({**recipe.config_defaults, **values})
 
     tensors: dict[str, Tensor] = {}
-    for name, tensor in StoredTensors(reference.checkpoint).take_all_widened():
+    for name, tensor in StoredTensors(reference.checkpoint).take_all_dequantized():
         for pattern, replacement in recipe.renames.items():
             name = re.sub(pattern, replacement, name)
         tensors |= _split(name, tensor, config)

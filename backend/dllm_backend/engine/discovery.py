@@ -19,7 +19,7 @@ BUILT_IN = (
 T = TypeVar("T")
 
 
-class Catalog:
+class PluginCatalog:
     def __init__(self, plugins: Iterable[str] = ()) -> None:
         installed = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
         self._classes: dict[type, None] = {}

@@ -76,7 +76,7 @@ class Session:
         )
         self.stats = self._scheduler.stats
         # Enough that a request is at hand whenever another ends.
-        self.window = min(2 * settings.max_running_requests, settings.most_requests)
+        self.window = min(2 * settings.max_running_requests, settings.max_open_requests)
         self._driver = Driver(self._scheduler)
         self._router = threading.Thread(target=self._route, name="dllm-router", daemon=True)
         self._listeners: dict[str, Callable[[OutgoingMessage], None]] = {}

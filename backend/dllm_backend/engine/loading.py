@@ -21,7 +21,7 @@ from dllm_backend.engine.describe import (
     summary,
     tokenizer_source,
 )
-from dllm_backend.engine.discovery import Catalog
+from dllm_backend.engine.discovery import PluginCatalog
 from dllm_backend.engine.driver import Session
 from dllm_backend.errors import InvalidRequest, RequestError, StartupError
 from dllm_backend.images.encoder import ImageEncoder
@@ -61,7 +61,7 @@ def load_runner(
 def load(settings: Settings) -> tuple[ThreadedWorker, RequestBuilder]:
     """Cheap checks come first, so that a mistake is reported before any weights are fetched."""
     logger.info("loading %s", settings.model or "the bundled model")
-    checkpoint, catalog = open_checkpoint(settings), Catalog(settings.plugins)
+    checkpoint, catalog = open_checkpoint(settings), PluginCatalog(settings.plugins)
     with collector_paused():  # transformers imports most of itself only now
         info, tokenizer = describe(checkpoint, settings, catalog.find(Family).values())
         images = find_images(

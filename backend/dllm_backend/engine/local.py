@@ -15,7 +15,7 @@ from dllm_backend.messages import OutgoingMessage
 from dllm_backend.request import Request
 from dllm_backend.scheduler.requests import refusal
 from dllm_backend.settings import Settings
-from dllm_backend.wire.inputs import parse_tensors, read_tensors, read_wishes
+from dllm_backend.wire.inputs import parse_tensors, read_requested_outputs, read_tensors
 from dllm_backend.wire.outputs import Renderer, TokenJson
 from dllm_client import Completion
 from dllm_client.protocol.errors import error_for
@@ -44,12 +44,12 @@ class LocalEngine:
         self.worker, self._build = loading.load(settings)
         self.session = Session(self.worker, self._build, settings)
         self._name = settings.served_model_name or settings.model or "dllm"
-        self._tokens = TokenJson(self._build.tokenizer.spelling.bytes_of)
+        self._tokens = TokenJson(self._build.tokenizer.token_bytes.bytes_of)
 
     def prepare(self, inputs: Inputs) -> Call:
         """Validates and tokenizes, on the caller's thread."""
         with _as_the_clients_error():
-            wishes = read_wishes(tensors := read_tensors(as_arrays(inputs)))
+            wishes = read_requested_outputs(tensors := read_tensors(as_arrays(inputs)))
             request = self._build(parse_tensors(tensors, {}, wishes))
         trace = Trace(self._name, str(inputs.get(REQUEST_ID, "")))
         return Call(request, Renderer(wishes, self._tokens), trace)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 from dllm_backend.errors import InvalidRequest
-from dllm_backend.lane import stop_if_cancelled
+from dllm_backend.thread_pool import stop_if_cancelled
 from dllm_backend.validation import brief
 from dllm_client.protocol.limits import OPTIONAL_PROPERTIES
 

@@ -5,16 +5,16 @@ from itertools import groupby
 from dllm_backend.errors import InvalidRequest, TooLong, as_refusal
 from dllm_backend.images import files
 from dllm_backend.images.threads import borrowing_a_core, low_priority_threads
-from dllm_backend.lane import stop_if_cancelled
 from dllm_backend.models.vision import ImageProcessor
 from dllm_backend.request import Image, ImageSpan
+from dllm_backend.thread_pool import stop_if_cancelled
 
 
 def place_images(
     tokens: list[int],
     given: list[tuple[str, str]],
     processor: ImageProcessor,
-    most_tokens: int,
+    max_tokens: int,
     salt: bytes,
 ) -> tuple[list[int], tuple[ImageSpan, ...]]:
     """`given` has each image's field and base64. Only requests with one `salt` share its rows."""
@@ -43,8 +43,8 @@ def place_images(
                 view = processor.two_way, processor.window
                 spans.append(ImageSpan(start, len(prompt), image, row, *view))
                 row += len(prompt) - start
-        if len(prompt) > most_tokens:
-            raise TooLong(f"the prompt has {len(prompt)} tokens up to {field}: {most_tokens} fit")
+        if len(prompt) > max_tokens:
+            raise TooLong(f"the prompt has {len(prompt)} tokens up to {field}: {max_tokens} fit")
     return prompt + tokens[read:], tuple(spans)
 
 

@@ -68,7 +68,7 @@ class AnswerForm:
             skip_special_tokens=options.skip_special_tokens,
         )
         visible = [token for token in prompt if token not in rules.skipped]
-        start = Detokenizer.after(visible, tokenizer.spelling)
+        start = Detokenizer.after(visible, tokenizer.token_bytes)
         checked = self._schema if self._schema and self._schema.needs_check else None
         if not (self.use or self._separates or checked):
             return [Reader(rules, copy(start), offset) for _ in range(options.n)]

@@ -22,10 +22,10 @@ from dllm_backend.inputs.parameters import Lookup, SamplingParameters
 from dllm_backend.inputs.prompt_reader import PromptReader
 from dllm_backend.inputs.scoring import plan_scoring
 from dllm_backend.inputs.sizing import size_sequence
-from dllm_backend.inputs.suffix import Surroundings, with_suffix
+from dllm_backend.inputs.suffix import PromptContext, with_suffix
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.models.fingerprint import ModelIdentity
-from dllm_backend.request import Generation, Request, Sample, Scoring
+from dllm_backend.request import Generation, Request, Scoring, SequenceSpec
 from dllm_backend.settings import Settings
 from dllm_backend.tools.choice import ToolUse, read_tools
 from dllm_backend.tools.thoughts import Place
@@ -105,11 +105,11 @@ class RequestBuilder:
                 fields["embedding_request"], raw, self.tokenizer, self.info, self._capacity
             )
 
-        options, rule = self._parse(raw)
+        options, algorithm = self._parse(raw)
         use = read_tools(fields.get("tools"), options.tool_choice, options.parallel_tool_calls)
         salt = _cache_salt(fields.get("caller"), options.cache_salt)
-        around = self._reader.read(given[0], fields, options, use, salt=salt)
-        samples, generation = self._generation(fields[given[0]], around, options, rule, use)
+        context = self._reader.read(given[0], fields, options, use, salt=salt)
+        samples, generation = self._generation(fields[given[0]], context, options, algorithm, use)
         stream = bool(fields.get("stream"))
         check_logprob_entries(generation, len(samples), stream)
         return Request(
@@ -119,8 +119,8 @@ class RequestBuilder:
             options.priority,
             options.timeout_s,
             watched=stream and bool(fields.get("return_canvas")),
-            encode_images=self._reader.encoding(around.images),
-            scoring=self._scoring(fields[given[0]], around, options),
+            encode_images=self._reader.encoding(context.images),
+            scoring=self._scoring(fields[given[0]], context, options),
             cache_salt=salt,
         )
 
@@ -154,44 +154,44 @@ class RequestBuilder:
         for name in raw.keys() - common.keys() - self._algorithms.parameter_names:
             raise InvalidRequest(unknown_name("parameter", name, self._parameter_names))
         for name in ("diffusion_seed_canvas", "diffusion_pinned"):
-            slots, most = common.get(name), self._capacity.max_model_len
-            if isinstance(slots, list) and len(slots) > most:
+            slots, limit = common.get(name), self._capacity.max_model_len
+            if isinstance(slots, list) and len(slots) > limit:
                 raise InvalidRequest(
-                    f"{name} has {len(slots)} items: at most max_model_len, {most}"
+                    f"{name} has {len(slots)} items: at most max_model_len, {limit}"
                 )
         options = parse_fields(SamplingParameters, common, "parameter")
         own = {name: raw[name] for name in raw.keys() - common.keys() if raw[name] is not None}
-        rule = self._algorithms.choose(options.algorithm, own)
+        algorithm = self._algorithms.choose(options.algorithm, own)
         for name in DENOISING_CONTROLS:
-            if getattr(options, name) and not traits_of(type(rule)).denoises:
+            if getattr(options, name) and not traits_of(type(algorithm)).denoises:
                 raise InvalidRequest(
-                    f"{name} does not apply to {rule.name}, which denoises nothing"
+                    f"{name} does not apply to {algorithm.name}, which denoises nothing"
                 )
-        return options, rule
+        return options, algorithm
 
     def _generation(
         self,
         given: object,
-        around: Surroundings,
+        context: PromptContext,
         options: SamplingParameters,
-        rule: Algorithm,
+        algorithm: Algorithm,
         use: ToolUse | None,
-    ) -> tuple[list[Sample], Generation]:
-        tokenizer, text_prompt = self.tokenizer, around.prompt
-        layout = self.info.family.layouts[rule.canvas_kind]
+    ) -> tuple[list[SequenceSpec], Generation]:
+        tokenizer, text_prompt = self.tokenizer, context.prompt
+        layout = self.info.family.layouts[algorithm.canvas_kind]
         layout = replace(layout, approximate_cache=self._settings.approximate_cache)
         width = self._width(options.diffusion_canvas_length)
         if options.suffix:
             seeds.check_length([options.suffix], tokenizer, "suffix", self._capacity.max_model_len)
-            around = with_suffix(
-                around,
+            context = with_suffix(
+                context,
                 options.suffix,
                 tokenizer,
                 layout,
                 width=width,
                 max_tokens=options.max_tokens,
             )
-        prompt, seed_canvas = around.prompt, self._seed_canvas(options, around)
+        prompt, seed_canvas = context.prompt, self._seed_canvas(options, context)
         pattern, max_tokens = size_sequence(
             options,
             layout,
@@ -199,18 +199,18 @@ class RequestBuilder:
             width=width,
             prompt=len(prompt),
             seeded=len(seed_canvas),
-            closing=len(around.closing),
-            hole=around.hole,
+            closing=len(context.closing),
+            hole=context.hole,
         )
         generation = plan_decoding(
-            options, rule, max_tokens, seed_canvas, around, tokenizer, self.info
+            options, algorithm, max_tokens, seed_canvas, context, tokenizer, self.info
         )
         form = AnswerForm(tokenizer, options, use, self._place(prompt, options, use))
         field, count = form.grammar_field, options.n
         default = self._settings.draft_states
-        if drafts := choose_drafts(options.draft_states, default, rule, field, self._capacity):
+        if drafts := choose_drafts(options.draft_states, default, algorithm, field, self._capacity):
             generation = replace(generation, draft_states=drafts)
-        if field and around.pinned:
+        if field and context.pinned:
             raise InvalidRequest(f"{field} can't be combined with a suffix inside the canvas")
         grammars = self._grammars.compile(form.grammar(), field, count) if field else [None] * count
         seed = secrets.randbits(64) if options.seed is None else options.seed
@@ -219,24 +219,24 @@ class RequestBuilder:
             offset = len(given if isinstance(given, str) else self._text(text_prompt, options))
         readers = form.readers(text_prompt, offset)
         return [
-            Sample(
+            SequenceSpec(
                 prompt,
                 pattern,
                 _noise_key(seed, index),
                 reader,
                 grammar,
-                around.closing,
-                around.images,
+                context.closing,
+                context.images,
             )
             for index, (reader, grammar) in enumerate(zip(readers, grammars, strict=True))
         ], generation
 
     def _scoring(
-        self, given: object, around: Surroundings, options: SamplingParameters
+        self, given: object, context: PromptContext, options: SamplingParameters
     ) -> Scoring | None:
         if options.prompt_logprobs is None:
             return None
-        if (entries := len(around.prompt) * options.prompt_logprobs) > limits.LOGPROB_ENTRIES:
+        if (entries := len(context.prompt) * options.prompt_logprobs) > limits.LOGPROB_ENTRIES:
             raise InvalidRequest(
                 f"prompt_logprobs times prompt tokens is {entries}: "
                 f"at most {limits.LOGPROB_ENTRIES}"
@@ -244,12 +244,14 @@ class RequestBuilder:
         # Offsets count in a text as it was sent: with its markers, and without one put before it.
         skips = options.skip_special_tokens and not isinstance(given, str)
         plain = SamplingParameters(skip_special_tokens=skips)
-        first = self._text(around.prompt[:1], plain)
+        first = self._text(context.prompt[:1], plain)
         offset = 0 if isinstance(given, str) and not given.startswith(first) else len(first)
-        (reader,) = AnswerForm(self.tokenizer, plain, None, None).readers(around.prompt[:1], offset)
+        (reader,) = AnswerForm(self.tokenizer, plain, None, None).readers(
+            context.prompt[:1], offset
+        )
         width = self._width(options.diffusion_canvas_length)
         return plan_scoring(
-            around, options.prompt_logprobs, reader, self.info, self._capacity, width
+            context, options.prompt_logprobs, reader, self.info, self._capacity, width
         )
 
     def _text(self, tokens: list[int], options: SamplingParameters) -> str:
@@ -273,12 +275,12 @@ class RequestBuilder:
             raise InvalidRequest(f"diffusion_canvas_length is {asked}: it must be {allowed}")
         return asked or served
 
-    def _seed_canvas(self, options: SamplingParameters, around: Surroundings) -> list[int | None]:
-        if around.hole and around.pinned:
-            return [*[None] * around.hole, *around.pinned]
+    def _seed_canvas(self, options: SamplingParameters, context: PromptContext) -> list[int | None]:
+        if context.hole and context.pinned:
+            return [*[None] * context.hole, *context.pinned]
         if options.template:
-            most = self._capacity.max_model_len
-            return seeds.template_slots(options.template, self.tokenizer, most, around.prompt)
+            limit = self._capacity.max_model_len
+            return seeds.template_slots(options.template, self.tokenizer, limit, context.prompt)
         seed = self._ids(options.diffusion_seed_canvas or [], "diffusion_seed_canvas")
         return [None if token == self.info.mask_token_id else token for token in seed]
 

@@ -5,7 +5,7 @@ from dllm_backend.algorithms.traits import traits_of
 from dllm_backend.errors import InvalidRequest, as_refusal
 from dllm_backend.inputs import prompts, seeds
 from dllm_backend.inputs.parameters import SamplingParameters
-from dllm_backend.inputs.suffix import Surroundings
+from dllm_backend.inputs.suffix import PromptContext
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.request import Generation
 from dllm_backend.tokenizer.tokenizer import Tokenizer
@@ -14,10 +14,10 @@ from dllm_client.protocol import limits
 
 def plan_decoding(
     options: SamplingParameters,
-    rule: Algorithm,
+    algorithm: Algorithm,
     max_tokens: int,
     seed_canvas: list[int | None],
-    around: Surroundings,
+    context: PromptContext,
     tokenizer: Tokenizer,
     info: ModelInfo,
 ) -> Generation:
@@ -25,20 +25,20 @@ def plan_decoding(
         return prompts.checked_ids(ids, info.config.vocab_size, field)
 
     stops = set(checked(options.stop_token_ids, "stop_token_ids"))
-    stops |= set() if options.ignore_eos else info.stop_token_ids | around.stops
+    stops |= set() if options.ignore_eos else info.stop_token_ids | context.stops
     listed = options.logprob_token_ids or seeds.label_tokens(options.labels, tokenizer)
     checked(listed, "logprob_token_ids")
     barred = {info.mask_token_id, *(stops if options.min_tokens else ())}
     if options.diffusion_constrained and barred.issuperset(listed):
         raise InvalidRequest("diffusion_constrained leaves no token that may be written")
     with as_refusal():
-        rule, sampling = rule.adopt(options.sampling)
-    traits = traits_of(type(rule))
+        algorithm, sampling = algorithm.adopt(options.sampling)
+    traits = traits_of(type(algorithm))
     given = [slot for slot, token in enumerate(seed_canvas) if token is not None]
-    is_given = bool(options.template or around.pinned)
+    is_given = bool(options.template or context.pinned)
     checked(list(options.logit_bias), "logit_bias")
     return Generation(
-        rule=rule,
+        algorithm=algorithm,
         max_tokens=max_tokens,
         min_tokens=options.min_tokens,
         stop_token_ids=frozenset(() if options.diffusion_read_only or options.template else stops),

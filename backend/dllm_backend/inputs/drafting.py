@@ -10,17 +10,19 @@ from dllm_backend.request import DraftStates
 def choose_drafts(
     asked: DraftStates | None,
     default: DraftStates,
-    rule: Algorithm,
+    algorithm: Algorithm,
     grammar_field: str | None,
     capacity: Capacity,
 ) -> DraftStates:
     """Where drafts can't apply, a number that was asked for is refused, and all else means 0."""
     if not capacity.takes_drafts:
         obstacle = "the sglang worker"
-    elif not traits_of(type(rule)).is_built_in:
-        obstacle = f"{rule.name}, which is a plugin"
-    elif rule.canvas_kind != "masks":
-        obstacle = f"{rule.name}, whose canvas starts from {rule.canvas_kind} and not from masks"
+    elif not traits_of(type(algorithm)).is_built_in:
+        obstacle = f"{algorithm.name}, which is a plugin"
+    elif algorithm.canvas_kind != "masks":
+        obstacle = (
+            f"{algorithm.name}, whose canvas starts from {algorithm.canvas_kind} and not from masks"
+        )
     elif grammar_field:
         obstacle = f"the grammar of {grammar_field}"
     else:

@@ -7,9 +7,9 @@ from dllm_backend.batch import Capacity
 from dllm_backend.errors import InvalidRequest, TooLong
 from dllm_backend.inputs import prompts
 from dllm_backend.inputs.parameters import Urgency
-from dllm_backend.lane import stop_if_cancelled
 from dllm_backend.models.family import ModelInfo
-from dllm_backend.request import Request, Sample
+from dllm_backend.request import Request, SequenceSpec
+from dllm_backend.thread_pool import stop_if_cancelled
 from dllm_backend.tokenizer.tokenizer import Tokenizer
 from dllm_backend.validation import parse_fields
 
@@ -34,12 +34,12 @@ def embedding_request(
     return Request(in_order, None, priority=urgency.priority, timeout_s=urgency.timeout_s)
 
 
-def _sample(item: object, tokenizer: Tokenizer, info: ModelInfo, most: int) -> Sample:
+def _sample(item: object, tokenizer: Tokenizer, info: ModelInfo, limit: int) -> SequenceSpec:
     field = "embedding_request input"
     if isinstance(item, str):
-        item = prompts.text_tokens(item, tokenizer, field, most)
-    if isinstance(item, list) and not 1 <= len(item) <= most:
+        item = prompts.text_tokens(item, tokenizer, field, limit)
+    if isinstance(item, list) and not 1 <= len(item) <= limit:
         kind = TooLong if item else InvalidRequest
-        raise kind(f"an {field} has {len(item)} tokens: 1 to {most} fit")
+        raise kind(f"an {field} has {len(item)} tokens: 1 to {limit} fit")
     tokens = prompts.checked_ids(item, info.config.vocab_size, field)
-    return Sample(tokens, info.layout.pattern(info.block_size, len(tokens), 0))
+    return SequenceSpec(tokens, info.layout.pattern(info.block_size, len(tokens), 0))

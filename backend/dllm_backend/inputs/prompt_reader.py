@@ -12,7 +12,7 @@ from dllm_backend.images.parts import count_placeholders, take_images
 from dllm_backend.images.placing import place_images
 from dllm_backend.inputs import prompts
 from dllm_backend.inputs.parameters import SamplingParameters
-from dllm_backend.inputs.suffix import Surroundings
+from dllm_backend.inputs.suffix import PromptContext
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.request import ImageSpan
 from dllm_backend.tokenizer.tokenizer import Tokenizer
@@ -46,7 +46,7 @@ class PromptReader:
         *,
         must_fit: bool = True,
         salt: bytes = b"",
-    ) -> Surroundings:
+    ) -> PromptContext:
         """`kind` names the field that holds the prompt."""
         usable = {name: p for name, p in self._processors.items() if p.reads == kind}
         if (processor := usable.get(options.input_processor or kind)) is None:
@@ -56,16 +56,16 @@ class PromptReader:
         images = self._checked_images(images, fields.get("image"), options)
         if (parts := count_placeholders(value) if kind == "messages" else 0) > len(images):
             raise InvalidRequest(f"messages has {parts} image parts, but {len(images)} images came")
-        most = self._capacity.max_model_len if must_fit else limits.TOKENIZED
+        limit = self._capacity.max_model_len if must_fit else limits.TOKENIZED
         template_options = self._template_options(kind, value, options, use)
         # A plugin may cut its tokens short, so only our own processors are told what fits.
         if type(processor) in (prompts.RawText, prompts.Chat):
-            made = cast(prompts.Bounded, processor).tokenize_within(value, template_options, most)
+            made = cast(prompts.Bounded, processor).tokenize_within(value, template_options, limit)
         else:
             with as_refusal():
                 made = processor.tokenize(value, template_options)
-        if isinstance(made, list) and len(made) > most:
-            raise TooLong(f"the prompt has {len(made)} tokens: at most {most} fit")
+        if isinstance(made, list) and len(made) > limit:
+            raise TooLong(f"the prompt has {len(made)} tokens: at most {limit} fit")
         tokens = prompts.checked_ids(made, self._info.config.vocab_size, kind)
         if parts and (own := self._info.images) and tokens.count(own.placeholder) < parts:
             raise InvalidRequest(
@@ -75,7 +75,7 @@ class PromptReader:
         if end < 1 and not options.suffix:
             raise InvalidRequest(f"{kind} is empty: a prompt needs at least one token")
         prompt, spans = self._with_images(tokens[:end], images, salt)
-        return Surroundings(prompt, tuple(tokens[end:]), images=spans)
+        return PromptContext(prompt, tuple(tokens[end:]), images=spans)
 
     def encoding(self, spans: tuple[ImageSpan, ...]) -> Callable[[], Future[None]] | None:
         if not spans or isinstance(self._encoder, str):

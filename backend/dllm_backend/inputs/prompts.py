@@ -30,22 +30,22 @@ class Bounded(InputProcessor):
     def tokenize(self, value: Any, chat_template_kwargs: Mapping[str, Any]) -> list[int]:
         return self.tokenize_within(value, chat_template_kwargs, limits.TOKENIZED)
 
-    def tokenize_within(self, value: Any, options: Mapping[str, Any], most: int) -> list[int]:
+    def tokenize_within(self, value: Any, options: Mapping[str, Any], limit: int) -> list[int]:
         raise NotImplementedError
 
 
 class RawText(Bounded):
     name = "text_input"
 
-    def tokenize_within(self, value: Any, options: Mapping[str, Any], most: int) -> list[int]:
-        return text_tokens(value, self.tokenizer, self.name, most)
+    def tokenize_within(self, value: Any, options: Mapping[str, Any], limit: int) -> list[int]:
+        return text_tokens(value, self.tokenizer, self.name, limit)
 
 
 class Chat(Bounded):
     name = reads = "messages"
 
-    def tokenize_within(self, value: Any, options: Mapping[str, Any], most: int) -> list[int]:
-        return self.tokenizer.encode_chat(read_messages(value), options, most)
+    def tokenize_within(self, value: Any, options: Mapping[str, Any], limit: int) -> list[int]:
+        return self.tokenizer.encode_chat(read_messages(value), options, limit)
 
 
 class TokenIds(InputProcessor):
@@ -62,14 +62,14 @@ def require_open_answer(messages: object) -> None:
     raise InvalidRequest("continue_final_message needs the last message to be the assistant's")
 
 
-def text_tokens(text: object, tokenizer: Tokenizer, field: str, most: int) -> list[int]:
+def text_tokens(text: object, tokenizer: Tokenizer, field: str, limit: int) -> list[int]:
     if not isinstance(text, str):
         raise InvalidRequest(f"{field} is {brief(text)}: it must be a text")
     try:
         valid_unicode(text)
     except ValueError as error:
         raise InvalidRequest(f"{field}: {error}") from None
-    return tokenizer.encode(text, most=most)
+    return tokenizer.encode(text, limit=limit)
 
 
 def checked_ids(ids: object, vocab_size: int, field: str) -> list[int]:

@@ -5,16 +5,16 @@ from dataclasses import replace
 from dllm_backend.algorithms.scoring import CausalScoring, MaskedScoring
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import InvalidRequest, TooLong
-from dllm_backend.inputs.suffix import Surroundings
+from dllm_backend.inputs.suffix import PromptContext
 from dllm_backend.models.family import ModelInfo
-from dllm_backend.request import Generation, Sample, Scoring, TextReader
+from dllm_backend.request import Generation, Scoring, SequenceSpec, TextReader
 from dllm_client.protocol import limits
 
 CAUSAL_WIDTHS = 32, 128, 512  # few, since each has a table and graphs of its own
 
 
 def plan_scoring(
-    around: Surroundings,
+    context: PromptContext,
     alternatives: int,
     reader: TextReader,
     info: ModelInfo,
@@ -22,7 +22,7 @@ def plan_scoring(
     width: int,
 ) -> Scoring | None:
     """Its own prompt is the first token, and its answer is all the others, if there are any."""
-    first, *others = around.prompt
+    first, *others = context.prompt
     layouts, length = info.family.layouts, len(others)
     is_causal = "guesses" in layouts
     if is_causal:
@@ -45,7 +45,7 @@ def plan_scoring(
                 f"{limits.SCORED_UNDER_FULL_ATTENTION} tokens; the prompt has {length + 1}"
             )
     pattern = layout.pattern(width, 1, length)
-    if 1 + length > (room := pattern.last_boundary(capacity.max_model_len - len(around.closing))):
+    if 1 + length > (room := pattern.last_boundary(capacity.max_model_len - len(context.closing))):
         raise TooLong(f"the prompt has {1 + length} tokens, and at most {room} can be scored")
     if not others:
         return None
@@ -57,4 +57,6 @@ def plan_scoring(
         logprobs=alternatives,
         opens_ahead=not is_causal,
     )
-    return Scoring(Sample([first], pattern, reader=reader, closing=around.closing), generation)
+    return Scoring(
+        SequenceSpec([first], pattern, reader=reader, closing=context.closing), generation
+    )

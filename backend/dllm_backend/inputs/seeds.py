@@ -12,17 +12,17 @@ HOLE = re.compile(r"\{\{([0-9]{1,9})\}\}")
 
 
 def template_slots(
-    template: str, tokenizer: Tokenizer, most: int, prompt: Sequence[int]
+    template: str, tokenizer: Tokenizer, limit: int, prompt: Sequence[int]
 ) -> list[int | None]:
     """The template's own tokens, with None for each slot of a hole."""
-    parts = HOLE.split(template, most + 1)
+    parts = HOLE.split(template, limit + 1)
     texts, widths = parts[::2], list(map(int, parts[1::2]))
-    if not widths or min(widths) < 1 or sum(widths) > most:
+    if not widths or min(widths) < 1 or sum(widths) > limit:
         raise InvalidRequest(
             f"template is {brief(template)}: it needs holes written {{{{N}}}}, "
-            f"each at least 1 token wide and together at most {most}"
+            f"each at least 1 token wide and together at most {limit}"
         )
-    check_length(texts, tokenizer, "template", most)
+    check_length(texts, tokenizer, "template", limit)
     slots: list[int | None] = []
     for text, width in zip(texts, [*widths, 0], strict=True):
         starts_text = not slots and tokenizer.special_ids.issuperset(prompt)
@@ -33,13 +33,13 @@ def template_slots(
     return slots
 
 
-def check_length(texts: list[str], tokenizer: Tokenizer, field: str, most: int) -> None:
+def check_length(texts: list[str], tokenizer: Tokenizer, field: str, limit: int) -> None:
     """Refuses early what is far too long, since `verbatim` may encode it several times."""
     try:
-        tokenizer.encode("".join(texts), most=most)
+        tokenizer.encode("".join(texts), limit=limit)
     except TooLong:
         raise InvalidRequest(
-            f"{field} has more than {most} tokens, which is the most that fit"
+            f"{field} has more than {limit} tokens, which is the most that fit"
         ) from None
 
 

@@ -13,7 +13,7 @@ FIM_ENDINGS = ("<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<|endoftext|>", 
 
 
 @dataclass(frozen=True, slots=True)
-class Surroundings:
+class PromptContext:
     """What stands around an answer."""
 
     prompt: list[int]
@@ -25,22 +25,22 @@ class Surroundings:
 
 
 def with_suffix(
-    around: Surroundings,
+    context: PromptContext,
     suffix: str,
     tokenizer: Tokenizer,
     layout: Layout,
     *,
     width: int,
     max_tokens: int | None,
-) -> Surroundings:
-    prompt, hole, ids = around.prompt, max_tokens or DEFAULT_HOLE, tokenizer.added_ids
+) -> PromptContext:
+    prompt, hole, ids = context.prompt, max_tokens or DEFAULT_HOLE, tokenizer.added_ids
     after = seeds.verbatim(suffix, tokenizer.encode_inert, tokenizer, "suffix")
     if layout.context == "full" and prompt:
-        return Surroundings(prompt, (*after, *around.closing), hole=hole)
+        return PromptContext(prompt, (*after, *context.closing), hole=hole)
     if ids.keys() >= set(FIM_MARKERS):
         first, second, third = (ids[marker] for marker in FIM_MARKERS)
         stops = frozenset(ids[marker] for marker in FIM_ENDINGS if marker in ids)
-        return Surroundings([first, *prompt, second, *after, third], stops=stops)
+        return PromptContext([first, *prompt, second, *after, third], stops=stops)
     if not prompt:
         raise InvalidRequest("the text before suffix is empty: this model needs at least one token")
     if layout.context == "causal" and not layout.two_way_canvas:
@@ -54,4 +54,4 @@ def with_suffix(
             f"suffix can't be seen: it has {len(after)} tokens and the answer {hole}, but this "
             f"model sees only {seen} ahead, and has no tokens for filling in the middle"
         )
-    return Surroundings(prompt, pinned=tuple(after), hole=hole)
+    return PromptContext(prompt, pinned=tuple(after), hole=hole)

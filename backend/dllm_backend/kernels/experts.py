@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dllm_backend.kernels.linear import convert, make_fused
 from dllm_backend.kernels.linear.plain import PlainMatmul
-from dllm_backend.kernels.linear.quantized import Matrix, describe, join_rows, stack, widen
+from dllm_backend.kernels.linear.quantized import Matrix, dequantize, describe, join_rows, stack
 from dllm_backend.kernels.operation import PLAIN, Candidate, Operation, Trial
 from dllm_backend.kernels.selection import Kernels
 
@@ -80,7 +80,7 @@ def _stacked(kernels: Kernels, weights: Sequence[Matrix], top_k: int) -> Stacked
     """One kernel reads one format, so experts that differ in theirs are dequantized."""
     if quantized := stack(weights):
         return StackedExperts(kernels, quantized, top_k)
-    dense = torch.stack([widen(weight).to(kernels.target.dtype) for weight in weights])
+    dense = torch.stack([dequantize(weight).to(kernels.target.dtype) for weight in weights])
     return StackedExperts(kernels, dense, top_k)
 
 

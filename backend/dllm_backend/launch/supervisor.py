@@ -18,7 +18,7 @@ from dllm_backend.settings import Settings
 EXIT_PATIENCE_S = 4.0
 WATCH_POLL_S = 0.25
 # Bounds on how long responses may stand still, whatever `stall_timeout` allows a pass.
-LEAST_SILENCE_S, LONGEST_SILENCE_S = 5.0, 60.0
+MIN_SILENCE_S, LONGEST_SILENCE_S = 5.0, 60.0
 
 
 class Supervisor:
@@ -48,7 +48,7 @@ class Supervisor:
 
     def watch(self, addresses: Addresses, models: Collection[Settings]) -> None:
         delay_s, grace_s = longest(models, "shutdown_delay"), longest(models, "shutdown_grace")
-        patience_s = min(max(longest(models, "stall_timeout"), LEAST_SILENCE_S), LONGEST_SILENCE_S)
+        patience_s = min(max(longest(models, "stall_timeout"), MIN_SILENCE_S), LONGEST_SILENCE_S)
         while not (fault := self._fault(patience_s)) and not self._signals:
             sys.stderr.write(self._triton.read_log())
             time.sleep(WATCH_POLL_S)

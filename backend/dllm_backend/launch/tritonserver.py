@@ -11,7 +11,7 @@ from pathlib import Path
 from dllm_backend.errors import StartupError
 from dllm_backend.launch.reaper import SHARED_MEMORY
 
-LEAST_SHARED_BYTES = 4 << 20
+MIN_SHARED_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,9 @@ def _check_the_machine(path: str) -> None:
         if not shutil.which(program, path=path):
             raise StartupError(f"Triton needs {program} to start its models, and the PATH has none")
     is_usable = os.access(SHARED_MEMORY, os.W_OK)
-    if not is_usable or shutil.disk_usage(SHARED_MEMORY).free < LEAST_SHARED_BYTES:
+    if not is_usable or shutil.disk_usage(SHARED_MEMORY).free < MIN_SHARED_BYTES:
         raise StartupError(
-            f"{SHARED_MEMORY} must be writable, with {LEAST_SHARED_BYTES >> 20} MiB free: "
+            f"{SHARED_MEMORY} must be writable, with {MIN_SHARED_BYTES >> 20} MiB free: "
             "Triton talks to its models through it"
         )
 

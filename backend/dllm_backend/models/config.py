@@ -18,7 +18,7 @@ class ModelConfig:
     max_positions: int
 
     @property
-    def most_positions(self) -> int:
+    def position_limit(self) -> int:
         """What `max_model_len` may be raised to."""
         return self.max_positions
 
@@ -39,7 +39,7 @@ class DecoderConfig(ModelConfig):
     qk_norm: bool = False
 
     @property
-    def most_positions(self) -> int:
+    def position_limit(self) -> int:
         """Checkpoints are told to add YaRN's keys, and to leave their length as it is."""
         if self.rope["rope_type"] not in ("yarn", "linear"):
             return self.max_positions

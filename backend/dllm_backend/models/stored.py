@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.linear.quantized import Matrix, widen
+from dllm_backend.kernels.linear.quantized import Matrix, dequantize
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.quantized.schemes import read_schemes
 from dllm_backend.models.quantized.tensors import UNUSED, read_quantized
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 TRIM_EVERY_BYTES = 16 << 20
 MISMATCH = "see that config.json belongs to these safetensors files, and that the family is right"
-WIDE_TYPES = ("F64", "F32", "F16", "BF16")
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 
 class StoredTensors:
@@ -56,11 +56,11 @@ class StoredTensors:
             return read_quantized(self, layer, self._schemes.of(layer), inputs)
         return self.take(name)
 
-    def take_all_widened(self) -> Iterator[tuple[str, Tensor]]:
+    def take_all_dequantized(self) -> Iterator[tuple[str, Tensor]]:
         """For a network that does its own accounting."""
         weights = [name.removesuffix("_packed") for name in self._unread]
         for name in [name for name in weights if name.endswith(".weight")]:
-            yield name, widen(self.take_matrix(name))
+            yield name, dequantize(self.take_matrix(name))
         for name in list(self._unread):
             yield name, self.take(name)
 
@@ -80,7 +80,7 @@ class StoredTensors:
     def _is_quantized(self, name: str) -> bool:
         if name not in self._unread:
             return self.holds(f"{name}_packed")
-        is_wide = self._unread[name].get_slice(name).get_dtype() in WIDE_TYPES
+        is_wide = self._unread[name].get_slice(name).get_dtype() in FLOAT_TYPES
         return name.endswith(".weight") and not is_wide
 
     def _report_progress(self) -> None:

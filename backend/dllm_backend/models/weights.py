@@ -8,7 +8,7 @@ from torch import Tensor
 from dllm_backend.errors import StartupError
 from dllm_backend.kernels.linear import ALONE, make_fused
 from dllm_backend.kernels.linear.base import Neighbours, Projection
-from dllm_backend.kernels.linear.quantized import Matrix, widen
+from dllm_backend.kernels.linear.quantized import Matrix, dequantize
 from dllm_backend.kernels.selection import Kernels
 from dllm_backend.models.stored import MISMATCH, StoredTensors
 
@@ -39,7 +39,7 @@ class Weights:
 
     def read(self, name: str, *shape: int) -> Tensor:
         """In its stored type, or in float32 if it is quantized."""
-        return widen(self.matrix(name, *shape))
+        return dequantize(self.matrix(name, *shape))
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self.read(name, *shape).to(self.precision.device, self.precision.dtype)

@@ -5,7 +5,7 @@ from codecs import utf_8_decode
 from collections.abc import Sequence
 from copy import copy
 
-from dllm_backend.tokenizer.spelling import Spelling
+from dllm_backend.tokenizer.token_bytes import TokenBytes
 
 REPLACEMENT = "\ufffd"
 
@@ -15,13 +15,13 @@ class Detokenizer(ABC):
 
     doubtful = 0  # characters at the end of the text that a later token may take back
 
-    def __init__(self, spelling: Spelling) -> None:
-        self._spelling = spelling
+    def __init__(self, token_bytes: TokenBytes) -> None:
+        self._token_bytes = token_bytes
         self._incomplete = b""  # the first bytes of a character
 
     @staticmethod
-    def after(prompt: Sequence[int], spelling: Spelling) -> "Detokenizer":
-        detokenizer = (ByteLevel if spelling.is_byte_level else Pieces)(spelling)
+    def after(prompt: Sequence[int], token_bytes: TokenBytes) -> "Detokenizer":
+        detokenizer = (ByteLevel if token_bytes.is_byte_level else Pieces)(token_bytes)
         detokenizer._read_prompt(prompt)
         return detokenizer
 
@@ -40,7 +40,7 @@ class Detokenizer(ABC):
         """
         if not self._incomplete:
             return 0
-        first = b"" if token is None else self._spelling.bytes_of(token)[:1]
+        first = b"" if token is None else self._token_bytes.bytes_of(token)[:1]
         if first and len((self._incomplete + first).decode(errors="replace")) == 1:
             return 0
         taken_back, text = copy(self).finish()
@@ -56,7 +56,7 @@ class ByteLevel(Detokenizer):
     _is_prompts = False  # the incomplete bytes are the prompt's, whose text has a U+FFFD for them
 
     def push(self, tokens: Sequence[int]) -> tuple[int, str]:
-        data = self._incomplete + b"".join(map(self._spelling.bytes_of, tokens))
+        data = self._incomplete + b"".join(map(self._token_bytes.bytes_of, tokens))
         text, used = utf_8_decode(data, "replace", False)
         self._incomplete = data[used:]
         if self._is_prompts and text:
@@ -79,20 +79,20 @@ class Pieces(Detokenizer):
     become U+FFFD, so its characters are doubtful until it ends.
     """
 
-    def __init__(self, spelling: Spelling) -> None:
-        super().__init__(spelling)
+    def __init__(self, token_bytes: TokenBytes) -> None:
+        super().__init__(token_bytes)
         self._previous: int | None = None
         self._run = 0  # the answer's byte tokens in a row, that are not yet final text
         self._is_invalid = False
 
     def push(self, tokens: Sequence[int]) -> tuple[int, str]:
         taken_back, text = 0, ""
-        for token in filter(self._spelling.has, tokens):
-            if byte := self._spelling.lone_byte(token):
+        for token in filter(self._token_bytes.has, tokens):
+            if byte := self._token_bytes.lone_byte(token):
                 back, new = self._push_byte(token, byte)
             else:
                 back, new = self.finish()
-                new += self._spelling.text_after(self._previous, token)
+                new += self._token_bytes.text_after(self._previous, token)
             self._previous = token
             taken_back += max(0, back - len(text))
             text = text[: max(0, len(text) - back)] + new if back else text + new
@@ -113,7 +113,7 @@ class Pieces(Detokenizer):
         except UnicodeDecodeError:
             return self._replace_run()
         if text and self._previous is None:
-            text = self._spelling.text_after(None, token)  # it may be the space that is dropped
+            text = self._token_bytes.text_after(None, token)  # it may be the space that is dropped
         self._incomplete = data[used:]
         self.doubtful += len(text)
         return 0, text
@@ -124,10 +124,10 @@ class Pieces(Detokenizer):
         return change
 
     def _read_prompt(self, prompt: Sequence[int]) -> None:
-        spelling, tail = self._spelling, []
-        for token in filter(spelling.has, reversed(prompt)):
+        token_bytes, tail = self._token_bytes, []
+        for token in filter(token_bytes.has, reversed(prompt)):
             tail.append(token)
-            if not spelling.lone_byte(token):
+            if not token_bytes.lone_byte(token):
                 break
         self.push(tail[::-1])
         self._run = self.doubtful = 0

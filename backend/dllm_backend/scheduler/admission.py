@@ -12,7 +12,7 @@ from dllm_backend.scheduler.kv_cache import KVCacheManager
 from dllm_backend.scheduler.policies import POLICIES, WINDOW, Waiting, aged_priority
 from dllm_backend.scheduler.prefix_cache import Node
 from dllm_backend.scheduler.sequence import RequestState, Run, Sequence
-from dllm_backend.scheduler.stats import Stats
+from dllm_backend.scheduler.stats import SchedulerStats
 from dllm_backend.settings import Settings
 
 
@@ -59,7 +59,7 @@ class Admission:
         self,
         capacity: Capacity,
         settings: Settings,
-        stats: Stats,
+        stats: SchedulerStats,
         release_canvas: Callable[[int], None],
     ) -> None:
         self.kv_cache = KVCacheManager(capacity.num_pages, capacity.page_size)
@@ -71,7 +71,7 @@ class Admission:
         self._owners: Counter[RequestState] = Counter()  # the running sequences of each request
         self.fairness = Fairness(self.running, self._owners, capacity.chunked_prefill_size)
         self._reserve = Reserve(capacity)
-        self._most_running = min(settings.max_running_requests, capacity.max_running_requests)
+        self._max_running = min(settings.max_running_requests, capacity.max_running_requests)
         self._caches_prefixes = settings.prefix_cache
         self._capacity, self._stats, self._release_canvas = capacity, stats, release_canvas
 
@@ -84,7 +84,7 @@ class Admission:
         self._reserve.adapt(preempted=not had_room)
         if not had_room or not self.waiting or not self._make_way(now):
             return
-        if self.waiting and len(self.running) < self._most_running:
+        if self.waiting and len(self.running) < self._max_running:
             self._admit(now)
 
     def remove(self, sequence: Sequence) -> None:
@@ -219,10 +219,10 @@ class Admission:
     def _has_rows_for(self, sequence: Sequence) -> bool:
         capacity = self._capacity
         leaves_rows = self.running and sequence.sample.attention.keeps_context
-        most_rows = capacity.max_canvas_rows if leaves_rows else capacity.max_batch_tokens
-        fits = self.canvas_rows + sequence.canvas_rows <= most_rows
+        max_rows = capacity.max_canvas_rows if leaves_rows else capacity.max_batch_tokens
+        fits = self.canvas_rows + sequence.canvas_rows <= max_rows
         fits &= self.reserved_rows + sequence.reserved_rows <= capacity.max_batch_tokens
-        return fits and len(self.running) < self._most_running
+        return fits and len(self.running) < self._max_running
 
     def _next_page(self, sequence: Sequence, path: list[Node]) -> tuple[Node | None, bytes] | None:
         """The place in the tree of the first page that the sequence has to compute."""

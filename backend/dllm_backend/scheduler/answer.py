@@ -3,11 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from dllm_backend.request import FinishReason, Generation, Sample, SampleOutput, TokenLogprob
+from dllm_backend.request import FinishReason, Generation, SampleOutput, SequenceSpec, SlotLogprob
 
 
 class Answer:
-    def __init__(self, sample: Sample, generation: Generation | None) -> None:
+    def __init__(self, sample: SequenceSpec, generation: Generation | None) -> None:
         self.length = 0
         self.tokens_left = generation.max_tokens if generation else 0
         self.finish_reason: FinishReason | None = None
@@ -46,7 +46,7 @@ class Answer:
         self._unsent.token_ids += tokens
         return tokens
 
-    def add_logprobs(self, entries: list[TokenLogprob]) -> None:
+    def add_logprobs(self, entries: list[SlotLogprob]) -> None:
         self._unsent.logprobs += entries
         if self._sample.reader:
             self._unsent.text_offsets += self._sample.reader.take_offsets(len(entries))

@@ -4,13 +4,13 @@ import itertools
 from array import array
 from dataclasses import dataclass, field
 
-from dllm_backend.batch import Canvas, Capacity, Segment
+from dllm_backend.batch import CanvasSpan, Capacity, Segment
 from dllm_backend.scheduler.admission import Admission
 from dllm_backend.scheduler.sequence import RequestState, Run, Sequence
 
 # Looking ahead gives each canvas a second block of rows, of which a pass uses one or both. Beyond
 # this many, computing the unused ones is expected to cost more than waiting for the host.
-MOST_LOOKAHEAD_ROWS = 512
+MAX_LOOKAHEAD_ROWS = 512
 ZERO = array("q", [0])
 
 
@@ -41,21 +41,21 @@ class BatchBuilder:
         self._batch_numbers = itertools.count(1)
 
     def may_overlap(self) -> bool:
-        return self._capacity.overlap and self._admission.block_rows <= MOST_LOOKAHEAD_ROWS
+        return self._capacity.overlap and self._admission.block_rows <= MAX_LOOKAHEAD_ROWS
 
     def holds_finished_blocks(self) -> bool:
         """In lockstep, nothing leaves or starts until every canvas of the round has finished."""
         running = self._admission.running.items()
         return self._lockstep and any(r.steps_launched and not s.finished for s, r in running)
 
-    def build(self, most_rows: int, only: list[Sequence] | None = None) -> Step:
+    def build(self, max_rows: int, only: list[Sequence] | None = None) -> Step:
         ready, step, fairness = self._ready(only), Step(), self._admission.fairness
         if only is None:
             ready, step.wide = fairness.within_shares(ready)
         ready.sort(key=lambda pair: pair[0].urgency)
-        spare_rows = most_rows - sum([sequence.reserved_rows for sequence, _ in ready])
+        spare_rows = max_rows - sum([sequence.reserved_rows for sequence, _ in ready])
         if spare_rows < 0:
-            ready, spare_rows = _take_turns(ready, most_rows)
+            ready, spare_rows = _take_turns(ready, max_rows)
         may_open = only is not None or not self.holds_finished_blocks()
         prompt_rows, number = fairness.prompt_budget(ready), next(self._batch_numbers)
 
@@ -123,19 +123,19 @@ class BatchBuilder:
 
 
 def _take_turns(
-    ready: list[tuple[Sequence, Run]], most_rows: int
+    ready: list[tuple[Sequence, Run]], max_rows: int
 ) -> tuple[list[tuple[Sequence, Run]], int]:
     """When memory is short: those that fit, longest waiting first, and the rows to spare."""
     chosen: list[tuple[Sequence, Run]] = []
     for sequence, run in sorted(ready, key=lambda pair: pair[1].last_batch):
-        if chosen and sequence.reserved_rows > most_rows:
+        if chosen and sequence.reserved_rows > max_rows:
             break
         chosen.append((sequence, run))
-        most_rows -= sequence.reserved_rows
-    return chosen, max(0, most_rows)
+        max_rows -= sequence.reserved_rows
+    return chosen, max(0, max_rows)
 
 
-def _denoising(sequence: Sequence, run: Run, start: int, following: Canvas | None) -> Segment:
+def _denoising(sequence: Sequence, run: Run, start: int, following: CanvasSpan | None) -> Segment:
     """The canvas, after whatever is left of the prompt or of the commit before it."""
     canvas = sequence.canvas
     assert canvas

@@ -2,28 +2,28 @@
 
 from collections.abc import Sequence
 
-from dllm_backend.batch import Canvas, Capacity, Opening
-from dllm_backend.request import Generation, Sample
+from dllm_backend.batch import CanvasSpan, Capacity, Opening
+from dllm_backend.request import Generation, SequenceSpec
 
 
 class CanvasOpener:
-    def __init__(self, sample: Sample, generation: Generation, capacity: Capacity) -> None:
+    def __init__(self, sample: SequenceSpec, generation: Generation, capacity: Capacity) -> None:
         self._sample, self._generation, self._capacity = sample, generation, capacity
         self._answer_end = len(sample.prompt) + generation.max_tokens
-        self._blank: Canvas | None = None  # the latest, if nothing was given for it
+        self._blank: CanvasSpan | None = None  # the latest, if nothing was given for it
 
-    def open(self, tokens: Sequence[int], leftover: list[int]) -> Canvas:
+    def open(self, tokens: Sequence[int], leftover: list[int]) -> CanvasSpan:
         """The canvas after `tokens`. `leftover` is what the one before it did not keep."""
         return self._open(len(tokens), tokens, leftover)
 
-    def open_ahead(self, canvas: Canvas, tokens: Sequence[int]) -> Canvas | None:
+    def open_ahead(self, canvas: CanvasSpan, tokens: Sequence[int]) -> CanvasSpan | None:
         """The canvas that will follow this one, if the device could start it by itself."""
         if canvas.is_last or not self._generation.opens_ahead:
             return None
         following = self._open(canvas.end, tokens, [])
         return following if following.end - following.start == canvas.end - canvas.start else None
 
-    def _open(self, length: int, tokens: Sequence[int], leftover: list[int]) -> Canvas:
+    def _open(self, length: int, tokens: Sequence[int], leftover: list[int]) -> CanvasSpan:
         if (last := self._blank) and length == last.end:
             width = last.end - last.start
             if length + width <= self._capacity.max_model_len:
@@ -42,7 +42,7 @@ class CanvasOpener:
         )
         opening, suffix = self._fill(tokens, leftover, start, length, end)
         end_row = view_end - pattern.unseen_slots + len(closing)
-        canvas = Canvas(
+        canvas = CanvasSpan(
             opening,
             start,
             end,
@@ -62,7 +62,7 @@ class CanvasOpener:
         """The opening, and the tokens of the answer that are in view after the canvas."""
         generation, emitted = self._generation, length - len(self._sample.prompt)
         known, in_view = length - start, self._sample.attention.view_end(end) - length
-        fresh = generation.rule.guess(tokens, leftover, in_view)
+        fresh = generation.algorithm.guess(tokens, leftover, in_view)
         if fresh is None:
             assert self._capacity.mask_token_id is not None
             fresh = [self._capacity.mask_token_id] * in_view
@@ -83,14 +83,14 @@ class CanvasOpener:
         seeding = sample.attention.layout.seeds_first_slot and is_open[0]  # not a denoising pass
         slots = sum(is_open) - seeding
         # A grammar may let only one slot settle a pass.
-        steps = max(1, generation.rule.max_steps(slots), slots if sample.grammar else 0)
+        steps = max(1, generation.algorithm.max_steps(slots), slots if sample.grammar else 0)
         return seeding + min(steps, generation.max_steps or steps)
 
 
-def _moved(canvas: Canvas, distance: int, answer_end: int) -> Canvas:
+def _moved(canvas: CanvasSpan, distance: int, answer_end: int) -> CanvasSpan:
     """Most canvases are the one before them, further on."""
     end = canvas.end + distance
-    return Canvas(
+    return CanvasSpan(
         canvas.opening,
         canvas.start + distance,
         end,

@@ -1,23 +1,23 @@
 """Spends a pass's spare rows on drafts: guesses at the next states of its canvases."""
 
-from dllm_backend.batch import MOST_DRAFTS_A_PASS, Drafts, Results, Segment
+from dllm_backend.batch import MAX_DRAFTS_PER_PASS, Drafts, PassResults, Segment
 from dllm_backend.scheduler.batch_builder import Step
 from dllm_backend.scheduler.draft_tuner import DraftTuner
 from dllm_backend.scheduler.kv_cache import KVCacheManager
-from dllm_backend.scheduler.stats import Stats
+from dllm_backend.scheduler.stats import SchedulerStats
 
 # Past about this many rows even the largest GPUs are bound by arithmetic, so none is spare.
-MOST_AUTO_ROWS = 256
+MAX_AUTO_ROWS = 256
 
 
 class Drafter:
     """Drafts take only what is left once a pass is built, so they keep no request waiting."""
 
-    def __init__(self, kv_cache: KVCacheManager, stats: Stats) -> None:
+    def __init__(self, kv_cache: KVCacheManager, stats: SchedulerStats) -> None:
         self._kv_cache, self._stats = kv_cache, stats
         self._tuner = DraftTuner()
 
-    def add_drafts(self, step: Step, most_rows: int) -> None:
+    def add_drafts(self, step: Step, max_rows: int) -> None:
         if not step.drafting:
             return
         segments = [step.batch[index] for index in step.drafting]
@@ -25,13 +25,13 @@ class Drafter:
         pages = list(map(self._kv_cache.pages_for, widths))
         rows = step.rows
         fitting = min(
-            (most_rows - rows) // sum(widths),
+            (max_rows - rows) // sum(widths),
             self._kv_cache.available_pages // sum(pages),
-            MOST_DRAFTS_A_PASS // len(segments),
+            MAX_DRAFTS_PER_PASS // len(segments),
         )
         auto = 0
         if any(map(_is_auto, segments)):
-            room = min(fitting, (MOST_AUTO_ROWS - rows) // sum(widths))
+            room = min(fitting, (MAX_AUTO_ROWS - rows) // sum(widths))
             auto = self._tuner.choose(len(step.batch), room)
 
         tried = []
@@ -39,7 +39,7 @@ class Drafter:
             assert segment.generation
             run = step.runs[index]
             count = (
-                auto if _is_auto(segment) else max(0, min(fitting, segment.generation.most_drafts))
+                auto if _is_auto(segment) else max(0, min(fitting, segment.generation.max_drafts))
             )
             has_guesses, run.guesses = not segment.opens_canvas and run.guesses >= count, count
             segment.drafts = Drafts(count, []) if count else None
@@ -51,7 +51,7 @@ class Drafter:
                 segment.drafts.pages.extend(borrowed[at : (at := at + size)] for _ in range(count))
                 step.draft_rows += count * width
 
-    def note(self, step: Step, results: Results, seconds: float) -> None:
+    def note(self, step: Step, results: PassResults, seconds: float) -> None:
         """Counts what a pass's drafts gained, and tells the tuner what that cost."""
         steps, auto = len(step.batch), None
         for index in step.drafting:

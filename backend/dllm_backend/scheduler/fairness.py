@@ -16,53 +16,53 @@ Ready = list[tuple[Sequence, Run]]
 
 WIDE_SHARE = 0.25  # of the running sequences; a request with more leaves room for its equals
 # A share counts sequences, and their drafts too, since each has as many rows as a canvas.
-LEAST_SHARE, SHARED_PASS_S = 4, 0.06
-LEAST_PROMPT_ROWS, FIRST_PROMPT_ROWS = 32, 128
+MIN_SHARE, SHARED_PASS_S = 4, 0.06
+MIN_PROMPT_ROWS, FIRST_PROMPT_ROWS = 32, 128
 # A pass with prompt rows may take this long, or this many times as long as one without.
 PROMPT_PASS_S, PLAIN_PASSES = 0.12, 2
 
 
 class Fairness:
     def __init__(
-        self, running: dict[Sequence, Run], owners: Counter[RequestState], most_prompt_rows: int
+        self, running: dict[Sequence, Run], owners: Counter[RequestState], max_prompt_rows: int
     ) -> None:
         """It only reads `running`, and `owners`, which counts those by request."""
-        self._running, self._owners, self._most_prompt_rows = running, owners, most_prompt_rows
-        self.prompt_rows = min(most_prompt_rows, FIRST_PROMPT_ROWS)  # that fit the time
+        self._running, self._owners, self._max_prompt_rows = running, owners, max_prompt_rows
+        self.prompt_rows = min(max_prompt_rows, FIRST_PROMPT_ROWS)  # that fit the time
         self._plain_pass_s = 0.0
 
-    def claims(self) -> "Claims":
-        return Claims(self._running, self._owners)
+    def claims(self) -> "PreemptionPolicy":
+        return PreemptionPolicy(self._running, self._owners)
 
     def within_shares(self, ready: Ready) -> tuple[Ready, set[RequestState]]:
         """Those whose turn it is, in the same order, and the requests that were held to a share."""
         owners = self._owners
-        has_wide = 1 < len(owners) <= len(self._running) - LEAST_SHARE
+        has_wide = 1 < len(owners) <= len(self._running) - MIN_SHARE
         # Small by all its samples, or a wide one would hold the others back as it nears its end.
-        if not has_wide or all(len(owner.sequences) >= LEAST_SHARE for owner in owners):
+        if not has_wide or all(len(owner.sequences) >= MIN_SHARE for owner in owners):
             return ready, set()
         taken: Counter[RequestState] = Counter()
         chosen = set()
         for sequence, run in sorted(ready, key=lambda pair: pair[1].last_batch):
-            if taken[sequence.owner] < max(LEAST_SHARE, sequence.owner.pass_share):
+            if taken[sequence.owner] < max(MIN_SHARE, sequence.owner.pass_share):
                 taken[sequence.owner] += 1 + (run.guesses if run.steps_launched else 0)
                 chosen.add(sequence)
-        wide = {owner for owner, count in taken.items() if count >= LEAST_SHARE}
+        wide = {owner for owner, count in taken.items() if count >= MIN_SHARE}
         return [pair for pair in ready if pair[0] in chosen], wide
 
     def prompt_budget(self, ready: Ready) -> int:
         """Fewer rows beside an answer that is being written, but never too few for a block."""
-        most = self._most_prompt_rows
-        if self.prompt_rows == most:
-            return most
+        limit = self._max_prompt_rows
+        if self.prompt_rows == limit:
+            return limit
         reading = [s.reserved_rows for s, run in ready if run.computed < run.prefill_end]
         if not reading:
-            return most
+            return limit
         # An answer that is between two blocks is in no pass, but it waits for this one too.
         running = self._running.items()
         writing = sum([s.reserved_rows for s, run in running if run.computed >= run.prefill_end])
         # As many rows as the answers have can at most double the pass.
-        return min(most, max(self.prompt_rows, writing, *reading)) if writing else most
+        return min(limit, max(self.prompt_rows, writing, *reading)) if writing else limit
 
     def adapt_shares(
         self, wide: set[RequestState], ran: Iterable[tuple[Sequence, Segment]], seconds: float
@@ -84,19 +84,19 @@ class Fairness:
         # All of the pass's time is put down to the prompt, so this errs on the low side.
         fitting = int(prompt_rows * allowed_s / max(seconds, 1e-6))
         if seconds <= allowed_s:
-            self.prompt_rows = min(self._most_prompt_rows, max(self.prompt_rows, fitting))
-        elif prompt_rows >= LEAST_PROMPT_ROWS:
-            self.prompt_rows = min(self._most_prompt_rows, max(LEAST_PROMPT_ROWS, fitting))
+            self.prompt_rows = min(self._max_prompt_rows, max(self.prompt_rows, fitting))
+        elif prompt_rows >= MIN_PROMPT_ROWS:
+            self.prompt_rows = min(self._max_prompt_rows, max(MIN_PROMPT_ROWS, fitting))
 
 
-class Claims:
+class PreemptionPolicy:
     """Whose places a waiting sequence may take, among one moment's running sequences."""
 
     def __init__(self, running: Collection[Sequence], owners: Counter[RequestState]) -> None:
         self._running, self._owners = running, owners
         self._least_urgent = max([sequence.urgency for sequence in running], default=None)
-        most = max(1, WIDE_SHARE * len(running))
-        self._wide = [owner for owner, count in owners.items() if count > most]
+        limit = max(1, WIDE_SHARE * len(running))
+        self._wide = [owner for owner, count in owners.items() if count > limit]
 
     def victims(self, claimant: Sequence) -> list[Sequence]:
         """The first is the one to preempt first."""

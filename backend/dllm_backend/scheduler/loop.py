@@ -16,7 +16,7 @@ from dllm_backend.scheduler.admission import Admission
 from dllm_backend.scheduler.outputs import OutputProcessor
 from dllm_backend.scheduler.pipeline import Pipeline
 from dllm_backend.scheduler.requests import OpenRequests, refuse_all
-from dllm_backend.scheduler.stats import Stats
+from dllm_backend.scheduler.stats import SchedulerStats
 from dllm_backend.settings import Settings
 from dllm_backend.validation import brief
 
@@ -86,7 +86,7 @@ class Loop:
         capacity = worker.capacity
         self.inbox: queue.Queue[Any] = queue.Queue()
         self.outbox: queue.Queue[OutgoingMessage] = queue.Queue()
-        self.stats = stats = Stats(
+        self.stats = stats = SchedulerStats(
             kv_tokens_total=capacity.total_tokens, kernel_fallbacks_total=worker.kernel_fallbacks
         )
         self.is_stopped = False

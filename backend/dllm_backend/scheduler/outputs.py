@@ -7,11 +7,11 @@ from typing import TypeVar
 
 from dllm_backend.batch import CanvasOutcome
 from dllm_backend.errors import RequestError, internal_error
-from dllm_backend.request import Picture, SampleOutput
+from dllm_backend.request import SampleOutput, Snapshot
 from dllm_backend.scheduler.admission import Admission
 from dllm_backend.scheduler.requests import OpenRequests
 from dllm_backend.scheduler.sequence import RequestState, Sequence
-from dllm_backend.scheduler.stats import Stats
+from dllm_backend.scheduler.stats import SchedulerStats
 
 logger = logging.getLogger(__name__)
 
@@ -23,16 +23,16 @@ class OutputProcessor:
         self,
         requests: OpenRequests,
         admission: Admission,
-        stats: Stats,
+        stats: SchedulerStats,
         mask_token_id: int | None,
     ) -> None:
         self._requests = requests
         self._admission, self._stats, self._mask_token_id = admission, stats, mask_token_id
 
-    def send_pictures(self, unfinished: list[tuple[Sequence, CanvasOutcome]]) -> None:
-        """A finished canvas's picture goes with its text instead."""
+    def send_snapshots(self, unfinished: list[tuple[Sequence, CanvasOutcome]]) -> None:
+        """A finished canvas's snapshot goes with its text instead."""
         for sequence, outcome in unfinished:
-            self._guarded(sequence.owner, self._stream, self._picture(sequence, outcome))
+            self._guarded(sequence.owner, self._stream, self._snapshot(sequence, outcome))
 
     def send_blocks(self, finished: list[Sequence]) -> None:
         by_request: dict[RequestState, list[Sequence]] = {}
@@ -56,11 +56,11 @@ class OutputProcessor:
 
     def _advance(self, state: RequestState, sequences: list[Sequence]) -> None:
         stats, request = self._stats, state.request
-        picture, may_be_over = None, False
+        snapshot, may_be_over = None, False
         for sequence in sequences:
             if outcome := sequence.finished:
                 if sequence.is_watched:
-                    picture = self._picture(sequence, outcome)
+                    snapshot = self._snapshot(sequence, outcome)
                 stats.observations.append(("steps_per_block", outcome.step))
                 stats.generation_tokens_total += sequence.advance()
             if sequence.answer.finish_reason:
@@ -71,9 +71,9 @@ class OutputProcessor:
             stats.observations.append(("time_to_first_token_seconds", age))
 
         if may_be_over and all(sequence.answer.finish_reason for sequence in state.sequences):
-            self._requests.succeed(state, _take_unsent(state), picture)
+            self._requests.succeed(state, _take_unsent(state), snapshot)
         elif request.stream:
-            self._stream(state, picture)
+            self._stream(state, snapshot)
 
     def _score(self, state: RequestState, sequences: list[Sequence]) -> None:
         (sequence,) = sequences
@@ -83,15 +83,15 @@ class OutputProcessor:
             state.scored_prompt = sequence.answer.take_unsent()
             self._requests.start_samples(state)
 
-    def _stream(self, state: RequestState, picture: Picture | None) -> None:
-        self._requests.stream(state, _take_unsent(state), picture)
+    def _stream(self, state: RequestState, snapshot: Snapshot | None) -> None:
+        self._requests.stream(state, _take_unsent(state), snapshot)
 
-    def _picture(self, sequence: Sequence, outcome: CanvasOutcome) -> Picture:
+    def _snapshot(self, sequence: Sequence, outcome: CanvasOutcome) -> Snapshot:
         assert sequence.canvas
         first = len(sequence.tokens) - sequence.canvas.start
         slots = range(first, min(len(outcome.tokens), first + sequence.answer.tokens_left))
         tokens = [outcome.tokens[slot] for slot in slots]
-        return Picture(
+        return Snapshot(
             sequence.answer.length,
             outcome.step,
             outcome.final > 0,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 
-from dllm_backend.batch import Results, Worker
+from dllm_backend.batch import PassResults, Worker
 from dllm_backend.errors import EngineDown, OutOfMemory, RequestError, internal_error
 from dllm_backend.scheduler.admission import Admission
 from dllm_backend.scheduler.batch_builder import BatchBuilder, Step
@@ -15,7 +15,7 @@ from dllm_backend.scheduler.outputs import OutputProcessor
 from dllm_backend.scheduler.requests import OpenRequests
 from dllm_backend.scheduler.results import apply_results, undo
 from dllm_backend.scheduler.sequence import Sequence
-from dllm_backend.scheduler.stats import Stats
+from dllm_backend.scheduler.stats import SchedulerStats
 from dllm_backend.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -26,8 +26,8 @@ class RowLimit:
 
     PASSES_BEFORE_GROWING = 256
 
-    def __init__(self, most: int) -> None:
-        self.rows = self._most = most
+    def __init__(self, limit: int) -> None:
+        self.rows = self._limit = limit
         self._good_passes = 0
 
     def shrink(self, failed_rows: int) -> None:
@@ -36,10 +36,10 @@ class RowLimit:
     def note_success(self) -> None:
         self._good_passes += 1
         if self._good_passes % self.PASSES_BEFORE_GROWING == 0:
-            self.rows = min(self._most, 2 * self.rows)
+            self.rows = min(self._limit, 2 * self.rows)
 
     def reset(self) -> None:
-        self.rows = self._most
+        self.rows = self._limit
 
 
 class Pipeline:
@@ -50,12 +50,12 @@ class Pipeline:
         requests: OpenRequests,
         outputs: OutputProcessor,
         settings: Settings,
-        stats: Stats,
+        stats: SchedulerStats,
         on_done: Callable[[object], None],
         clock: Callable[[], float],
     ) -> None:
         self._clock = clock
-        self.in_flight: deque[tuple[Step, Future[Results]]] = deque()
+        self.in_flight: deque[tuple[Step, Future[PassResults]]] = deque()
         self._worker, self._admission = worker, admission
         self._requests, self._outputs = requests, outputs
         self._settings, self._stats, self._on_done = settings, stats, on_done
@@ -114,7 +114,7 @@ class Pipeline:
                 self._requests.fail(
                     sequence.owner, RequestError("internal error: the model gave NaN")
                 )
-            self._outputs.send_pictures(news.watched)
+            self._outputs.send_snapshots(news.watched)
             self._finished += news.finished
         self._last_progress = self._clock()
         return True

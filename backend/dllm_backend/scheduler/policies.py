@@ -11,7 +11,7 @@ from operator import attrgetter
 from dllm_backend.scheduler.prefix_cache import Node, PrefixCache
 from dllm_backend.scheduler.sequence import RequestState, Sequence
 
-AGEING_S = 5.0
+AGING_S = 5.0
 WINDOW = 128  # looking up a prefix costs time, so only this many sequences are considered a step
 TURN = 16  # of one request's sequences, this many stand in line at once
 
@@ -21,7 +21,7 @@ _queued_at = attrgetter("queued_at")
 
 def aged_priority(priority: int, waited_s: float) -> int:
     """Lower is more urgent. The credit for waiting doubles, so it overtakes any other."""
-    return priority - (1 << min(40, int(waited_s / AGEING_S))) + 1
+    return priority - (1 << min(40, int(waited_s / AGING_S))) + 1
 
 
 class Waiting:

@@ -23,15 +23,15 @@ from dllm_backend.request import (
     Generation,
     Output,
     PendingRequest,
-    Picture,
     Request,
     RequestStats,
-    Sample,
     SampleOutput,
+    SequenceSpec,
+    Snapshot,
 )
 from dllm_backend.scheduler.admission import Admission
 from dllm_backend.scheduler.sequence import RequestState, Sequence
-from dllm_backend.scheduler.stats import Stats
+from dllm_backend.scheduler.stats import SchedulerStats
 from dllm_backend.settings import Settings
 from dllm_backend.validation import brief
 
@@ -51,7 +51,7 @@ class OpenRequests:
         admission: Admission,
         capacity: Capacity,
         settings: Settings,
-        stats: Stats,
+        stats: SchedulerStats,
         call_soon: Callable[[Callable[[], None]], None],
     ) -> None:
         self.closes_at = math.inf  # once this is set, no new request is taken
@@ -110,13 +110,13 @@ class OpenRequests:
             self._enqueue(state, request.samples, generation)
 
     def stream(
-        self, state: RequestState, samples: list[SampleOutput], picture: Picture | None
+        self, state: RequestState, samples: list[SampleOutput], snapshot: Snapshot | None
     ) -> None:
-        data = self._output(state, samples, None, picture)
+        data = self._output(state, samples, None, snapshot)
         self._outbox.put(OutgoingMessage(state.request_id, "stream", data))
 
     def succeed(
-        self, state: RequestState, samples: list[SampleOutput], picture: Picture | None = None
+        self, state: RequestState, samples: list[SampleOutput], snapshot: Snapshot | None = None
     ) -> None:
         arrival, now = state.request.arrival, time.monotonic()
         queue_s = (now if state.admitted_at is None else state.admitted_at) - arrival
@@ -128,7 +128,7 @@ class OpenRequests:
             state.drafts_tried,
             state.drafts_accepted,
         )
-        data = self._output(state, samples, figures, picture)
+        data = self._output(state, samples, figures, snapshot)
         self._forget(state)
         self._stats.observations.append(("e2e_request_latency_seconds", now - arrival))
         self._stats.outcomes["ok"] += 1
@@ -152,8 +152,8 @@ class OpenRequests:
             raise InvalidRequest(f"request id {brief(request_id)} belongs to an open request")
         if self.closes_at < math.inf:
             raise Unavailable("shutting_down", "the server takes no new requests")
-        if len(self._open) >= self._settings.most_requests:
-            raise queue_full(self._settings.most_requests)
+        if len(self._open) >= self._settings.max_open_requests:
+            raise queue_full(self._settings.max_open_requests)
 
     def _deadline(self, request: Request) -> float:
         return request.arrival + min(request.timeout_s or math.inf, self._settings.request_timeout)
@@ -201,13 +201,13 @@ class OpenRequests:
         state: RequestState,
         samples: list[SampleOutput],
         stats: RequestStats | None,
-        picture: Picture | None,
+        snapshot: Snapshot | None,
     ) -> Any:
         scored, state.scored_prompt = state.scored_prompt, None
-        return self._adapt_result(Output(samples, state.num_input_tokens, stats, picture, scored))
+        return self._adapt_result(Output(samples, state.num_input_tokens, stats, snapshot, scored))
 
     def _enqueue(
-        self, state: RequestState, samples: list[Sample], generation: Generation | None
+        self, state: RequestState, samples: list[SequenceSpec], generation: Generation | None
     ) -> None:
         state.sequences = [Sequence(state, s, generation, self._capacity) for s in samples]
         self._admission.waiting.add_request(state)
@@ -220,12 +220,14 @@ class OpenRequests:
             building.cancel()
 
 
-def send_error(outbox: Outbox, stats: Stats, request_id: str, error: RequestError) -> None:
+def send_error(outbox: Outbox, stats: SchedulerStats, request_id: str, error: RequestError) -> None:
     stats.outcomes[error.outcome] += 1
     outbox.put(OutgoingMessage(request_id, "error", error))
 
 
-def refuse_all(inbox: queue.Queue[Any], outbox: Outbox, stats: Stats, error: RequestError) -> None:
+def refuse_all(
+    inbox: queue.Queue[Any], outbox: Outbox, stats: SchedulerStats, error: RequestError
+) -> None:
     """Answers the requests in the inbox of a scheduler that has stopped."""
     while not inbox.empty():
         message = inbox.get_nowait()

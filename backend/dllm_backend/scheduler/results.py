@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from dllm_backend.batch import CanvasOutcome, Results, Segment
+from dllm_backend.batch import CanvasOutcome, PassResults, Segment
 from dllm_backend.scheduler.admission import Admission
 from dllm_backend.scheduler.batch_builder import Step
 from dllm_backend.scheduler.sequence import Run, Sequence
@@ -18,7 +18,7 @@ class News:
     not_finite: list[Sequence] = field(default_factory=list)
 
 
-def apply_results(step: Step, results: Results, admission: Admission, pooling: str) -> News:
+def apply_results(step: Step, results: PassResults, admission: Admission, pooling: str) -> News:
     news = News()
     for index, (sequence, run) in enumerate(zip(step.sequences, step.runs, strict=True)):
         segment, canvas = run.in_flight.pop(0), sequence.canvas
@@ -61,7 +61,7 @@ def _read_canvas(
     if outcome.unchanged:  # those slots need no commit
         exact = min(segment.end, sequence.sample.attention.kept(canvas.start, outcome.unchanged))
         run.confirmed, run.computed = max(run.confirmed, exact), max(run.computed, exact)
-    if not outcome.final and not generation.rule.edits:
+    if not outcome.final and not generation.algorithm.edits:
         # If the answer ends within the settled slots, the rest of the canvas can't matter.
         settled = outcome.open.index(True) if True in outcome.open else 0
         if sequence.answer.would_end(outcome.tokens[len(sequence.tokens) - canvas.start : settled]):

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dllm_backend.batch import Canvas, CanvasOutcome, Capacity, History, Segment
-from dllm_backend.request import Generation, Request, Sample, SampleOutput, TokenLogprob
+from dllm_backend.batch import CanvasOutcome, CanvasSpan, Capacity, History, Segment
+from dllm_backend.request import Generation, Request, SampleOutput, SequenceSpec, SlotLogprob
 from dllm_backend.scheduler.answer import Answer
 from dllm_backend.scheduler.canvases import CanvasOpener
 from dllm_backend.scheduler.history import TokenCounter
@@ -72,7 +72,11 @@ class Sequence:
     """One sample: its known tokens, and the canvas that follows them."""
 
     def __init__(
-        self, owner: RequestState, sample: Sample, generation: Generation | None, capacity: Capacity
+        self,
+        owner: RequestState,
+        sample: SequenceSpec,
+        generation: Generation | None,
+        capacity: Capacity,
     ) -> None:
         request, pattern = owner.request, sample.attention
         self.id = next(_ids)
@@ -91,10 +95,10 @@ class Sequence:
         self.match: list[Node] = []  # the cached prefix when last looked up; not locked
         self._page_size, self._page_keys = capacity.page_size, list[bytes]()
 
-        self.canvas: Canvas | None = None
-        self.next_canvas: Canvas | None = None
+        self.canvas: CanvasSpan | None = None
+        self.next_canvas: CanvasSpan | None = None
         self.finished: CanvasOutcome | None = None  # the canvas, until it joins the answer
-        self.logprobs: dict[int, TokenLogprob] = {}  # by slot of the canvas
+        self.logprobs: dict[int, SlotLogprob] = {}  # by slot of the canvas
         # Its last pass, or each pass over its canvas, has the rows from `first_row` to `end_row`.
         self.end_row = len(self.tokens)
         self.first_row = self.context_end = pattern.floor(self.end_row)
@@ -107,8 +111,10 @@ class Sequence:
             self.history = self._counter.add([])
         if generation:
             # In these layouts a canvas's first pass differs from the rest, in the host's plan.
-            first_differs = pattern.layout.drafts or pattern.layout.approximate_cache != "none"
-            self.needs_host = bool(generation.rule.needs_host or sample.grammar or first_differs)
+            first_differs = pattern.layout.speculates or pattern.layout.approximate_cache != "none"
+            self.needs_host = bool(
+                generation.algorithm.needs_host or sample.grammar or first_differs
+            )
             self.reports = self.is_watched or generation.logprobs is not None
             self._opens_ahead = capacity.overlap and not self.needs_host
             self._opener = CanvasOpener(sample, generation, capacity)
@@ -163,7 +169,7 @@ class Sequence:
             self.owner.prompt_keys = keys.copy()
         return keys
 
-    def _move_to(self, canvas: Canvas) -> None:
+    def _move_to(self, canvas: CanvasSpan) -> None:
         self.canvas, self.end_row = canvas, canvas.end_row
         self.first_row, self.context_end = canvas.first_row, canvas.context_end
         if self._opens_ahead:

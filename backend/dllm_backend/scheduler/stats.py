@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
-class Stats:
+class SchedulerStats:
     requests_running: int = 0
     requests_waiting: int = 0
     kv_tokens_in_use: int = 0

@@ -9,11 +9,11 @@ from typing import Any
 import tokenizers
 
 from dllm_backend.errors import TooLong
-from dllm_backend.lane import stop_if_cancelled
+from dllm_backend.thread_pool import stop_if_cancelled
 from dllm_backend.tokenizer.chat_template import ChatTemplate
 from dllm_backend.tokenizer.dialect import KNOWN_MARKERS, THOUGHT_MARKERS, Dialect
 from dllm_backend.tokenizer.omissions import refuse_omissions
-from dllm_backend.tokenizer.spelling import Spelling
+from dllm_backend.tokenizer.token_bytes import TokenBytes
 from dllm_backend.tools.markers import any_of
 from dllm_client.protocol import limits
 
@@ -24,8 +24,8 @@ JOINER = "\u2060"  # invisible
 PIECE, TOKENS_FROM_A_CUT = 1 << 14, 128
 
 
-def _too_long(most: int) -> TooLong:
-    return TooLong(f"the prompt has more than {most} tokens, which is the most that fit")
+def _too_long(limit: int) -> TooLong:
+    return TooLong(f"the prompt has more than {limit} tokens, which is the most that fit")
 
 
 class Tokenizer:
@@ -40,7 +40,7 @@ class Tokenizer:
         self._backend: tokenizers.Tokenizer = pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
-        self.spelling = Spelling(self._backend)
+        self.token_bytes = TokenBytes(self._backend)
         self.added: dict[int, tokenizers.AddedToken] = self._backend.get_added_tokens_decoder()
         self._special = {t.content: index for index, t in self.added.items() if t.special}
         self.special_ids = frozenset(self._special.values())
@@ -61,10 +61,10 @@ class Tokenizer:
         self._guarded.encode("")
 
     def encode(
-        self, text: str, *, add_special_tokens: bool = True, most: int = limits.TOKENIZED
+        self, text: str, *, add_special_tokens: bool = True, limit: int = limits.TOKENIZED
     ) -> list[int]:
-        """Raises TooLong if the text is long, and sure to have more than `most` tokens."""
-        return _encode(self._backend, text, add_special_tokens, most)
+        """Raises TooLong if the text is long, and sure to have more than `limit` tokens."""
+        return _encode(self._backend, text, add_special_tokens, limit)
 
     def encode_plain(self, text: str) -> list[int]:
         """Text that spells a special token stays text."""
@@ -91,7 +91,7 @@ class Tokenizer:
         return text
 
     def has(self, token: int) -> bool:
-        return self.spelling.has(token)
+        return self.token_bytes.has(token)
 
     def markers_in(self, text: str) -> Iterator[tuple[str, int]]:
         """The special tokens that the text spells, with their ids."""
@@ -101,7 +101,7 @@ class Tokenizer:
         self,
         messages: list[dict[str, Any]],
         options: Mapping[str, Any],
-        most: int = limits.TOKENIZED,
+        limit: int = limits.TOKENIZED,
     ) -> list[int]:
         """Only the template can write markers, so a message can't forge a turn or a call.
 
@@ -113,8 +113,8 @@ class Tokenizer:
 
         def hide(marker: re.Match[str]) -> str:
             hidden.append(marker[0])
-            if len(hidden) > max(most, PIECE):
-                raise _too_long(most)
+            if len(hidden) > max(limit, PIECE):
+                raise _too_long(limit)
             return f"\ue000{nonce}{len(hidden) - 1}\ue000"
 
         def guarded(value: Any, markers: re.Pattern[str] = self._markers) -> Any:
@@ -141,10 +141,10 @@ class Tokenizer:
         text = render(safe, safe_options)
         refuse_omissions(render, messages, options, lists_tools=self._lists_tools)
         if not hidden:
-            return self.encode(text, add_special_tokens=False, most=most)
+            return self.encode(text, add_special_tokens=False, limit=limit)
         text = self._guarded.with_aliases(text, self._markers)
         text = re.sub(f"\ue000{nonce}(\\d+)\ue000", lambda number: hidden[int(number[1])], text)
-        return self._guarded.encode(text, most)
+        return self._guarded.encode(text, limit)
 
     @cached_property
     def _guarded(self) -> "_Guarded":
@@ -179,21 +179,24 @@ class _Guarded:
     def with_aliases(self, text: str, markers: re.Pattern[str]) -> str:
         return markers.sub(lambda marker: self._aliases[marker[0]], text)
 
-    def encode(self, text: str, most: int = limits.TOKENIZED) -> list[int]:
-        return [self._real_ids.get(t, t) for t in _encode(self.backend, text, False, most)]
+    def encode(self, text: str, limit: int = limits.TOKENIZED) -> list[int]:
+        return [self._real_ids.get(t, t) for t in _encode(self.backend, text, False, limit)]
 
 
 def _encode(
-    backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool, most: int = limits.TOKENIZED
+    backend: tokenizers.Tokenizer,
+    text: str,
+    add_special_tokens: bool,
+    limit: int = limits.TOKENIZED,
 ) -> list[int]:
     # The batch call releases the GIL, so a long prompt does not stall the running streams.
-    if len(text) > PIECE and len(text.encode()) > most:
+    if len(text) > PIECE and len(text.encode()) > limit:
         at_least = 0
         for start in range(0, len(text), PIECE):
             stop_if_cancelled()
             (piece,) = backend.encode_batch_fast([text[start : start + PIECE]])
-            if (at_least := at_least + len(piece) - TOKENS_FROM_A_CUT) > most:
-                raise _too_long(most)
+            if (at_least := at_least + len(piece) - TOKENS_FROM_A_CUT) > limit:
+                raise _too_long(limit)
     stop_if_cancelled()
     (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
     tokens: list[int] = encoding.ids

@@ -18,7 +18,7 @@ from dllm_client.protocol.keys import (
 DIGESTS_VARIABLE, SECRET_VARIABLE = "_DLLM_KEY_DIGESTS", "_DLLM_SECRET"  # only `serve` sets them
 # A request with ABORT_KEY cancels those whose CALL_KEY has the same value.
 CALL_KEY, ABORT_KEY = "call_key", "abort_call_key"
-LEAST_CALL_KEY = 16  # characters
+MIN_CALL_KEY = 16  # characters
 
 
 class Keyring:
@@ -48,9 +48,9 @@ class Keyring:
 def take_call_keys(parameters: dict[str, Any]) -> tuple[str | None, str | None]:
     """The request's own, and that of the requests which it cancels."""
     for name in parameters.keys() & {CALL_KEY, ABORT_KEY}:
-        if not isinstance(key := parameters[name], str) or len(key) < LEAST_CALL_KEY:
+        if not isinstance(key := parameters[name], str) or len(key) < MIN_CALL_KEY:
             raise InvalidRequest(
-                f"{name} must be a string that nobody can guess, of {LEAST_CALL_KEY} characters "
+                f"{name} must be a string that nobody can guess, of {MIN_CALL_KEY} characters "
                 "or more"
             )
     return parameters.pop(CALL_KEY, None), parameters.pop(ABORT_KEY, None)

@@ -25,7 +25,7 @@ CALLERS_PARAMETERS, FORWARDERS_SECRET = "forwarded_parameters", "forwarded_by"
 
 
 @dataclass(frozen=True, slots=True)
-class Wishes:
+class RequestedOutputs:
     """What a request wants in its responses."""
 
     outputs: frozenset[str] = frozenset()  # besides text_output
@@ -68,14 +68,16 @@ def size_of(value: object) -> int:
     return len(value) if isinstance(value, bytes | np.ndarray) else 1
 
 
-def read_wishes(tensors: Tensors) -> Wishes:
+def read_requested_outputs(tensors: Tensors) -> RequestedOutputs:
     asked = [name for name, value in tensors.items() if name.startswith(SWITCH_PREFIX) and value]
     exclude_input = tensors.get("exclude_input_in_output", tensors.get("stream", False))
     echo = b"" if exclude_input else tensors.get("text_input", b"")
-    return Wishes(frozenset(name.removeprefix(SWITCH_PREFIX) for name in asked), echo)
+    return RequestedOutputs(frozenset(name.removeprefix(SWITCH_PREFIX) for name in asked), echo)
 
 
-def parse_tensors(tensors: Tensors, parameters: dict[str, Any], wishes: Wishes) -> dict[str, Any]:
+def parse_tensors(
+    tensors: Tensors, parameters: dict[str, Any], wishes: RequestedOutputs
+) -> dict[str, Any]:
     """The request builder's fields."""
     outputs = wishes.outputs
     fields = {
@@ -125,8 +127,8 @@ def _measured(name: str, array: Any) -> Any:
     if array.size != 1:
         raise InvalidRequest(f"{name} has {array.size} elements: it must have one")
     if isinstance(value := array.item(), bytes):
-        most = limits.BYTES_WITH_IMAGES if _has_images(name, value) else limits.INPUT_BYTES
-        _check_size(name, len(value), most)
+        limit = limits.BYTES_WITH_IMAGES if _has_images(name, value) else limits.INPUT_BYTES
+        _check_size(name, len(value), limit)
     return value
 
 
@@ -157,6 +159,6 @@ def _has_images(name: str, value: bytes) -> bool:
     return name == "messages" and value.find(b";base64,", 0, limits.INPUT_BYTES) >= 0
 
 
-def _check_size(name: str, size: int, most: int = limits.INPUT_BYTES) -> None:
-    if size > most:
-        raise InvalidRequest(f"{name} has {size} bytes: at most {most} are allowed")
+def _check_size(name: str, size: int, limit: int = limits.INPUT_BYTES) -> None:
+    if size > limit:
+        raise InvalidRequest(f"{name} has {size} bytes: at most {limit} are allowed")

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from dllm_backend.lane import stop_if_cancelled
-from dllm_backend.request import Output, Picture, SampleOutput, TokenLogprob, ToolCall
-from dllm_backend.wire.inputs import Wishes
+from dllm_backend.request import Output, SampleOutput, SlotLogprob, Snapshot, ToolCall
+from dllm_backend.thread_pool import stop_if_cancelled
+from dllm_backend.wire.inputs import RequestedOutputs
 
 Arrays = Mapping[str, Any]
 
@@ -47,7 +47,7 @@ class TokenJson:
     def entries(self, sample: SampleOutput) -> list[bytes]:
         return [*map(self._entry, sample.logprobs, sample.text_offsets)]
 
-    def _entry(self, entry: TokenLogprob, text_offset: int) -> bytes:
+    def _entry(self, entry: SlotLogprob, text_offset: int) -> bytes:
         stop_if_cancelled()
         opening = self._opening
         others = ", ".join([f"{opening(token)}{value!r}}}" for token, value in entry.alternatives])
@@ -65,13 +65,17 @@ class TokenJson:
 class Renderer:
     """Renders the responses of one request, in their order."""
 
-    def __init__(self, wishes: Wishes, tokens: TokenJson, *, in_parts: bool = False) -> None:
+    def __init__(
+        self, wishes: RequestedOutputs, tokens: TokenJson, *, in_parts: bool = False
+    ) -> None:
         self._wishes, self._tokens, self._in_parts = wishes, tokens, in_parts
 
     def __call__(self, output: Output) -> Arrays:
         samples, wanted = output.samples, self._wishes.outputs
         arrays = {"text_output": np.array([self._wishes.echo + _text(s) for s in samples], object)}
-        self._wishes = Wishes(wanted - {"prompt_logprobs"})  # what is about the prompt goes once
+        self._wishes = RequestedOutputs(
+            wanted - {"prompt_logprobs"}
+        )  # what is about the prompt goes once
         if "prompt_logprobs" in wanted:
             arrays["prompt_logprobs"] = self._scores(output.scored_prompt or SampleOutput())
         if "reasoning" in wanted:
@@ -96,7 +100,7 @@ class Renderer:
             totals = [sample.cumulative_logprob for sample in samples]
             arrays["cumulative_logprob"] = np.array(totals, np.float32)
         if output.canvas:
-            arrays["canvas"] = _strings([json.dumps(self._picture(output.canvas))])
+            arrays["canvas"] = _strings([json.dumps(self._snapshot(output.canvas))])
         if "stats" in wanted and output.stats:
             arrays["stats"] = _strings([json.dumps(asdict(output.stats))])
         return arrays
@@ -106,16 +110,16 @@ class Renderer:
         size = PART_NUMBERS // _numbers_a_token(prompt) if self._in_parts else len(entries)
         return _lists(entries[start : start + size] for start in range(0, len(entries), size))
 
-    def _picture(self, picture: Picture) -> dict[str, Any]:
+    def _snapshot(self, snapshot: Snapshot) -> dict[str, Any]:
         slots = [
             {
                 "token_id": id_,
                 "token": None if id_ is None else self._tokens.spell(id_),
                 "open": is_open,
             }
-            for id_, is_open in zip(picture.token_ids, picture.open, strict=True)
+            for id_, is_open in zip(snapshot.token_ids, snapshot.open, strict=True)
         ]
-        head = {"offset": picture.offset, "step": picture.step, "finished": picture.finished}
+        head = {"offset": snapshot.offset, "step": snapshot.step, "finished": snapshot.finished}
         return head | {"slots": slots}
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dllm_backend.algorithms.scores import Vocabulary
-from dllm_backend.batch import MOST_DRAFTS_A_PASS, Capacity
+from dllm_backend.batch import MAX_DRAFTS_PER_PASS, Capacity
 from dllm_backend.kernels.attention import tiles as tiling
 from dllm_backend.kernels.attention.context import PaddedRows
 from dllm_backend.kernels.transfer import staged
@@ -21,12 +21,12 @@ ROW_FIELDS = 5  # token, position, slot in the pool, visible_until and window_en
 LONGEST_RECORD = 64 + 4 * LISTED_TOKENS + 2 * BIASED_TOKENS
 
 
-def bucket_sizes(most_rows: int) -> list[int]:
+def bucket_sizes(max_rows: int) -> list[int]:
     """Past the smallest sizes, padding adds at most a quarter to a pass."""
     sizes = [4]
-    while sizes[-1] < most_rows:
+    while sizes[-1] < max_rows:
         sizes.append(sizes[-1] + max(min(8, sizes[-1]), 1 << sizes[-1].bit_length() - 3))
-    return [*sizes[:-1], most_rows]
+    return [*sizes[:-1], max_rows]
 
 
 class InputBuffer:
@@ -38,12 +38,12 @@ class InputBuffer:
     def __init__(self, capacity: Capacity, vocabulary: Vocabulary, device: torch.device) -> None:
         self._capacity, rows = capacity, capacity.max_batch_tokens
         self.sizes = bucket_sizes(rows)
-        self._most_segments = capacity.max_running_requests + MOST_DRAFTS_A_PASS
+        self._max_segments = capacity.max_running_requests + MAX_DRAFTS_PER_PASS
         # A draft lists its sequence's pages, and then a page for each of its rows at most.
-        most_pages = -(-capacity.max_model_len // capacity.page_size) * self._most_segments + rows
+        max_pages = -(-capacity.max_model_len // capacity.page_size) * self._max_segments + rows
         # Twice what the records can need, for those that pad them.
-        self._record_room = 2 * (self._most_segments * LONGEST_RECORD + 4 * rows)
-        length = self._records_at(rows) + self._record_room + most_pages
+        self._record_room = 2 * (self._max_segments * LONGEST_RECORD + 4 * rows)
+        length = self._records_at(rows) + self._record_room + max_pages
         self.whole = torch.zeros(length, dtype=torch.long, device=device)
         self._arrivals = tiling.new_arrivals(device)
         self._extras = ModelInput.around(self.whole[:rows], vocabulary)
@@ -112,7 +112,7 @@ class InputBuffer:
         ]
 
     def _records_at(self, size: int) -> int:
-        tiles = tiling.most_tiles(size, self._most_segments)
+        tiles = tiling.max_tiles(size, self._max_segments)
         return ROW_FIELDS * _even(size) + _even(1 + tiling.TILE_FIELDS * tiles)
 
 

@@ -39,7 +39,7 @@ class Denoising:
 
     def __init__(self, group: Group, records: Tensor) -> None:
         """Loads each canvas from its table, or opens a new one in its place."""
-        self.table, self._key, self.rule = (table := group.table), table.key, group.rule
+        self.table, self._key, self.algorithm = (table := group.table), table.key, group.algorithm
         self.record = record = Record(*records.split_with_sizes(table.record_columns, 1))
         read = record.read[:, 0]
         self._previous = previous = table.canvases.index_select(0, read)
@@ -54,7 +54,7 @@ class Denoising:
             stored.step,
             is_last=self._next_step >= stored.max_steps,
             final=stored.final,
-            state=table.state.load(read, opens, partial(table.initial_state, self.rule)),
+            state=table.state.load(read, opens, partial(table.initial_state, self.algorithm)),
         )
 
         self.positions = record.start + table.slot_numbers  # [n, width]
@@ -64,7 +64,7 @@ class Denoising:
             self.positions += self._moved_by
         self._rows = self.positions + record.row_offset
         # A draft is sampled with the noise that its check will use, so that it can be right.
-        steps = stored.step * 0 if self._key.layout.drafts else stored.step
+        steps = stored.step * 0 if self._key.layout.speculates else stored.step
         self._noise_keys = table.vocabulary.noise_keys(record.sample_key, self.positions, steps)
         self._grammar = GrammarCheck(group, canvases) if self._key.has_grammar else None
 
@@ -73,7 +73,7 @@ class Denoising:
         canvases, key, table = self.canvases, self._key, self.table
         if table.looks_ahead:
             self._feed_commits(inputs.tokens)
-        fed = self.rule.feed(canvases, self._noise_keys, table.vocabulary)
+        fed = self.algorithm.feed(canvases, self._noise_keys, table.vocabulary)
         fed = self._stored.seed.where(canvases.pinned, fed)
         self._is_running = canvases.final == 0
         self._fed = fed = fed.where(self._is_running, canvases.tokens)
@@ -99,7 +99,7 @@ class Denoising:
         return self._slots.gather(self._predicting_rows())
 
     def changeable(self, canvases: Canvases) -> Tensor:
-        return canvases.open | ~canvases.pinned if self.rule.edits else canvases.open
+        return canvases.open | ~canvases.pinned if self.algorithm.edits else canvases.open
 
     def decide(self, logits: Tensor) -> Tensor:
         """Steps the algorithm, and stores the canvases. Returns their Reports, end to end."""
@@ -122,8 +122,10 @@ class Denoising:
             self._steer(logits)
         scores = Scores(logits, self._slots, sampling, self._noise_keys, table.vocabulary)
         numbers = dict(zip(table.traits.numbers, values, strict=True))
-        shared = {} if table.traits.is_built_in else shared_parameters(self.rule, sampling[:, :1])
-        after = self._apply_rule(scores, numbers | shared)
+        shared = (
+            {} if table.traits.is_built_in else shared_parameters(self.algorithm, sampling[:, :1])
+        )
+        after = self._apply_algorithm(scores, numbers | shared)
         tokens = after.tokens.where(self._is_running, before.tokens)
         final = after.final.where(self._is_running, before.final)
 
@@ -155,7 +157,7 @@ class Denoising:
             return rows
         is_shifted = (self.table.slot_numbers == 0) & layout.seeds_first_slot
         if layout.shift:
-            is_shifted = is_shifted | (self.canvases.step >= int(layout.drafts))
+            is_shifted = is_shifted | (self.canvases.step >= int(layout.speculates))
         return (rows - is_shifted.long()).clamp(self.record.first_row, self._last_rows())
 
     def _restrict(self, logits: Tensor) -> None:
@@ -186,9 +188,9 @@ class Denoising:
         unseen = UnseenSlots(tokens, positions, are_written)
         penalize(logits, self._slots, record.history, table.histories, self.positions, unseen)
 
-    def _apply_rule(self, scores: Scores, numbers: dict[str, Tensor]) -> Canvases:
+    def _apply_algorithm(self, scores: Scores, numbers: dict[str, Tensor]) -> Canvases:
         before, grammar = self.canvases, self._grammar
-        after = self.rule.step(grammar.protect(before) if grammar else before, scores, numbers)
+        after = self.algorithm.step(grammar.protect(before) if grammar else before, scores, numbers)
         proposal = scores.proposal.tokens
         if self._key.layout.seeds_first_slot:
             seeded = before.settle(before.slot_numbers() == 0, proposal)

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 # A capture holds up every request for as long as a few eager steps, so a shape must recur first.
 STEPS_BEFORE_CAPTURE, STEPS_BEFORE_RETRY = 16, 1024
-MOST_GRAPHS, MOST_FAILURES, MOST_COUNTED_SHAPES = 512, 4, 4096
+MAX_GRAPHS, MAX_FAILURES, MAX_COUNTED_SHAPES = 512, 4, 4096
 
 
 class GroupShape(NamedTuple):
@@ -38,20 +38,20 @@ class Graphs:
 
     @property
     def can_capture(self) -> bool:
-        return self._recorder is not None and self._failures < MOST_FAILURES
+        return self._recorder is not None and self._failures < MAX_FAILURES
 
     def is_due(self, shape: Shape) -> bool:
         """Counts a step that had no graph. True once, when its shape has earned one."""
-        if len(self._sightings) >= MOST_COUNTED_SHAPES:
+        if len(self._sightings) >= MAX_COUNTED_SHAPES:
             self._sightings.clear()
         self._sightings[shape] += 1
         return self._sightings[shape] == STEPS_BEFORE_CAPTURE and self.can_capture
 
     def capture(self, shape: Shape, work: Work) -> None:
         assert self._recorder
-        if self._recorder.num_graphs >= MOST_GRAPHS:
+        if self._recorder.num_graphs >= MAX_GRAPHS:
             # None can be destroyed alone. The shapes that are still in use will earn theirs again.
-            logger.info("%d CUDA graphs have been captured, so they are dropped", MOST_GRAPHS)
+            logger.info("%d CUDA graphs have been captured, so they are dropped", MAX_GRAPHS)
             self.clear()
         try:
             self.replays[shape] = self._recorder.record(work)

@@ -13,11 +13,11 @@ CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 1024, 4096
 
 def resolve_limits(info: ModelInfo, settings: Settings, device: torch.device) -> Capacity:
     """Its pool is the one that the settings name, or else the largest that could be used."""
-    layouts, most_positions = info.family.layouts.values(), info.config.most_positions
+    layouts, position_limit = info.family.layouts.values(), info.config.position_limit
     longest = settings.max_model_len or info.config.max_positions
-    if longest > most_positions:
+    if longest > position_limit:
         raise StartupError(
-            f"setting max_model_len is {longest}: the model's limit is {most_positions}, "
+            f"setting max_model_len is {longest}: the model's limit is {position_limit}, "
             "from the length and the RoPE scaling in config.json"
         )
     is_full = info.layout.context == "full"  # then a pass holds whole sequences, and no blocks
@@ -27,13 +27,13 @@ def resolve_limits(info: ModelInfo, settings: Settings, device: torch.device) ->
             f"attention: {info.family.name} models have an exact cache"
         )
     block = 1 if is_full else info.block_size
-    least_rows = block + max(layout.lookback for layout in layouts)
-    wanted_rows = (settings.max_model_len or min(longest, 4096)) if is_full else 2 * least_rows
+    min_rows = block + max(layout.lookback for layout in layouts)
+    wanted_rows = (settings.max_model_len or min(longest, 4096)) if is_full else 2 * min_rows
     usual_rows = CPU_BATCH_TOKENS if device.type == "cpu" else GPU_BATCH_TOKENS
     batch_tokens = settings.max_batch_tokens or max(usual_rows, wanted_rows)
     prefill = settings.chunked_prefill_size or max(batch_tokens // 2, block)
     for name, value, least in (
-        ("max_batch_tokens", batch_tokens, (is_full and settings.max_model_len) or least_rows),
+        ("max_batch_tokens", batch_tokens, (is_full and settings.max_model_len) or min_rows),
         ("chunked_prefill_size", prefill, block),
         ("max_total_tokens", settings.max_total_tokens, block),
         ("max_model_len", settings.max_model_len, block),

@@ -8,7 +8,7 @@ from dllm_backend.algorithms.base import Canvases
 from dllm_backend.algorithms.scores import Scores
 from dllm_backend.batch import SlotLogprobs
 from dllm_backend.kernels.transfer import Indices
-from dllm_backend.request import Generation, TokenLogprob
+from dllm_backend.request import Generation, SlotLogprob
 
 IMPOSSIBLE = -9999.0  # JSON has no infinity
 
@@ -45,5 +45,5 @@ def read_logprobs(
             others = pairs[alternatives:][: len(generation.logprob_token_ids)]
         else:
             others = [pair for pair in pairs[: generation.logprobs] if pair[1] > IMPOSSIBLE]
-        entries[slot] = TokenLogprob(own[0], own[1], step if row[0] else 0, others)
+        entries[slot] = SlotLogprob(own[0], own[1], step if row[0] else 0, others)
     return SlotLogprobs(entries, by_slot[:, 1].tolist())

@@ -64,13 +64,13 @@ class MemoryPlan:
         return limits
 
 
-def most_scored_rows(info: ModelInfo, limits: Capacity) -> int:
+def max_scored_rows(info: ModelInfo, limits: Capacity) -> int:
     """With canvases of the usual width. A step of wider ones that does not fit is retried."""
     return min(limits.max_running_requests * info.block_size, limits.max_batch_tokens)
 
 
 def decision_bytes(info: ModelInfo, limits: Capacity) -> int:
-    logits = most_scored_rows(info, limits) * info.config.vocab_size
+    logits = max_scored_rows(info, limits) * info.config.vocab_size
     return 4 * DECISION_TEMPORARIES * min(LOGITS_AT_ONCE, logits)
 
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from dllm_backend.batch import CanvasOutcome, Results
+from dllm_backend.batch import CanvasOutcome, PassResults
 from dllm_backend.kernels.transfer import Indices
 from dllm_backend.workers.logprobs import read_logprobs
 from dllm_backend.workers.plan import Group
 
 
-def read_reports(group: Group, reports: Indices, results: Results) -> None:
+def read_reports(group: Group, reports: Indices, results: PassResults) -> None:
     """`reports` is flat, and may end in padding."""
     table, width, columns = group.table, group.table.key.width, group.table.report_columns
     indices, wants_all = group.indices, group.reports
@@ -42,7 +42,7 @@ def read_reports(group: Group, reports: Indices, results: Results) -> None:
             )
 
 
-def _true_steps(group: Group, reports: Indices, results: Results) -> tuple[Indices, list[int]]:
+def _true_steps(group: Group, reports: Indices, results: PassResults) -> tuple[Indices, list[int]]:
     """The Reports of the steps that were really taken, in order, and whose each is."""
     columns = group.table.report_columns
     reports = reports.reshape(-1, 1 + group.drafts, sum(columns) + 1)[: len(group.indices)]

@@ -32,8 +32,8 @@ class Group:
     guesses: int = 0  # that each makes for the next
 
     @property
-    def rule(self) -> Algorithm:
-        return cast(Algorithm, cast(Generation, self.batch[self.indices[0]].generation).rule)
+    def algorithm(self) -> Algorithm:
+        return cast(Algorithm, cast(Generation, self.batch[self.indices[0]].generation).algorithm)
 
     def write_padded(self, records: Indices) -> None:
         """Padding repeats the first canvas, and stores the result in the scratch row."""
@@ -102,7 +102,7 @@ def _lay_out(batch: list[Segment], page_size: int) -> Rows:
             two_way_from = keys_end = canvas.end_row  # past `end`, with an approximate cache
             if pattern.layout.two_way_canvas:
                 two_way_from = canvas.start
-            elif pattern.layout.drafts and segment.opens_canvas:
+            elif pattern.layout.speculates and segment.opens_canvas:
                 two_way_from = canvas.start - 1
         figures += end - start, first_row, first_page, keys_end, start - first_row
         figures += pattern.block, pattern.offset, two_way_from

@@ -10,12 +10,12 @@ from dllm_backend.algorithms.base import Algorithm
 from dllm_backend.algorithms.traits import traits_of
 from dllm_backend.batch import Segment
 from dllm_backend.layout import Layout
-from dllm_backend.request import Generation, Sample, Sampling
+from dllm_backend.request import Generation, Sampling, SequenceSpec
 from dllm_backend.workers.penalties import HISTORY_FIELDS
 
 T = TypeVar("T")  # a count of columns, or a view of those columns
 SAMPLING_FIELDS = len(fields(Sampling))
-LEAST_HISTORY = 256
+MIN_HISTORY = 256
 
 
 class StoredCanvas(NamedTuple, Generic[T]):
@@ -80,12 +80,16 @@ class TableKey(NamedTuple):
     @classmethod
     def of(cls, segment: Segment, vocab_size: int) -> "TableKey":
         canvas, generation, pattern = segment.canvas, segment.generation, segment.sample.attention
-        assert canvas and generation and isinstance(generation.rule, Algorithm)
-        rule, width, alternatives = generation.rule, canvas.end - canvas.start, generation.logprobs
+        assert canvas and generation and isinstance(generation.algorithm, Algorithm)
+        algorithm, width, alternatives = (
+            generation.algorithm,
+            canvas.end - canvas.start,
+            generation.logprobs,
+        )
         needs_stops = generation.min_tokens or generation.penalties
         return cls(
-            type(rule),
-            tuple(repr(getattr(rule, name)) for name in traits_of(type(rule)).texts),
+            type(algorithm),
+            tuple(repr(getattr(algorithm, name)) for name in traits_of(type(algorithm)).texts),
             pattern.layout,
             width,
             width - pattern.unseen_slots,
@@ -95,7 +99,7 @@ class TableKey(NamedTuple):
             _round_up(len(generation.logprob_token_ids)),
             _round_up(len(generation.logit_bias)),
             min(_round_up(_longest_history(segment.sample, generation)), vocab_size),
-            _round_up(generation.most_drafts),
+            _round_up(generation.max_drafts),
             None if alternatives is None else min(_round_up(alternatives), vocab_size),
         )
 
@@ -116,11 +120,11 @@ class TableKey(NamedTuple):
         return Report(sum(self.canvas_columns()), self.width, 1, self.width * by_slot)
 
 
-def _longest_history(sample: Sample, generation: Generation) -> int:
+def _longest_history(sample: SequenceSpec, generation: Generation) -> int:
     if not generation.penalties:
         return 0
     from_prompt = len(set(sample.prompt)) if generation.penalties.counts_prompt else 0
-    return max(LEAST_HISTORY, from_prompt + generation.max_tokens)
+    return max(MIN_HISTORY, from_prompt + generation.max_tokens)
 
 
 def _round_up(count: int) -> int:

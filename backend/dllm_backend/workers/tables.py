@@ -17,7 +17,7 @@ from dllm_backend.workers.penalties import Histories, write_bias
 from dllm_backend.workers.records import Record, TableKey
 from dllm_backend.workers.state import DenseStore, PluginStore, State, StateStore
 
-MOST_IDLE_TABLES = 8
+MAX_IDLE_TABLES = 8
 SMALL_TABLES_BYTES = 32 << 20  # for tables whose state is a few numbers a slot
 SHARED_CONDITIONING_TABLES = 3  # one of DiffusionGemma's is about 100 MB
 _sampling_fields = attrgetter(*(field.name for field in fields(Sampling)))
@@ -33,7 +33,7 @@ class CanvasTable:
     def __init__(
         self,
         key: TableKey,
-        rule: Algorithm,
+        algorithm: Algorithm,
         capacity: Capacity,
         vocabulary: Vocabulary,
         device: torch.device,
@@ -57,7 +57,7 @@ class CanvasTable:
         self.slot_numbers = torch.arange(key.width, device=device)
         self.state: StateStore = PluginStore()
         if self.traits.is_built_in:
-            self.state = DenseStore(self.initial_state(rule), len(self.canvases))
+            self.state = DenseStore(self.initial_state(algorithm), len(self.canvases))
         self.histories = Histories(seats, key.history, device)
 
         # On the host: a record for each seat, and the tokens that could end a seated answer.
@@ -71,16 +71,16 @@ class CanvasTable:
     def is_idle(self) -> bool:
         return len(self._free) == self.seats
 
-    def initial_state(self, rule: Algorithm) -> State:
+    def initial_state(self, algorithm: Algorithm) -> State:
         with self.canvases.device:
-            return rule.initial_state(self.key.width, self.vocabulary)
+            return algorithm.initial_state(self.key.width, self.vocabulary)
 
     def join(self, segment: Segment) -> int:
         """Gives the sequence a seat, and writes the part of its record that never changes."""
         sample, generation, columns = segment.sample, segment.generation, self.columns
         assert generation
         seat, stops = self._free[-1], list(generation.stop_token_ids)
-        numbers = [getattr(generation.rule, name) for name in self.traits.numbers]
+        numbers = [getattr(generation.algorithm, name) for name in self.traits.numbers]
         columns.floats[seat].view(np.float64)[:] = *_sampling_fields(generation.sampling), *numbers
         columns.sample_key[seat] = sample.noise_key
         columns.first_stop[seat] = len(sample.prompt) + generation.min_tokens
@@ -145,7 +145,7 @@ class CanvasTables:
         self.release(segment.sequence_id)
         key = TableKey.of(segment, self._vocabulary.size)
         table = self.shared.pop(key, None) or self._make(
-            key, cast(Algorithm, segment.generation.rule)
+            key, cast(Algorithm, segment.generation.algorithm)
         )
         if not table.is_private:
             self.shared[key] = table
@@ -157,18 +157,18 @@ class CanvasTables:
         if seat := self.seats.pop(sequence_id, None):
             seat.table.leave(seat.number)
             if seat.table.is_idle:
-                for table in self._idle()[:-MOST_IDLE_TABLES]:
+                for table in self._idle()[:-MAX_IDLE_TABLES]:
                     self._drop(table)
 
-    def _make(self, key: TableKey, rule: Algorithm) -> CanvasTable:
+    def _make(self, key: TableKey, algorithm: Algorithm) -> CanvasTable:
         """If the tables in use leave no room for a whole one, the sequence gets a private one."""
-        size, idle = _table_bytes(key, rule, self._capacity, self._vocabulary), self._idle()
+        size, idle = _table_bytes(key, algorithm, self._capacity, self._vocabulary), self._idle()
         in_use = sum(self._bytes.values()) - sum(self._bytes[table.key] for table in idle)
         fits = in_use + size <= self._budget or not self._first
         while fits and idle and sum(self._bytes.values()) + size > self._budget:
             self._drop(idle.pop(0))
         parts = self._capacity, self._vocabulary, self._device
-        table = CanvasTable(key, rule, *parts, is_private=not fits)
+        table = CanvasTable(key, algorithm, *parts, is_private=not fits)
         if fits:
             self._bytes[key] = size
         return table
@@ -197,10 +197,14 @@ def _room_for(conditioning_tables: int, capacity: Capacity, vocabulary: Vocabula
     return SMALL_TABLES_BYTES + conditioning_tables * conditioning + histories
 
 
-def _table_bytes(key: TableKey, rule: Algorithm, capacity: Capacity, vocabulary: Vocabulary) -> int:
+def _table_bytes(
+    key: TableKey, algorithm: Algorithm, capacity: Capacity, vocabulary: Vocabulary
+) -> int:
     seats, row = _count_seats(key, capacity), 8 * sum(key.canvas_columns())
     if traits_of(key.algorithm).is_built_in:
-        row += sum(values.nbytes for values in rule.initial_state(key.width, vocabulary).values())
+        row += sum(
+            values.nbytes for values in algorithm.initial_state(key.width, vocabulary).values()
+        )
     return ((2 * seats + 1) * (1 + key.drafts) + 1) * row + 8 * seats * key.history
 
 

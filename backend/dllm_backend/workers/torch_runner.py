@@ -80,7 +80,7 @@ class TorchRunner:
         return self.network(Pass(inputs.tokens, positions, context, *extras))
 
     def _step_bytes(self, info: ModelInfo, limits: Capacity, settings: Settings) -> int:
-        scored = memory.most_scored_rows(info, limits)
+        scored = memory.max_scored_rows(info, limits)
         if self.device.type != "cuda":
             return memory.estimate_step(info, limits, scored)
         peak = memory.measure_peak(self.device, lambda: self.run_largest_pass(limits, scored))

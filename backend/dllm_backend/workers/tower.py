@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dllm_backend.errors import Cancelled, StartupError
-from dllm_backend.kernels.linear.quantized import widen
+from dllm_backend.kernels.linear.quantized import dequantize
 from dllm_backend.kernels.target import Precision
 from dllm_backend.models.stored import MISMATCH, StoredTensors
 from dllm_backend.models.vision import ImageProcessor, Piece
@@ -31,7 +31,7 @@ class Tower:
             return None
         for name, own in empty.items():
             columns = own.shape[-1] if own.ndim else None
-            tensor = widen(stored.take_matrix(processor.prefix + name, columns))
+            tensor = dequantize(stored.take_matrix(processor.prefix + name, columns))
             if tensor.shape != own.shape:
                 raise StartupError(
                     f"tensor {processor.prefix}{name} has shape {list(tensor.shape)}, not the "

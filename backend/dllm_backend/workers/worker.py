@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dllm_backend.batch import Results, Segment
+from dllm_backend.batch import PassResults, Segment
 from dllm_backend.errors import OutOfMemory, StartupError
 from dllm_backend.kernels import recorder
 from dllm_backend.kernels.attention.context import Rows
@@ -28,7 +28,7 @@ from dllm_backend.workers.tables import CanvasTables
 from dllm_backend.workers.thread import WorkerThread
 from dllm_backend.workers.torch_runner import TorchRunner
 
-Reader = Callable[[], Results]  # waits for the device
+Reader = Callable[[], PassResults]  # waits for the device
 
 
 class ThreadedWorker:
@@ -50,7 +50,7 @@ class ThreadedWorker:
         if self.runner.device.type == "cuda":  # or waiting would make a context on GPU 0
             self._waiter.submit(torch.cuda.set_device, self.runner.device).result()
 
-    def submit(self, batch: list[Segment], *, follows: bool) -> Future[Results]:
+    def submit(self, batch: list[Segment], *, follows: bool) -> Future[PassResults]:
         released, self._released = self._released, []
         if self.runner.device.type == "cpu":
             future = self._thread.submit(lambda: self.launch(batch, released, follows)())
@@ -141,10 +141,10 @@ class ThreadedWorker:
         for group in plan.groups:
             group.swap_rows()
 
-        def read() -> Results:
+        def read() -> PassResults:
             if landed:
                 landed.synchronize()
-            results = Results({}, {}, [])
+            results = PassResults({}, {}, [])
             if reports is not None:
                 array, at = reports.numpy(), 0
                 for group, length in zip(plan.groups, lengths, strict=True):
@@ -158,7 +158,7 @@ class ThreadedWorker:
 
         return read
 
-    def _note_failure(self, future: Future[Results]) -> None:
+    def _note_failure(self, future: Future[PassResults]) -> None:
         if error := future.exception():
             # Its frames hold the pass's tensors in a cycle, and a retry needs that memory.
             traceback.clear_frames(error.__traceback__)

@@ -40,9 +40,9 @@ def watch(chunks: Iterable[Completion]) -> str:
 
 
 def draw(text: str, canvas: Canvas | None) -> Text:
-    picture = Text(harmless(text))
+    snapshot = Text(harmless(text))
     if canvas and not canvas.finished:
         for slot in canvas.slots:
             spelling = HOLE if slot.token is None else harmless(slot.token)
-            picture.append(spelling, "bright_black" if slot.open else "bold green")
-    return picture
+            snapshot.append(spelling, "bright_black" if slot.open else "bold green")
+    return snapshot

@@ -135,9 +135,9 @@ def _array(name: str, value: str | bool | list[int] | list[str]) -> Any:
     return np.array(value, np.int32)
 
 
-def _canvas(picture: dict[str, Any]) -> Canvas:
-    slots = [Slot(slot["token_id"], slot["token"], slot["open"]) for slot in picture["slots"]]
-    return Canvas(picture["offset"], picture["step"], picture["finished"], slots)
+def _canvas(snapshot: dict[str, Any]) -> Canvas:
+    slots = [Slot(slot["token_id"], slot["token"], slot["open"]) for slot in snapshot["slots"]]
+    return Canvas(snapshot["offset"], snapshot["step"], snapshot["finished"], slots)
 
 
 def _common_inputs(parameters: Mapping[str, Any]) -> Inputs:

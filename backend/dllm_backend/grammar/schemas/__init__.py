@@ -21,7 +21,7 @@ from dllm_backend.grammar.schemas.reading import (
     types,
     words,
 )
-from dllm_backend.lane import stop_if_cancelled
+from dllm_backend.thread_pool import stop_if_cancelled
 from dllm_backend.validation import brief
 from dllm_client.protocol import limits
 

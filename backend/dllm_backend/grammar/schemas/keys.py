@@ -13,7 +13,7 @@ from dllm_backend.grammar.schemas.reading import (
 )
 
 TRUE_OF_ANY_NAME = [("type", "string"), ("type", ["string"]), ("minLength", 0)]
-MOST_DEPENDENCIES = 4  # each doubles the grammar
+MAX_DEPENDENCIES = 4  # each doubles the grammar
 
 
 def drop_free_names(part: Schema) -> None:
@@ -42,7 +42,7 @@ def list_names(part: Schema, root: Schema) -> None:
 def expand_dependencies(part: Schema, root: Schema) -> None:
     """Either a key is absent, or what depends on it holds."""
     for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
-        if isinstance(rules := part.get(keyword), dict) and len(rules) <= MOST_DEPENDENCIES:
+        if isinstance(rules := part.get(keyword), dict) and len(rules) <= MAX_DEPENDENCIES:
             for key, rule in part.pop(keyword).items():
                 follows = {"required": rule} if isinstance(rule, list) else rule
                 also(part, {"anyOf": [{"properties": {key: False}}, follows]})

@@ -6,7 +6,7 @@ from itertools import combinations
 from dllm_backend.grammar.schemas.formats import CHECKED_AFTERWARDS
 from dllm_backend.grammar.schemas.reading import Schema, also, constraints, followed
 
-MOST_SET_MEMBERS = 8
+MAX_SET_MEMBERS = 8
 BEYOND_GRAMMARS = {"uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"}
 BEYOND_GRAMMARS |= {"not", "if", "then", "else", "propertyNames", "unevaluatedProperties"}
 BEYOND_GRAMMARS |= {"dependencies", "dependentRequired", "dependentSchemas"}
@@ -20,7 +20,7 @@ def list_sets(part: Schema, root: Schema) -> None:
         del part["uniqueItems"]
     elif part.get("uniqueItems") and part.get("type") == "array" and isinstance(values, list):
         distinct = list({json.dumps(value): value for value in values}.values())
-        if len(distinct) <= MOST_SET_MEMBERS and "prefixItems" not in part:
+        if len(distinct) <= MAX_SET_MEMBERS and "prefixItems" not in part:
             sizes = range(len(distinct) + 1)
             also(part, {"enum": [list(own) for n in sizes for own in combinations(distinct, n)]})
             del part["uniqueItems"]

@@ -49,7 +49,7 @@ class PaddedRows:
     window_end: Tensor
     tiles: Tensor  # their count, then what `cut_into_tiles` made
     pages: Tensor
-    arrivals: Tensor  # int32 [MOST_SPLIT_TILES * heads]: zeros, which the kernel leaves as zeros
+    arrivals: Tensor  # int32 [MAX_SPLIT_TILES * heads]: zeros, which the kernel leaves as zeros
 
 
 @dataclass(frozen=True, slots=True)

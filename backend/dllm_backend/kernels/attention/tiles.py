@@ -10,16 +10,16 @@ TILE_ROWS = 16
 # First row, rows, first page, which part of the keys, of how many parts, and `Rows.displaced`.
 TILE_FIELDS = 8
 # A tile with a large share of the pass's keys is split, or the GPU would wait for it alone.
-MOST_SPLIT_TILES, MOST_PARTS, LEAST_PART_KEYS = 64, 16, 256
-MOST_HEADS = 1024
+MAX_SPLIT_TILES, MAX_PARTS, MIN_PART_KEYS = 64, 16, 256
+MAX_HEADS = 1024
 
 
 def new_arrivals(device: torch.device) -> torch.Tensor:
-    return torch.zeros(MOST_SPLIT_TILES * MOST_HEADS, dtype=torch.int32, device=device)
+    return torch.zeros(MAX_SPLIT_TILES * MAX_HEADS, dtype=torch.int32, device=device)
 
 
-def most_tiles(padded_rows: int, most_segments: int) -> int:
-    return min(padded_rows, most_segments + 1 + padded_rows // TILE_ROWS) + MOST_SPLIT_TILES
+def max_tiles(padded_rows: int, max_segments: int) -> int:
+    return min(padded_rows, max_segments + 1 + padded_rows // TILE_ROWS) + MAX_SPLIT_TILES
 
 
 def cut_into_tiles(rows: Rows, padded_rows: int, pages_at: int) -> Indices:
@@ -40,12 +40,12 @@ def cut_into_tiles(rows: Rows, padded_rows: int, pages_at: int) -> Indices:
     tiles[:, 2] = rows.first_pages[segment] + pages_at
     if rows.displaced is not None:
         tiles[:, 5:] = rows.displaced[:, segment].T
-    if rows.ends.max() < 2 * LEAST_PART_KEYS:
+    if rows.ends.max() < 2 * MIN_PART_KEYS:
         return tiles
 
     keys = rows.visible_until.take(bounds[1:] - 1, mode="clip") * (first < count)
-    part_keys = max(LEAST_PART_KEYS, -(-keys.sum() // MOST_SPLIT_TILES))
-    tiles[:, 4] = np.clip(keys // part_keys, 1, MOST_PARTS)
+    part_keys = max(MIN_PART_KEYS, -(-keys.sum() // MAX_SPLIT_TILES))
+    tiles[:, 4] = np.clip(keys // part_keys, 1, MAX_PARTS)
     tiles = tiles[np.argsort(-tiles[:, 4], kind="stable")]
     parts = tiles[:, 4]
     tiles = tiles.repeat(parts, 0)

@@ -150,10 +150,10 @@ void amx_bfloat16_matmul(const float *x, char *scratch, const char *weights, flo
 
 // Writes a row's upper bytes of step `s` at bytes[2 * s * height], and its lower ones a tile later.
 static inline float round_to_bytes(const float *x, i64 size, uint8_t (*bytes)[AMX_BYTES], int height,
-                                   float least_peak) {
+                                   float min_peak) {
     int16_t rounded[roundup(size, AMX_BYTES)];
     memset(rounded, 0, sizeof rounded);
-    const float step = round_row(x, rounded, size, least_peak);
+    const float step = round_row(x, rounded, size, min_peak);
     for (i64 start = 0; start < size; start += AMX_BYTES, bytes += 2 * height)
 #pragma omp simd
         EACH(i, AMX_BYTES) {
@@ -188,7 +188,7 @@ static inline void multiply_int8(const char *x, int height, const char *panel, i
 // Gives int8_matmul's very results. scratch: [tiles, steps, 2, height, 64];
 // weights: [panels, steps, 2, 16 quads, LANES, 4].
 void amx_int8_matmul(const float *x, char *scratch, const char *weights, const float *weight_steps,
-                     float *out, i64 rows, i64 size, i64 outputs, float least_peak) {
+                     float *out, i64 rows, i64 size, i64 outputs, float min_peak) {
     const i64 steps = howmany(size, AMX_BYTES), panel_bytes = steps * 2 * AMX_TILE;
     for (; rows > 0; rows -= SLICE_ROWS, x += SLICE_ROWS * size, out += SLICE_ROWS * outputs) {
         const int count = MIN(rows, SLICE_ROWS);
@@ -201,7 +201,7 @@ void amx_int8_matmul(const float *x, char *scratch, const char *weights, const f
 #pragma omp for
             EACH(row, count) {
                 char *to = scratch + row / height * tile_bytes + row % height * AMX_BYTES;
-                row_steps[row] = round_to_bytes(x + row * size, size, (void *)to, height, least_peak);
+                row_steps[row] = round_to_bytes(x + row * size, size, (void *)to, height, min_peak);
             }
 #pragma omp for nowait schedule(guided)
             for (i64 first = 0; first < outputs; first += OUTPUTS) {

@@ -9,11 +9,11 @@
 // A tile has two vectors of queries if there are that many, so that each broadcast serves both.
 #define TILE (2 * LANES)
 // Keys at a time: enough independent sums to keep the multipliers busy, and within the registers.
-#define MOST_KEYS 8
-#define KEYS(vectors) (vectors == 1 || LANES == 16 ? MOST_KEYS : 5)
+#define MAX_KEYS 8
+#define KEYS(vectors) (vectors == 1 || LANES == 16 ? MAX_KEYS : 5)
 #define CACHE_LINE 16
-#define LEAST_PART 128  // keys that are worth a thread of their own
-#define MOST_STACK (1 << 20)  // bytes for the softmaxes of all parts
+#define MIN_PART 128  // keys that are worth a thread of their own
+#define MAX_STACK (1 << 20)  // bytes for the softmaxes of all parts
 
 // Mirrors _Plan in attention.py.
 typedef struct {
@@ -67,7 +67,7 @@ attend_vectors(int vectors, const Plan *plan, const Layer *layer, Tile tile, i64
     const i64 *slots = plan->slots + plan->first_keys[tile.segment];
     const int step = KEYS(vectors);
     Lanes q[size][vectors];
-    float room[MOST_KEYS][size];
+    float room[MAX_KEYS][size];
     Pair *sums = softmax + SUMS, best, total = {0};
     Integers from[2] = {0}, until[2] = {0};
     int32_t seen_from = INT32_MAX, seen_until = 0;
@@ -86,9 +86,9 @@ attend_vectors(int vectors, const Plan *plan, const Layer *layer, Tile tile, i64
     EACH(v, vectors) best[v] = (Lanes){0} - 1e30f;  // not -inf: a lane may see none of the first keys
 
     for (int32_t key = start; key < end; key += step) {
-        const char *stored[MOST_KEYS], *later[MOST_KEYS];
-        const float *k[MOST_KEYS];  // the keys, and then their values
-        Lanes scores[2][MOST_KEYS] = {0};
+        const char *stored[MAX_KEYS], *later[MAX_KEYS];
+        const float *k[MAX_KEYS];  // the keys, and then their values
+        Lanes scores[2][MAX_KEYS] = {0};
         Pair fade;
         EACH(j, step) {  // spare keys repeat the last: an unwritten slot may hold NaN
             stored[j] = keys + slots[MIN(key + j, end - 1)] * 2 * values;
@@ -157,8 +157,8 @@ static void finish_tile(const Plan *plan, const Layer *layer, Tile tile, i64 par
 // A lone request has so few tiles that they may divide badly among the threads. Its keys are
 // then split, into as many parts as make it come out even.
 static i64 count_parts(const Plan *plan, i64 tiles, i64 size) {
-    const i64 threads = omp_get_max_threads(), room = MOST_STACK / (tiles * (SUMS + size) * sizeof(Pair));
-    const i64 most = MIN(plan->visible_until[0] / LEAST_PART, room);
+    const i64 threads = omp_get_max_threads(), room = MAX_STACK / (tiles * (SUMS + size) * sizeof(Pair));
+    const i64 most = MIN(plan->visible_until[0] / MIN_PART, room);
     i64 parts = 1;
     if (plan->segments == 1)
         while (tiles * parts % threads && parts < most) parts++;

@@ -60,7 +60,7 @@ static void multiply_panel(const int16_t *x, const int8_t *panel, int tiles, i64
 // rounded: [rows up to a multiple of INT8_TILE, 2 * pairs], scratch; out: [rows, outputs].
 void int8_matmul(const float *x, int16_t *rounded, const int8_t *weights,
                  const float *weight_steps, float *out, i64 rows, i64 size, i64 outputs,
-                 float least_peak) {
+                 float min_peak) {
     i64 width = roundup(size, 2);
     for (; rows > 0; rows -= CACHED_ROWS, x += CACHED_ROWS * size, out += CACHED_ROWS * outputs) {
         i64 count = MIN(rows, CACHED_ROWS);
@@ -69,7 +69,7 @@ void int8_matmul(const float *x, int16_t *rounded, const int8_t *weights,
         {
 #pragma omp for
             for (i64 row = 0; row < count; row++)
-                steps[row] = round_row(x + row * size, rounded + row * width, size, least_peak);
+                steps[row] = round_row(x + row * size, rounded + row * width, size, min_peak);
 #pragma omp for nowait schedule(guided)  // even shares would wait for a core that was interrupted
             for (i64 first = 0; first < outputs; first += PANEL) {
                 Integers totals[CACHED_ROWS][VECTORS];

@@ -19,7 +19,7 @@ SIGNATURES = {
     "attend": "ppipippiiiiif",
     "exact_matmul": "ppppiiiii",
     "int4_matmul": "ppppppiii",
-    "narrow_matmul": "ppppppiiiiiiii",
+    "dequantizing_matmul": "ppppppiiiiiiii",
     "int8_matmul": "pppppiiif",
     "rms_norm": "pppiiif",
     "rotate": "pipppiiiiif",

@@ -6,7 +6,7 @@
 #endif
 #include "common.h"
 
-#define LEAST_EXPONENT -32.0f  // no noise lifts a token from below this, and its mass is nothing
+#define MIN_EXPONENT -32.0f  // no noise lifts a token from below this, and its mass is nothing
 #define ROUNDS 16              // each quarters the range, and the last is finer than a float
 #define CHUNK 1024             // sums are float within a chunk, and double across chunks
 #define EACH_CHUNK(start, size) for (int32_t start = 0; start < size; start += CHUNK)
@@ -115,8 +115,8 @@ static inline int32_t summarize(const float *logits, int32_t size, float *best, 
 }
 
 // The least weight that top-k, top-p and min-p leave.
-static inline float least_weight(const float *weights, int32_t size, Sampling sampling) {
-    float low = LEAST_EXPONENT;
+static inline float min_weight(const float *weights, int32_t size, Sampling sampling) {
+    float low = MIN_EXPONENT;
     if (0 < sampling.top_k && sampling.top_k < size)
         low = find_cutoff(weights, size, 1, sampling.top_k, low);
     if (sampling.top_p < 1) {
@@ -144,7 +144,7 @@ void sample(const float *logits, const float *mask_logit, const Sampling *sampli
 #pragma omp simd
         for (i64 i = 0; i < size; i++) weights[i] = exp_negative((x[i] - best) * sharpness);
         memset(weights + size, 0, sizeof(Lanes));  // `measure` reads whole vectors
-        const float least = least_weight(weights, size, sampling[row]);
+        const float least = min_weight(weights, size, sampling[row]);
         tokens[row] = draw(x, weights, size, best, temperature, least, keys[row]);
         confidence[row] = sampling[row].sampled_confidence
                               ? weights[tokens[row]] / mass_from(weights, size, least)

@@ -152,12 +152,12 @@ def paged_attention(
     shared = min(triton.next_power_of_2(group), 4, max(1, 512 // padded))
     keys = min(64, max(16, 16384 // (padded * q.element_size())))
     programs, lanes = kv_heads * triton.cdiv(group, shared), tiling.TILE_ROWS * shared
-    assert len(arrivals) >= tiling.MOST_SPLIT_TILES * programs
+    assert len(arrivals) >= tiling.MAX_SPLIT_TILES * programs
     sums, scales = (
-        q.new_empty(tiling.MOST_SPLIT_TILES, programs, lanes, n, dtype=torch.float32)
+        q.new_empty(tiling.MAX_SPLIT_TILES, programs, lanes, n, dtype=torch.float32)
         for n in (padded, 2)
     )
-    attention_kernel[triton.cdiv(rows, NARROW_CANVAS) + tiling.MOST_PARTS, programs](
+    attention_kernel[triton.cdiv(rows, NARROW_CANVAS) + tiling.MAX_PARTS, programs](
         *(q, pool, tiles, pages, visible_until, window_end, arrivals, sums, scales, out),
         *(q.stride(0), scale, window, heads, kv_heads, size, page_size, shared, padded, keys),
         num_warps=4 if lanes * padded <= 4096 else 8,

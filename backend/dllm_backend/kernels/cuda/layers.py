@@ -6,7 +6,7 @@ from torch import Tensor
 
 from dllm_backend.kernels.cuda import linear, matmul
 from dllm_backend.kernels.cuda.rowwise import round_to_fp8
-from dllm_backend.kernels.cuda.weights import operands, widen
+from dllm_backend.kernels.cuda.weights import dequantize, operands
 from dllm_backend.kernels.linear.base import LinearSpec, Matmul
 from dllm_backend.kernels.linear.quantized import QuantizedWeight
 
@@ -51,7 +51,7 @@ class DequantizingMatmul(Matmul):
         self._operands, self._shape, self._bias = operands(weight), weight.shape, bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        widen(*self._operands, weight := x.new_empty(self._shape))
+        dequantize(*self._operands, weight := x.new_empty(self._shape))
         return F.linear(x, weight, self._bias)
 
 

@@ -124,8 +124,8 @@ def matmul(
     (rows, inputs), outputs, experts = x.shape, out.shape[1], 1 if counts is None else len(counts)
     weights, format = Weights(codes, scales, zeros, row_scales), format_of(codes, coding, inputs)
     own = Tile(*tile)
-    most_tiles = min(rows, (rows - 1) // own.rows + experts)
-    matmul_kernel[most_tiles, triton.cdiv(outputs, own.columns)](
+    max_tiles = min(rows, (rows - 1) // own.rows + experts)
+    matmul_kernel[max_tiles, triton.cdiv(outputs, own.columns)](
         *(x, weights, bias, counts, out, rows, experts, format, triton.next_power_of_2(experts)),
         *(outputs, own.rows, own.columns, own.depth),
         num_warps=own.columns // 16,

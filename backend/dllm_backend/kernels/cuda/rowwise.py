@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 TILE = 1024  # elements a program, where a row can be cut
-MOST_FP8 = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
-LEAST_PEAK = tl.constexpr(1e-12)  # a row of zeros still needs a step
+MAX_FP8 = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
+MIN_PEAK = tl.constexpr(1e-12)  # a row of zeros still needs a step
 
 
 @triton.jit
@@ -135,7 +135,7 @@ def rounding_kernel(
 ) -> None:
     row, dim = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_SIZE)
     values = tl.load(x + row * SIZE + dim, dim < SIZE, 0.0).to(tl.float32)
-    step = tl.maximum(tl.max(tl.abs(values), 0), LEAST_PEAK) / MOST_FP8
+    step = tl.maximum(tl.max(tl.abs(values), 0), MIN_PEAK) / MAX_FP8
     tl.store(codes + row * SIZE + dim, (values / step).to(tl.float8e4nv), dim < SIZE)
     tl.store(steps + row, step)
 

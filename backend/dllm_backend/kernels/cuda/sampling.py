@@ -13,7 +13,7 @@ TILE, SEARCH_TILE, WARPS = 4096, 1024, 16
 EDGES = tl.constexpr(16)  # cut-offs that one round of a search tries
 ROUNDS = tl.constexpr(8)  # 16 ** 8 steps are finer than a float32
 # No noise lifts a token from further below the best than this, and its mass is nothing.
-LEAST_SCALED = tl.constexpr(-32.0)
+MIN_SCALED = tl.constexpr(-32.0)
 
 
 @triton.jit
@@ -80,7 +80,7 @@ def _find_cutoff(
         if not COUNTS:
             target = tl.where(rounds_left == ROUNDS, target * tl.max(totals, 0), target)
         is_enough = (totals >= target) | (number == 0)
-        low = tl.max(tl.where(is_enough, edges, LEAST_SCALED), 0)
+        low = tl.max(tl.where(is_enough, edges, MIN_SCALED), 0)
         high = tl.min(tl.where(is_enough, high, edges), 0)
         # If what is over the target is less than any one token, then no token can go.
         excess = tl.min(tl.where(is_enough, totals, float("inf")), 0) - target
@@ -138,7 +138,7 @@ def sample_kernel(
     top_k, min_p = tl.load(sampling + 2), tl.load(sampling + 3)
     sampled_confidence = tl.load(sampling + 4) > 0
     if (temperature > 0) & (tl.abs(log_total) < float("inf")):
-        sharpness, least = 1 / temperature, tl.full([], LEAST_SCALED, tl.float32)
+        sharpness, least = 1 / temperature, tl.full([], MIN_SCALED, tl.float32)
         if (top_k > 0) & (top_k < SIZE):
             least = _find_cutoff(logits, best, sharpness, least, top_k, True, SIZE, SEARCH_TILE)
         if top_p < 1:

@@ -15,7 +15,7 @@ from torch import Tensor
 from dllm_backend.kernels import target
 from dllm_backend.kernels.linear.quantized import Matrix
 
-WIDENED_OUTPUTS, WIDENED_INPUTS = 16, 512  # of a program
+DEQUANTIZED_OUTPUTS, DEQUANTIZED_INPUTS = 16, 512  # of a program
 
 
 class Weights(NamedTuple):
@@ -59,7 +59,7 @@ def format_of(codes: Tensor, coding: list[int], inputs: int) -> Format:
 
 
 @triton.jit
-def _widen_nibbles(byte: tl.tensor, IS_FLOAT: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+def _dequantize_nibbles(byte: tl.tensor, IS_FLOAT: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
     """[..., n] -> [..., n, 2], exactly."""
     fraction: tl.constexpr = HALF.fp_mantissa_width
     pair = byte.to(tl.uint32) * 0x1001 & 0x000F000F  # a code in each half
@@ -75,7 +75,7 @@ def _widen_nibbles(byte: tl.tensor, IS_FLOAT: tl.constexpr, HALF: tl.constexpr) 
 
 
 @triton.jit
-def _widen_fp8(byte: tl.tensor, CONVERTS: tl.constexpr) -> tl.tensor:
+def _dequantize_fp8(byte: tl.tensor, CONVERTS: tl.constexpr) -> tl.tensor:
     """To float32."""
     if CONVERTS:  # straight to bfloat16, it would take an instruction a quarter as fast
         return byte.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
@@ -90,7 +90,7 @@ def _load_scales(
 ) -> tl.tensor:
     scales = tl.load(weights.scales + place, exists, 0)
     if scales.dtype == tl.uint8:
-        scales = _widen_fp8(scales, FORMAT.converts_fp8)
+        scales = _dequantize_fp8(scales, FORMAT.converts_fp8)
     return scales
 
 
@@ -110,9 +110,9 @@ def load_weights(
     if weights.scales is not None:
         if FORMAT.bits == 4:
             half: tl.constexpr = TYPE if TYPE.is_bf16() else tl.float16
-            widened = _widen_nibbles(values, FORMAT.mantissa_bits > 0, half)
+            widened = _dequantize_nibbles(values, FORMAT.mantissa_bits > 0, half)
         elif FORMAT.mantissa_bits:
-            widened = _widen_fp8(values, FORMAT.converts_fp8)
+            widened = _dequantize_fp8(values, FORMAT.converts_fp8)
         else:  # 0x4B000000 is the float 2**23, whose last bit counts one
             widened = (values.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (
                 2**23 + 128
@@ -152,7 +152,7 @@ def scale_outputs(
 
 
 @triton.jit
-def widening_kernel(
+def dequantizing_kernel(
     weights: Weights,
     out: tl.tensor,  # [OUTPUTS, inputs]
     FORMAT: tl.constexpr,
@@ -168,8 +168,8 @@ def widening_kernel(
     tl.store(out + output * FORMAT.inputs + k, values, k < FORMAT.inputs)
 
 
-@torch.library.custom_op("dllm::widen", mutates_args=["out"])
-def widen(
+@torch.library.custom_op("dllm::dequantize", mutates_args=["out"])
+def dequantize(
     codes: Tensor,
     scales: Tensor | None,
     zeros: Tensor | None,
@@ -178,7 +178,9 @@ def widen(
     out: Tensor,
 ) -> None:
     outputs, inputs = out.shape
-    widening_kernel[triton.cdiv(inputs, WIDENED_INPUTS), triton.cdiv(outputs, WIDENED_OUTPUTS)](
+    dequantizing_kernel[
+        triton.cdiv(inputs, DEQUANTIZED_INPUTS), triton.cdiv(outputs, DEQUANTIZED_OUTPUTS)
+    ](
         *(Weights(codes, scales, zeros, row_scales), out, format_of(codes, coding, inputs)),
-        *(outputs, WIDENED_OUTPUTS, WIDENED_INPUTS),
+        *(outputs, DEQUANTIZED_OUTPUTS, DEQUANTIZED_INPUTS),
     )

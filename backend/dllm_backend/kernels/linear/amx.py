@@ -14,7 +14,7 @@ from dllm_backend.kernels.cpu.library import constant
 from dllm_backend.kernels.linear.base import Matmul
 from dllm_backend.kernels.linear.cpu import ExactLinear
 from dllm_backend.kernels.linear.quantized import INT8, QuantizedWeight
-from dllm_backend.kernels.linear.rounding import LEAST_PEAK
+from dllm_backend.kernels.linear.rounding import MIN_PEAK
 
 TILE_ROWS, TILE_BYTES = 16, 64
 PANEL = 2, 16  # tiles side by side, and the outputs of each
@@ -48,7 +48,7 @@ class AmxInt8Linear(Matmul):
         assert x.shape[1] == self._inputs and x.dtype is torch.float32
         out = x.new_empty(len(x), self._outputs)
         tensors = x.contiguous(), _scratch(self._c, x, bytes_each=2), self._tiles, self._steps, out
-        self._c.amx_int8_matmul(*map(Tensor.data_ptr, tensors), *x.shape, self._outputs, LEAST_PEAK)
+        self._c.amx_int8_matmul(*map(Tensor.data_ptr, tensors), *x.shape, self._outputs, MIN_PEAK)
         return out if self._bias is None else out.add_(self._bias)
 
 

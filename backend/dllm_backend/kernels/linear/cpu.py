@@ -11,7 +11,7 @@ from torch import Tensor
 from dllm_backend.kernels.cpu.library import constant
 from dllm_backend.kernels.linear.base import Matmul
 from dllm_backend.kernels.linear.quantized import INT8, Matrix, QuantizedWeight
-from dllm_backend.kernels.linear.rounding import LEAST_PEAK
+from dllm_backend.kernels.linear.rounding import MIN_PEAK
 
 BFLOAT16, FLOAT32, PAIRS = range(3)  # exact.c's kinds of product
 MAX_STACK_FLOATS = 1 << 16
@@ -142,5 +142,5 @@ class Int8Linear(Matmul):
         out = x.new_empty(rows, self._outputs)
         scratch = x.new_empty(rows + -rows % self._tile, inputs + inputs % 2, dtype=torch.int16)
         addresses = (tensor.data_ptr() for tensor in (x, scratch, self._panels, self._steps, out))
-        self._c.int8_matmul(*addresses, rows, inputs, self._outputs, LEAST_PEAK)
+        self._c.int8_matmul(*addresses, rows, inputs, self._outputs, MIN_PEAK)
         return out if self._bias is None else out.add_(self._bias)

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dllm_backend.kernels.linear.base import Matmul
-from dllm_backend.kernels.linear.quantized import Matrix, widen
+from dllm_backend.kernels.linear.quantized import Matrix, dequantize
 
 # Weights that are converted at once: on a CPU they then stay in the cache for their matmul.
 CPU_PIECE, GPU_PIECE = 1 << 19, 1 << 24
@@ -26,7 +26,7 @@ class PlainMatmul(Matmul):
         # Made first: small results between the pieces would keep malloc from reusing their memory.
         out = x.new_empty(len(x), len(weight))
         for first in range(0, len(weight), step):
-            piece = widen(weight[first : first + step]).to(x.dtype)
+            piece = dequantize(weight[first : first + step]).to(x.dtype)
             out[:, first : first + step] = F.linear(x, piece)
         return out if bias is None else out.add_(bias)
 

@@ -59,7 +59,7 @@ class QuantizedWeight:
         optional = self.zeros is None, self.scales.is_floating_point()
         return self.code, self.inputs, self.group, self.codes.shape[-1], *optional
 
-    def widen(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         """float32 [out, in]."""
         codes = self.codes
         if self.code.bits == 4:
@@ -103,8 +103,8 @@ def pack_nibbles(values: Tensor) -> Tensor:
     return values[..., ::2] | values[..., 1::2] << 4
 
 
-def widen(matrix: Matrix) -> Tensor:
-    return matrix if isinstance(matrix, Tensor) else matrix.widen()
+def dequantize(matrix: Matrix) -> Tensor:
+    return matrix if isinstance(matrix, Tensor) else matrix.dequantize()
 
 
 def describe(matrix: Matrix) -> str:
@@ -127,7 +127,7 @@ def join_rows(parts: Sequence[Matrix]) -> Matrix | None:
     if len(parts) == 1:
         return parts[0]
     if all(isinstance(part, Tensor) for part in parts):
-        return torch.cat(list(map(widen, parts)))
+        return torch.cat(list(map(dequantize, parts)))
     return _combine(alike, torch.cat) if (alike := _alike(parts)) else None
 
 

@@ -15,7 +15,7 @@ from dllm_backend.kernels.linear.quantized import (
     whole_row,
 )
 
-LEAST_PEAK = 1e-12  # a row of zeros still needs a scale
+MIN_PEAK = 1e-12  # a row of zeros still needs a scale
 INT4_GROUP = 32
 # How many steps from zero a group's largest weight may lie. Beyond 8 it is clipped.
 INT4_REACHES = (8.0, 7.5, 7.0, 8.5)
@@ -32,14 +32,14 @@ def quantize(weight: Tensor, name: str) -> QuantizedWeight:
 
 
 def _to_int8(weight: Tensor) -> QuantizedWeight:
-    steps = weight.abs().amax(1).clamp_(min=LEAST_PEAK) / 127
+    steps = weight.abs().amax(1).clamp_(min=MIN_PEAK) / 127
     codes = (weight / steps[:, None]).round_().add_(INT8.middle).to(torch.uint8)
     return _by_row(INT8, codes, steps)
 
 
 def _to_fp8(weight: Tensor) -> QuantizedWeight:
     most = torch.finfo(torch.float8_e4m3fn).max
-    steps = weight.abs().amax(1).clamp_(min=LEAST_PEAK) / most
+    steps = weight.abs().amax(1).clamp_(min=MIN_PEAK) / most
     codes = (weight / steps[:, None]).clamp_(-most, most).to(torch.float8_e4m3fn)
     return _by_row(FP8, codes.view(torch.uint8), steps)
 
@@ -56,7 +56,7 @@ def _to_int4(weight: Tensor) -> QuantizedWeight:
     least, most = groups.aminmax(dim=2, keepdim=True)
     # The codes reach further below zero than above, so a scale's sign puts the peak there.
     peak = least.where(-least > most, most)
-    peak = peak.where(peak.abs() > LEAST_PEAK, LEAST_PEAK)
+    peak = peak.where(peak.abs() > MIN_PEAK, MIN_PEAK)
 
     def rounded(scales: Tensor) -> Tensor:
         return (groups / scales).round_().clamp_(-8, 7)
@@ -68,7 +68,7 @@ def _to_int4(weight: Tensor) -> QuantizedWeight:
         error = -product * product / square  # less a constant, after a least-squares fit
         best = (product / square).where(error < best_error, best)
         best_error = error.minimum(best_error)
-    scales = best.where(best != 0, LEAST_PEAK).bfloat16()
+    scales = best.where(best != 0, MIN_PEAK).bfloat16()
     codes = pack_nibbles(rounded(scales.float()).add_(INT4.middle).to(torch.uint8).flatten(1))
     return QuantizedWeight(
         INT4, inputs, INT4_GROUP, codes, scales[..., 0], weight.new_ones(outputs)

@@ -8,7 +8,7 @@ from dllm_backend.layout import Layout
 from dllm_backend.models.config import Config, ModelConfig, require, size
 from dllm_backend.models.family import Family
 from dllm_backend.models.network import Network, Pass
-from dllm_backend.models.quantized.schemes import as_widened
+from dllm_backend.models.quantized.schemes import as_dequantized
 from dllm_backend.models.weights import Weights
 
 
@@ -22,8 +22,8 @@ class Encoder(Network):
         model_class = getattr(transformers, architecture)
         model, report = model_class.from_pretrained(
             None,
-            config=model_class.config_class.from_dict(as_widened(config)),
-            state_dict=dict(weights.stored.take_all_widened()),
+            config=model_class.config_class.from_dict(as_dequantized(config)),
+            state_dict=dict(weights.stored.take_all_dequantized()),
             dtype=precision.dtype,
             output_loading_info=True,
         )

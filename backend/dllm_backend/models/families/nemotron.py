@@ -10,7 +10,7 @@ class Nemotron(Family):
     architectures = ("NemotronLabsDiffusionModel",)
     layouts = {
         "masks": Layout("causal", two_way_canvas=True, seeds_first_slot=True),
-        "drafts": Layout("causal", shift=True, drafts=True),
+        "speculation": Layout("causal", shift=True, speculates=True),
         "guesses": Layout("causal", shift=True),
     }
     block_size = 32
@@ -21,6 +21,6 @@ class Nemotron(Family):
     @classmethod
     def read_config(cls, config: Config) -> ModelConfig:
         read = super().read_config(config)
-        if size(config, "sliding_window", read.most_positions) < read.most_positions:
+        if size(config, "sliding_window", read.position_limit) < read.position_limit:
             require(config, "sliding_window")  # its layers have no switch to turn a window off
         return read

@@ -45,7 +45,7 @@ class Schemes:
         return self.targets.get("Linear") or next(iter(self.targets.values()))
 
 
-def as_widened(config: Config) -> dict[str, Any]:
+def as_dequantized(config: Config) -> dict[str, Any]:
     """For transformers, when it is handed the weights already widened."""
     return {key: value for key, value in config.items() if key not in CONFIG_KEYS}
 

@@ -105,6 +105,6 @@ class DraftedDenoising(Denoising):
         numbers = {name: values[reached] for name, values in decision.numbers.items()}
 
         def step(before: Canvases) -> Canvases:
-            return replace(self.rule.step(before, scores, numbers), step=before.step + 1)
+            return replace(self.algorithm.step(before, scores, numbers), step=before.step + 1)
 
         return guess(canvases, step, self._guesses)

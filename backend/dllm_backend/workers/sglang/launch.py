@@ -15,7 +15,7 @@ from dllm_backend.settings import Settings
 from dllm_backend.workers.sglang.rank import Launch
 
 SGLANG_VERSION = "1.0.1"  # we call its internals, which move between releases
-LEAST_PASS_ROWS = 1024
+MIN_PASS_ROWS = 1024
 ARCHITECTURES = ("SDARForCausalLM", "SDARMoeForCausalLM", "LLaDA2MoeModelLM")
 
 
@@ -48,12 +48,12 @@ def check_support(info: ModelInfo, precision: Precision) -> DecoderConfig:
     return config
 
 
-def most_entries(capacity: Capacity, block_size: int) -> int:
+def max_entries(capacity: Capacity, block_size: int) -> int:
     """What SGLang calls requests, and sizes its graphs and buffers by. An entry is one block.
 
     Every running canvas has two, for its commit. A pass with more, from prompts, is split.
     """
-    wanted = max(2 * capacity.max_running_requests, LEAST_PASS_ROWS // block_size)
+    wanted = max(2 * capacity.max_running_requests, MIN_PASS_ROWS // block_size)
     return min(wanted, capacity.max_batch_tokens // block_size)
 
 
@@ -80,7 +80,7 @@ def plan_launch(
         "tp_size": settings.tensor_parallel_size,
         "context_length": capacity.max_model_len,
         "max_total_tokens": capacity.total_tokens,
-        "max_running_requests": most_entries(capacity, info.block_size),
+        "max_running_requests": max_entries(capacity, info.block_size),
         "page_size": 1,
         "disable_radix_cache": True,
         "disable_cuda_graph": not settings.cuda_graphs,

@@ -22,7 +22,7 @@ from dllm_backend.workers import memory, tables
 from dllm_backend.workers.limits import resolve_limits
 from dllm_backend.workers.runner import ModelInput, make_kernels, make_vocabulary, report_death
 from dllm_backend.workers.sglang.followers import Followers
-from dllm_backend.workers.sglang.launch import check_support, most_entries, plan_launch
+from dllm_backend.workers.sglang.launch import check_support, max_entries, plan_launch
 from dllm_backend.workers.sglang.rank import Entries, Rank
 
 logger = logging.getLogger(__name__)
@@ -50,12 +50,12 @@ class SglangRunner:
         # SGLang has its own kernels for the forward pass. Ours make the decision.
         self.kernels = make_kernels(checkpoint, settings, precision, limits)
         self.vocabulary = make_vocabulary(info, self.kernels)
-        self._most_entries = most_entries(limits, self._width)
+        self._max_entries = max_entries(limits, self._width)
         if self.device.type == "cpu" and not settings.max_total_tokens:
             limits = limits.within(CPU_POOL_TOKENS)
         # SGLang loads the weights only once it knows the pool's size, and projects every row.
         free = memory.free_memory(self.device) - _weight_bytes(checkpoint, settings)
-        logit_rows = self._most_entries * self._width + memory.most_scored_rows(info, limits)
+        logit_rows = self._max_entries * self._width + memory.max_scored_rows(info, limits)
         step = memory.estimate_step(info, limits, logit_rows)
         step += tables.planned_bytes(limits, self.vocabulary)
         plan = memory.MemoryPlan(self.device, free, step, token_bytes).fit_pool(limits, settings)
@@ -80,7 +80,7 @@ class SglangRunner:
         entries = Entries(slots, rows.segment[first], rows.positions[first], self._width)
         if not self.blocks_share_a_pass:
             return self._block_by_block(entries, tokens)[scored], None
-        if len(first) > self._most_entries:
+        if len(first) > self._max_entries:
             return self._in_pieces(entries, tokens, scored), None
         if self.device.type == "cpu":
             return self._together(replace(entries, scored=scored.numpy()), tokens).float(), None
@@ -105,8 +105,8 @@ class SglangRunner:
     def _in_pieces(self, entries: Entries, tokens: Tensor, scored: Tensor) -> Tensor:
         """In order, so that each block finds the keys of those before it."""
         logits = torch.empty(len(scored), self.vocabulary.size, device=self.device)
-        for first in range(0, len(entries.starts), self._most_entries):
-            own = slice(first, first + self._most_entries)
+        for first in range(0, len(entries.starts), self._max_entries):
+            own = slice(first, first + self._max_entries)
             part = replace(entries, sequence=entries.sequence[own], starts=entries.starts[own])
             result = self._together(part, tokens.view(-1, self._width)[own].flatten())
             # A later piece writes over the rows that belong to it.

@@ -17,7 +17,7 @@ PROMPT_COLUMNS = ("prompt", "text_input", "messages")
 # One column has no delimiter, so a spreadsheet need not have quoted the commas in its cells.
 NO_DELIMITER = "\0"
 DELIMITERS = (NO_DELIMITER, ",", ";", "\t", "|")
-MOST_TITLE_ROWS = 20
+MAX_TITLE_ROWS = 20
 QUOTING = 'Save it as CSV, with such a cell in quotes and each mark inside it written ""'
 
 Record = tuple[int, list[str]]  # with its first line's number
@@ -27,7 +27,7 @@ Row = tuple[int, dict[str, str] | list[str]]  # a list is a row that is wider th
 def find_table(text: IO[str], *, is_expected: bool, only_tabs: bool) -> Iterator[Row] | None:
     """None for a text that is no table. Only an expected one may have a title above its header."""
     csv.field_size_limit(1 << 30)
-    lines = [line.removesuffix("\n") for line in islice(from_start(text), MOST_TITLE_ROWS)]
+    lines = [line.removesuffix("\n") for line in islice(from_start(text), MAX_TITLE_ROWS)]
     filled = [number for number, line in enumerate(lines) if line.strip(' ,;\t"')]
     for number in filled if is_expected else filled[:1]:
         headers = {own: _header(lines[number], own) for own in ("\t" if only_tabs else DELIMITERS)}

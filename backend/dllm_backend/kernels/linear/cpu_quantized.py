@@ -12,8 +12,8 @@ from dllm_backend.kernels.linear.quantized import INT4, QuantizedWeight
 from dllm_backend.kernels.linear.rounding import INT4_GROUP
 
 
-class CpuNarrowLinear(Matmul):
-    """With narrow.c: float32 arithmetic on the weights' exact values."""
+class DequantizingLinear(Matmul):
+    """With dequantizing.c: float32 arithmetic on the weights' exact values."""
 
     def __init__(self, c: CDLL, weight: QuantizedWeight, bias: Tensor | None) -> None:
         self._c, self._bias, (self._outputs, self._inputs) = c, bias, weight.shape
@@ -32,14 +32,14 @@ class CpuNarrowLinear(Matmul):
 
     def _multiply(self, x: Tensor, out: Tensor) -> None:
         tensors = x, self._codes, self._scales, self._zeros, self._row_scales, out
-        self._c.narrow_matmul(
+        self._c.dequantizing_matmul(
             *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
             *(*x.shape, self._outputs, self._codes.shape[1], self._group),
             *(*self._code, self._scales.element_size()),
         )
 
 
-class Int4Linear(CpuNarrowLinear):
+class Int4Linear(DequantizingLinear):
     """Lossy, with int4.c: inputs are rounded to 8 bits in the weights' groups."""
 
     @staticmethod

@@ -89,7 +89,7 @@ INLINE void add_tile(int rows, const float *x, i64 size, Lanes slice[DEPTH][VECT
 
 // x: [rows, size]; codes: [panels, words, PANEL]; scales and zeros: [panels, groups, PANEL];
 // row_scales: [outputs]; out: [rows, outputs].
-void narrow_matmul(const float *x, const uint32_t *codes, const char *scales, const uint8_t *zeros,
+void dequantizing_matmul(const float *x, const uint32_t *codes, const char *scales, const uint8_t *zeros,
                    const float *row_scales, float *out, i64 rows, i64 size, i64 outputs, i64 words,
                    i64 group, i64 bits, i64 mantissa_bits, i64 scale_bytes) {
     const i64 groups = howmany(size, group);

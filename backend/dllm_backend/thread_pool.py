@@ -27,7 +27,7 @@ def stop_if_cancelled() -> None:
         raise Cancelled
 
 
-class Lane:
+class PriorityPool:
     _lock, _busy_threads, _usual_interval_s = threading.Lock(), 0, 0.0  # of the whole process
 
     def __init__(self, threads: int, name: str) -> None:
@@ -60,15 +60,15 @@ class Lane:
     @staticmethod
     @contextlib.contextmanager
     def _switching_often() -> Iterator[None]:
-        with Lane._lock:
-            if not Lane._busy_threads:
-                Lane._usual_interval_s = sys.getswitchinterval()
+        with PriorityPool._lock:
+            if not PriorityPool._busy_threads:
+                PriorityPool._usual_interval_s = sys.getswitchinterval()
                 sys.setswitchinterval(BUSY_SWITCH_INTERVAL_S)
-            Lane._busy_threads += 1
+            PriorityPool._busy_threads += 1
         try:
             yield
         finally:
-            with Lane._lock:
-                Lane._busy_threads -= 1
-                if not Lane._busy_threads:
-                    sys.setswitchinterval(Lane._usual_interval_s)
+            with PriorityPool._lock:
+                PriorityPool._busy_threads -= 1
+                if not PriorityPool._busy_threads:
+                    sys.setswitchinterval(PriorityPool._usual_interval_s)

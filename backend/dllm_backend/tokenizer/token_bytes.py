@@ -14,7 +14,7 @@ _OTHERS = sorted(set(range(256)) - set(_PRINTABLE))
 BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}
 
 
-class Spelling:
+class TokenBytes:
     """Ids beyond the tokenizer's range, which padded vocabularies have, are spelled as nothing."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
