@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from dllm_backend.collector import collector_paused as _collector_paused
 from dllm_backend.engine.llm import LLM
 from dllm_backend.errors import RequestError, StartupError
-from dllm_backend.messages import IncomingMessage, OutgoingMessage
+from dllm_backend.request import IncomingMessage, OutgoingMessage
 from dllm_backend.scheduler.loop import DllmScheduler
 from dllm_backend.settings import Settings
 

@@ -1,6 +1,7 @@
 """What the scheduler and a worker say to each other. Plain Python values, no tensors."""
 
 from array import array
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeAlias
@@ -56,16 +57,6 @@ class Drafts:
     pages: list[Ints]  # for each one that this pass tries, which is all or none: borrowed pages
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class History:
-    """The distinct tokens that count for a sequence's penalties, before the position `end`."""
-
-    tokens: NDArray[np.int64]
-    counts: NDArray[np.int64]  # in the answer
-    in_prompt: NDArray[np.bool_]
-    end: int
-
-
 @dataclass(slots=True)
 class Segment:
     """One sequence's rows in a pass: a prefill chunk, a commit, a canvas, or several of those."""
@@ -75,19 +66,25 @@ class Segment:
     generation: Generation | None  # None asks for pooled hidden states
     start: int
     end: int
-    tokens: Ints  # one a row. The device writes over those of the canvases.
+    tokens: Ints  # one per row. The device writes over those of the canvases.
     pages: Ints
     canvas: CanvasSpan | None = None
     opens_canvas: bool = False  # this is the canvas's first pass
     # If the pass in flight finishes `canvas`, this pass commits it and denoises this one instead.
     next_canvas: CanvasSpan | None = None
-    reports: bool = False  # it wants an outcome even if it has no news
-    history: History | None = None
+    reports: bool = False  # it wants an outcome even if its canvas has not finished
+    # For logits processors: the sequence's tokens. They grow, so only this many may be read.
+    known: Sequence[int] = ()
+    num_known: int = 0
     drafts: Drafts | None = None
+
+    @property
+    def num_canvases(self) -> int:
+        return 1 + (len(self.drafts.pages) if self.drafts else 0)
 
 
 @dataclass(frozen=True, slots=True)
-class SlotLogprobs:
+class CanvasLogprobs:
     """Both are by the slots as they stood before the pass."""
 
     written: dict[int, SlotLogprob]
@@ -108,7 +105,7 @@ class CanvasOutcome:
     step: int  # its steps so far
     final: int  # leading slots that are finished; 0 until the canvas is
     unchanged: int  # of those, how many went into this pass as they came out
-    logprobs: SlotLogprobs | None = None
+    logprobs: CanvasLogprobs | None = None
 
 
 @dataclass(slots=True)
@@ -121,9 +118,10 @@ class PassResults:
     canvases: dict[int, CanvasOutcome]
     pooled: dict[int, NDArray[np.float32]]  # [2, hidden]: the rows' sum, and the last row
     not_finite: list[int]
-    # Each accepted draft is a further step. `earlier` has the news of the steps before the last.
+    # Each accepted draft is a further step. `earlier` has the outcomes before the last.
     accepted: dict[int, int] = field(default_factory=dict)
     earlier: dict[int, list[CanvasOutcome]] = field(default_factory=dict)
+    is_timed: bool = True  # False if its time holds other work, such as capturing a graph
 
 
 @dataclass(frozen=True, slots=True)

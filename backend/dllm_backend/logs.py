@@ -6,7 +6,7 @@ import sys
 import time
 
 from dllm_backend.errors import RequestError
-from dllm_backend.messages import OutgoingMessage
+from dllm_backend.request import OutgoingMessage
 
 ID_CHARACTERS = 128
 

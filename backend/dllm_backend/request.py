@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from dllm_backend.layout import AttentionPattern
+from dllm_client.protocol.results import FinishReason, Stats
 
-FinishReason = Literal["stop", "length", "tool_calls"]
 DraftStates = int | Literal["auto"]
 MAX_AUTO_DRAFTS = 7
 
@@ -69,15 +69,12 @@ class Sampling:
     sampled_confidence: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Penalties:
-    repetition: float = 1.0
-    frequency: float = 0.0
-    presence: float = 0.0
+class ProcessorUse(NamedTuple):
+    """A request's use of one logits processor."""
 
-    @property
-    def counts_prompt(self) -> bool:
-        return self.repetition != 1
+    kind: type[Any]
+    parameters: Any
+    sizes: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,8 +96,7 @@ class Generation:
     logprobs: int | None = None  # how many alternatives to report; None for no report
     logprob_token_ids: tuple[int, ...] = ()
     opens_ahead: bool = False  # a canvas can be prepared before the one before it has finished
-    logit_bias: tuple[tuple[int, float], ...] = ()
-    penalties: Penalties | None = None
+    processors: tuple[ProcessorUse, ...] = ()
     draft_states: DraftStates = 0
 
     @property
@@ -139,6 +135,8 @@ class SequenceSpec:
     grammar: Grammar | None = None
     closing: tuple[int, ...] = ()  # under full attention, tokens that stand after the answer
     images: tuple[ImageSpan, ...] = ()
+    cache_salt: bytes = b""  # only sequences with the same one share cached pages
+    is_watched: bool = False  # it wants a snapshot of its canvas after each pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,28 +147,34 @@ class Scoring:
     generation: Generation
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
-    samples: list[SequenceSpec]
-    generation: Generation | None  # None asks for embeddings
-    stream: bool = False
+    """What the scheduler needs to hold a place for any of the kinds below."""
+
     priority: int = 0
     timeout_s: float | None = None
     arrival: float = field(default_factory=time.monotonic)
-    watched: bool = False  # wants a snapshot of its first sample's canvas after each pass
-    encode_images: Callable[[], Future[None]] | None = None  # starts what must end before a pass
-    scoring: Scoring | None = None  # runs before the samples
-    reply: str | None = None  # for a request with no samples, which needs no pass
-    cache_salt: bytes = b""  # only requests with the same one share cached pages
 
 
 @dataclass(frozen=True, slots=True)
-class PendingRequest:
-    """A request that is slow to build. The scheduler holds its place and its deadline meanwhile."""
+class GenerationRequest(Request):
+    samples: list[SequenceSpec]
+    generation: Generation
+    stream: bool = False
+    encode_images: Callable[[], Future[None]] | None = None  # starts what must end before a pass
+    scoring: Scoring | None = None  # runs before the samples
 
-    start_building: Callable[[], Future[Request]]
-    arrival: float
-    timeout_s: float
+
+@dataclass(frozen=True, slots=True)
+class EmbeddingRequest(Request):
+    samples: list[SequenceSpec]
+
+
+@dataclass(frozen=True, slots=True)
+class PendingRequest(Request):
+    """One that is slow to build. The scheduler holds its place and its deadline meanwhile."""
+
+    start_building: "Callable[[], Future[Request | Output]]"
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,16 +209,6 @@ class SampleOutput:
 
 
 @dataclass(frozen=True, slots=True)
-class RequestStats:
-    passes: int
-    cached_tokens: int
-    queue_s: float
-    total_s: float
-    drafts_tried: int = 0
-    drafts_accepted: int = 0
-
-
-@dataclass(frozen=True, slots=True)
 class Snapshot:
     offset: int  # tokens of the answer before these slots
     step: int
@@ -227,6 +221,24 @@ class Snapshot:
 class Output:
     samples: list[SampleOutput]
     num_input_tokens: int
-    stats: RequestStats | None = None  # on the last message only
+    stats: Stats | None = None  # on the last message only
     canvas: Snapshot | None = None
     scored_prompt: SampleOutput | None = None  # from its second token on; in the first message only
+
+
+@dataclass(frozen=True, slots=True)
+class IncomingMessage:
+    """What goes into the scheduler's inbox. Its one type is `new_request`."""
+
+    request_id: str
+    type: str
+    data: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class OutgoingMessage:
+    """A request gets any number of `stream` messages, then one `result` or one `error`."""
+
+    request_id: str
+    type: Literal["stream", "result", "error"]
+    data: Any = None

@@ -2,11 +2,13 @@
 
 import contextlib
 import itertools
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextvars import ContextVar
+from functools import partial
 from queue import PriorityQueue
 from typing import Any, TypeVar
 
@@ -18,17 +20,27 @@ T = TypeVar("T")
 # With Python's 5 ms, one such thread would add a second to every pass.
 BUSY_SWITCH_INTERVAL_S = 2e-5
 
+NICENESS = 10  # on Linux this is a thread's own
+
 _job: ContextVar[Future[Any] | None] = ContextVar("job", default=None)
 
 
 def stop_if_cancelled() -> None:
-    """For long work to call between its parts. Outside a lane it does nothing."""
+    """For long work to call between its parts. Outside a PriorityPool it does nothing."""
     if (job := _job.get()) and job.cancelled():
         raise Cancelled
 
 
+def low_priority_threads(count: int, name: str) -> ThreadPoolExecutor:
+    """For work on pixels, whose single calls can take a core for seconds."""
+    return ThreadPoolExecutor(count, name, partial(os.nice, NICENESS))
+
+
 class PriorityPool:
-    _lock, _busy_threads, _usual_interval_s = threading.Lock(), 0, 0.0  # of the whole process
+    # Of the whole process.
+    _lock = threading.Lock()
+    _busy_threads = 0
+    _usual_interval_s = 0.0
 
     def __init__(self, threads: int, name: str) -> None:
         self._pool = ThreadPoolExecutor(threads, name)

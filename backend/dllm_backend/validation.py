@@ -84,20 +84,38 @@ def parse_fields(model: type[FieldsT], values: Mapping[str, Any], kind: str) -> 
         raise InvalidRequest(message) from None
 
 
+def checked_ids(ids: object, vocab_size: int, field: str) -> list[int]:
+    if not isinstance(ids, list):
+        raise InvalidRequest(f"{field} is {brief(ids)}: it must be a list of token ids")
+    for token in ids:
+        if type(token) is not int or not 0 <= token < vocab_size:
+            raise InvalidRequest(
+                f"{field} holds {brief(token)}: token ids are 0 to {vocab_size - 1}"
+            )
+    return ids
+
+
 def parse_json(text: str, name: str) -> Any:
-    too_deep = InvalidRequest(f"{name} is nested more than {limits.JSON_DEPTH} levels deep")
     try:
         value = json.loads(text)
     except RecursionError:
-        raise too_deep from None
+        raise _too_deep(name) from None
     except ValueError as error:
         raise InvalidRequest(f"{name} is not valid JSON: {error}") from None
-    if text.count("[") + text.count("{") <= limits.JSON_DEPTH:
-        return value  # without a walk over what may be a million numbers
+    if text.count("[") + text.count("{") > limits.JSON_DEPTH:  # or a million numbers are walked
+        check_depth(value, name)
+    return value
+
+
+def check_depth(value: object, name: str) -> None:
     level = [value]
     for _ in range(limits.JSON_DEPTH + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
-            return value
+            return
         level = [x for item in containers for x in (item.values() if type(item) is dict else item)]
-    raise too_deep
+    raise _too_deep(name)
+
+
+def _too_deep(name: str) -> InvalidRequest:
+    return InvalidRequest(f"{name} is nested more than {limits.JSON_DEPTH} levels deep")

@@ -15,15 +15,9 @@ from dllm_client.protocol.keys import (
     key_from_environment,
     keys_in,
 )
+from dllm_client.protocol.requests import Inputs, Prompt, embedding_inputs, own_inputs
 from dllm_client.protocol.results import Completion, join
-from dllm_client.protocol.tensors import (
-    Inputs,
-    Prompt,
-    embedding_inputs,
-    json_bytes,
-    own_inputs,
-    read_chunk,
-)
+from dllm_client.protocol.tensors import Body, json_bytes, read_chunk, write_body
 from dllm_client.turns import in_turns
 
 DEFAULT_URL = "grpc://127.0.0.1:8001"
@@ -72,7 +66,7 @@ class Client:
 
     def embed(self, inputs: EmbeddingInput, /, **parameters: Any) -> list[list[float]]:
         """One unit vector for each text or list of token ids."""
-        return as_vectors(list(send(self, embedding_inputs(inputs, parameters))))
+        return _as_vectors(list(send(self, embedding_inputs(inputs, parameters))))
 
     def classify(
         self, prompt: Prompt, /, labels: Sequence[str], **parameters: Any
@@ -128,7 +122,7 @@ class AsyncClient:
         return send_async(self, own_inputs(prompt, parameters, canvas))
 
     async def embed(self, inputs: EmbeddingInput, /, **parameters: Any) -> list[list[float]]:
-        return as_vectors(
+        return _as_vectors(
             [chunk async for chunk in send_async(self, embedding_inputs(inputs, parameters))]
         )
 
@@ -157,18 +151,26 @@ class AsyncClient:
 
 
 def send(client: Client, inputs: Inputs) -> Generator[Completion]:
-    """Input tensors in, chunks out. The commands and the gateway build their own tensors."""
+    """The commands and the gateway make their own inputs. These are read at once."""
+    return _chunks(client, _body(inputs, client._api_key))
+
+
+def send_async(client: AsyncClient, inputs: Inputs) -> AsyncGenerator[Completion]:
+    return _async_chunks(client, _body(inputs, client._api_key))
+
+
+def _chunks(client: Client, body: Body) -> Generator[Completion]:
     chunk = None
-    with closing(client._transport.send(_with_key(inputs, client._api_key))) as responses:
+    with closing(client._transport.send(body)) as responses:
         for outputs in responses:
             yield (chunk := read_chunk(outputs))
     if not chunk or not chunk.stats:
         raise ConnectionFailed(CUT_SHORT)
 
 
-async def send_async(client: AsyncClient, inputs: Inputs) -> AsyncGenerator[Completion]:
+async def _async_chunks(client: AsyncClient, body: Body) -> AsyncGenerator[Completion]:
     chunk = None
-    async with aclosing(client._transport.send(_with_key(inputs, client._api_key))) as responses:
+    async with aclosing(client._transport.send(body)) as responses:
         async for outputs in responses:
             yield (chunk := await in_turns(partial(read_chunk, outputs), json_bytes(outputs)))
     if not chunk or not chunk.stats:
@@ -192,9 +194,9 @@ def _choose_key(given: str | None, headers: Mapping[str, str]) -> str | None:
     return given or key_from_environment() or next(iter(keys_in(headers.items())), None)
 
 
-def _with_key(inputs: Inputs, key: str | None) -> Inputs:
+def _body(inputs: Inputs, key: str | None) -> Body:
     """The gateway's inputs already have their caller's."""
-    return {KEY_PARAMETER: key, **inputs} if key else inputs
+    return ({KEY_PARAMETER: key} if key else {}) | write_body(inputs)
 
 
 def _parse_url(url: str) -> tuple[bool, bool, str]:
@@ -207,5 +209,5 @@ def _parse_url(url: str) -> tuple[bool, bool, str]:
     return not scheme.startswith("http"), scheme.endswith("s"), address.rstrip("/")
 
 
-def as_vectors(chunks: list[Completion]) -> list[list[float]]:
+def _as_vectors(chunks: list[Completion]) -> list[list[float]]:
     return [json.loads(sample.text) for sample in join(chunks).samples]

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import DynamicCache, Qwen3Config, Qwen3ForCausalLM
 
 from dllm_backend import Settings, load
-from dllm_backend.engine.driver import Session
+from dllm_backend.engine.engine import Engine
 from dllm_backend.kernels.cpu import library
 from dllm_backend.kernels.linear import amx, cpu
 from load.bench.workload import Answer
@@ -25,16 +25,15 @@ class Direct:
     """Our scheduler as a library, with no Triton."""
 
     def __init__(self, model: Path, **settings: Any) -> None:
-        worker, build = load(Settings(model=str(model), **settings))
-        self.worker = worker
-        self.session = Session(worker, build)
-        self.session.window = sys.maxsize  # a workload's requests all arrive at once
+        self.worker, self._builder = load(Settings(model=str(model), **settings))
+        self.engine = Engine.local(self.worker)
+        self.engine.window = sys.maxsize  # a workload's requests all arrive at once
 
     def close(self) -> None:
         """It lets go of the model, even if a caller still holds this object."""
-        self.session.close()
+        self.engine.close()
         self.worker.close().result()
-        del self.session, self.worker
+        del self.engine, self.worker, self._builder
 
     def run(self, prompts: list[list[int]], length: int, **sampling: object) -> list[Answer]:
         started, answers = time.perf_counter(), [Answer() for _ in prompts]
@@ -43,7 +42,7 @@ class Direct:
             {"input_ids": prompt, "stream": True, "sampling_parameters": parameters}
             for prompt in prompts
         ]
-        for index, message in self.session.messages(requests):
+        for index, message in self.engine.messages(map(self._builder.build, requests)):
             answer, output = answers[index], message.data
             if message.type == "error":
                 raise output

@@ -14,10 +14,10 @@ from dllm_backend.algorithms.low_confidence import LowConfidence
 from dllm_backend.batch import CanvasOutcome, Capacity, PassResults, Segment, Worker
 from dllm_backend.collector import calm_collector
 from dllm_backend.engine import loading
-from dllm_backend.engine.driver import Session
+from dllm_backend.engine.engine import Engine
 from dllm_backend.inputs.builder import RequestBuilder
 from dllm_backend.layout import Layout
-from dllm_backend.request import Generation, Request, SequenceSpec
+from dllm_backend.request import Generation, GenerationRequest, SequenceSpec
 from dllm_backend.scheduler.loop import Loop
 from dllm_backend.scheduler.policies import POLICIES
 from load.bench.quality import chat
@@ -77,7 +77,7 @@ def step_ms(policy: str, waiting: int) -> float:
         generation = Generation(LowConfidence(), rng.randint(64, 256), opens_ahead=True)
         sample = SequenceSpec(prompt, Layout("grid").pattern(BLOCK, len(prompt), 0))
         return IncomingMessage(
-            str(number), "new_request", Request([sample], generation, stream=True)
+            str(number), "new_request", GenerationRequest([sample], generation, stream=True)
         )
 
     messages = [request(number) for number in range(RUNNING + waiting + 1000)][::-1]
@@ -104,14 +104,16 @@ def batching(repeats: int) -> list[dict[str, dict[str, float]]]:
 def _batched(mode: str, worker: Worker, build: RequestBuilder) -> dict[str, float]:
     """32 callers on the bundled model, at a threshold that makes blocks differ in their passes."""
     settings = Settings.model_validate({"batching": mode, "max_running_requests": 32})
-    requests = [build(chat(p, max_tokens=32, threshold=0.9999)) for p in unseen_examples(1000)]
-    with Session(worker, build, settings) as session:
+    requests = [
+        build.build(chat(p, max_tokens=32, threshold=0.9999)) for p in unseen_examples(1000)
+    ]
+    with Engine.local(worker, settings) as engine:
         started = time.perf_counter()
-        outputs = session.answer(requests)
+        outputs = engine.answer(requests)
         seconds = time.perf_counter() - started
     return {
         "tokens_per_s": sum(len(output.samples[0].token_ids) for output in outputs) / seconds,
-        "passes": session.stats.forward_passes_total,
+        "passes": engine.scheduler.stats.forward_passes_total,
         "running_ms": 1000
         * statistics.median(o.stats.total_s - o.stats.queue_s for o in outputs if o.stats),
     }
@@ -121,7 +123,7 @@ def cached_prefix() -> dict[str, float]:
     """Seconds to the first block after a prefix of 1,024 tokens, on the bench shape."""
     with TemporaryDirectory() as folder:
         worker, build = loading.load(Settings(model=str(write(BENCH, Path(folder)))))
-    session = Session(worker, build)
+    engine = Engine.local(worker)
     seconds: dict[str, list[float]] = {"cold_s": [], "cached_s": []}
     for _ in range(5):
         prefix = random.choices(range(5, BENCH.vocab), k=1024)
@@ -131,8 +133,8 @@ def cached_prefix() -> dict[str, float]:
                 "input_ids": prompt,
                 "sampling_parameters": {"max_tokens": 4, "ignore_eos": True},
             }
-            timings += [o.stats.total_s for o in session.answer([request]) if o.stats]
-    session.close()
+            timings += [o.stats.total_s for o in engine.answer([build.build(request)]) if o.stats]
+    engine.close()
     return {name: statistics.median(timings) for name, timings in seconds.items()}
 
 

@@ -85,7 +85,7 @@ def test_other_layouts_are_steered_too(tmp_path, make):
 def test_a_request_without_them_has_no_columns_for_them():
     with Engine() as fresh:  # a shared one keeps the tables of other tests
         fresh.one("x", max_tokens=1, presence_penalty=0, repetition_penalty=1, logit_bias={})
-    columns = [table.record_columns for table in fresh.worker.tables.shared.values()]
+    columns = [table.record_sizes for table in fresh.worker.tables.shared.values()]
     assert {(own.bias, own.history) for own in columns} == {(0, 0)}
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from dllm_backend import StartupError
 from dllm_backend.errors import InvalidRequest
-from dllm_backend.scheduler.draft_tuner import DraftTuner
+from dllm_backend.scheduler.drafts import DraftTuner
 from dllm_backend.workers import graphs
 from load.standin import cuda_path
 from support.cases import FAMILIES, released_cases

@@ -4,7 +4,7 @@ Each KV slot records its token and a digest of all that it attended to. Every pa
 slots that it reads, so a page that is stale, shared wrongly or freed too soon is caught.
 """
 
-from collections import deque
+from collections import Counter, deque
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
@@ -66,6 +66,11 @@ def reference(sample, generation):
     return answer[: stops[0] + 1] if stops else answer
 
 
+def rows_of(segment):
+    start, end = segment.canvas.repeated_rows if segment.canvas else (0, 0)
+    return segment.end - segment.start + (segment.num_canvases - 1) * (end - start)
+
+
 class FakeWorker:
     kernel_fallbacks = 0
 
@@ -75,14 +80,15 @@ class FakeWorker:
         self.queue = deque()
         self.canvases = {}  # by sequence id
         self.released = []
-        self.overlapped = self.moved_on = self.out_of_memory = 0
+        self.overlapped = 0
+        self.seen = Counter()
         self._memory_rows = memory_rows or capacity.max_batch_tokens
         self._slots = {}
         self._has_failed = False
 
     def submit(self, batch, *, follows):
         assert len(self.queue) <= min(follows, self.capacity.overlap)
-        assert sum(s.end - s.start for s in batch) <= self.capacity.max_batch_tokens
+        assert sum(map(rows_of, batch)) <= self.capacity.max_batch_tokens
         assert len({s.sequence_id for s in batch}) == len(batch)
         assert len(batch) <= self.capacity.max_running_requests
         self.overlapped += follows
@@ -105,13 +111,18 @@ class FakeWorker:
         error = None
         if (follows and self._has_failed) or any(CURSED in s.tokens for s in batch):
             error = RuntimeError("a cursed token, or no result to rest on")
-        elif sum(s.end - s.start for s in batch) > self._memory_rows:
-            error, self.out_of_memory = OutOfMemory(), self.out_of_memory + 1
+        elif sum(map(rows_of, batch)) > self._memory_rows:
+            error = OutOfMemory()
+            self.seen["out_of_memory"] += 1
         self._has_failed = error is not None
         if error:
             future.set_exception(error)
             return
         results = PassResults({}, {}, [])
+        borrowed = [page for s in batch if s.drafts for own in s.drafts.pages for page in own]
+        assert len(set(borrowed) - {page for s in batch for page in s.pages}) == len(borrowed)
+        for page in borrowed:  # drafts leave rubbish
+            self._slots |= {(page, i): (MASK, None) for i in range(self.capacity.page_size)}
         for index, segment in enumerate(batch):
             self._run(segment, index, results)
         assert len(self.canvases) <= self.capacity.max_running_requests
@@ -127,7 +138,8 @@ class FakeWorker:
             canvas = None if segment.opens_canvas else self.canvases[segment.sequence_id]
             if segment.next_canvas and canvas.final == len(canvas.tokens):
                 tokens[place.start : place.end] = canvas.tokens
-                place, canvas, self.moved_on = segment.next_canvas, None, self.moved_on + 1
+                place, canvas = segment.next_canvas, None
+                self.seen["moved_on"] += 1
             canvas = canvas or CanvasOutcome(place.opening.tokens, place.opening.open, 0, 0, 0)
             tokens[place.start : place.end], end = canvas.tokens, place.end_row
             if pattern.layout.two_way_canvas:
@@ -135,10 +147,18 @@ class FakeWorker:
             elif pattern.layout.speculates and segment.opens_canvas:
                 two_way_from = place.start - 1
             assert segment.start <= max(0, place.start - pattern.layout.lookback)
+            if segment.generation.processors:
+                known = segment.known[: segment.num_known]
+                assert known == tokens[: len(known)] and len(known) >= segment.canvas.start
+                self.seen["processors"] += 1
+        for span in segment.sample.images:
+            assert span.image.rows is not None
+            assert not (span.two_way and span.start < segment.end < span.end)
 
         def digest(position):
             seen = end if position >= two_way_from else min(end, pattern.ceil(position + 1))
-            return hash((pattern.block, pattern.offset, *tokens[:seen]))
+            images = [span.image.key for span in segment.sample.images if span.start < seen]
+            return hash((pattern.block, pattern.offset, *images, *tokens[:seen]))
 
         for position, slot in enumerate(slots):
             if position < segment.start:
@@ -149,10 +169,25 @@ class FakeWorker:
             total = [sum(segment.tokens), len(segment.tokens)]
             results.pooled[index] = np.array([total, [0, 0]], np.float32)
         elif place:
+            self._step(segment, index, place, canvas, tokens[: place.start], results)
+
+    def _step(self, segment, index, place, canvas, context, results):
+        """Some of its drafts turn out right, and each of those is a further step."""
+        algorithm, layout = segment.generation.algorithm, segment.sample.attention.layout
+        tried = segment.num_canvases - 1 if place is segment.canvas else 0
+        fed, outcomes = canvas.tokens, []
+        for _ in range(1 + hash((*context, *fed)) % (1 + tried)):
             if not canvas.final:
-                canvas = denoise(
-                    segment.generation.algorithm, pattern.layout, tokens[: place.start], canvas
-                )
-            self.canvases[segment.sequence_id] = canvas
-            if canvas.final or segment.reports or STOP in canvas.tokens:
-                results.canvases[index] = replace(canvas)
+                canvas = denoise(algorithm, layout, context, canvas)
+                same = [a == b for a, b in zip(fed, canvas.tokens, strict=True)][: canvas.final]
+                outcomes.append(replace(canvas, unchanged=[*same, False].index(False)))
+        self.canvases[segment.sequence_id] = canvas
+        if tried:
+            results.accepted[index] = max(0, len(outcomes) - 1)
+        told = [
+            o
+            for o in outcomes or [replace(canvas)]
+            if o.final or segment.reports or STOP in o.tokens
+        ]
+        if told:
+            *results.earlier[index], results.canvases[index] = told

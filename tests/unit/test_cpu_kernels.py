@@ -13,7 +13,7 @@ from dllm_backend.kernels.attention.rotation import plain_rotate_
 from dllm_backend.kernels.cpu import library, rowwise
 from dllm_backend.kernels.cpu import sampling as c_sampling
 from dllm_backend.kernels.cpu.attention import PagedAttention
-from dllm_backend.kernels.linear import amx, cpu, cpu_quantized, make_linear
+from dllm_backend.kernels.linear import amx, cpu, make_linear
 from dllm_backend.kernels.linear.rounding import quantize
 from dllm_backend.kernels.sampling import plain_sample
 from dllm_backend.kernels.selection import Kernels
@@ -227,7 +227,7 @@ SHAPES = [(0, 8, 8), (1, 1, 1), (5, 577, 70), (7, 704, 130), (200, 33, 600)]
 @pytest.mark.parametrize(("rows", "size", "outputs"), SHAPES)
 def test_narrow_weights_multiply_as_their_widened_values(c, layout, rows, size, outputs):
     weight, x, bias = random_weight(layout, outputs, size), noise(rows, size), noise(outputs)
-    multiply = cpu_quantized.DequantizingLinear(c, weight, bias)
+    multiply = cpu.DequantizingLinear(c, weight, bias)
     out, expected = multiply(x), F.linear(x.double(), weight.dequantize().double(), bias.double())
     torch.testing.assert_close(out, expected.float(), atol=2e-5, rtol=0)
     assert all(torch.equal(out[row], multiply(x[row, None])[0]) for row in range(rows))
@@ -236,7 +236,7 @@ def test_narrow_weights_multiply_as_their_widened_values(c, layout, rows, size, 
 @pytest.mark.parametrize(("rows", "size", "outputs"), SHAPES)
 def test_int4_products_lose_only_the_rounding_of_their_inputs(c, rows, size, outputs):
     weight = random_weight("int4", outputs, size)
-    multiply = cpu_quantized.Int4Linear(c, weight, None)
+    multiply = cpu.Int4Linear(c, weight, None)
     # Whole multiples of each group's step are not changed by the rounding.
     whole = (
         (noise(rows, size) * 50)
@@ -255,7 +255,7 @@ def test_int4_products_do_not_overflow_and_keep_rows_apart(c):
     weight.codes.fill_(255)
     x = torch.tensor([1.0, -1, 0, 1, 1])[:, None].repeat(1, 64)
     x[3, 9], x[4, 9] = torch.nan, torch.inf
-    out = cpu_quantized.Int4Linear(c, weight, None)(x)
+    out = cpu.Int4Linear(c, weight, None)(x)
     torch.testing.assert_close(out[:3], F.linear(x[:3], weight.dequantize()))
     assert not out[3:].isfinite().any()
 

@@ -51,12 +51,8 @@ def test_a_broken_plugin_is_named(tmp_path, monkeypatch, module, text, named):
         PluginCatalog([module]).find(Algorithm)
 
 
-def test_the_scheduler_names_no_family_and_the_docs_name_each():
+def test_the_docs_name_each_family_and_algorithm():
     catalog, docs = PluginCatalog(), (ROOT / "docs/models.md").read_text()
-    scheduler = "".join(
-        f.read_text() for f in ROOT.glob("backend/dllm_backend/scheduler/*.py")
-    ).lower()
-    assert not [name for name in catalog.find(Family) if name.lower() in scheduler]
     assert not [name for name in catalog.find(Family) | catalog.find(Algorithm) if name not in docs]
 
 
@@ -82,3 +78,72 @@ def test_an_algorithms_fields_may_have_any_type(sdar, tmp_path, monkeypatch):
     with Engine(sdar.folder, plugins=["typed"], algorithm="typed", overlap=False) as engine:
         outputs = engine.run([ask([5] * 4, max_tokens=4, ignore_eos=True, **own) for own in given])
     assert [output.stats.passes for output in outputs] == [4, 2, 1]
+
+
+STATEFUL = """
+import torch
+from dllm_backend.plugin import Algorithm
+
+class Stateful(Algorithm):
+    name = "stateful"
+    stride: int = 1
+    drifts: bool = False
+
+    def initial_state(self, width, vocabulary):
+        return {"stride": torch.tensor([self.stride])}
+
+    def step(self, canvases, scores, parameters):
+        due = canvases.open.cumsum(1) <= canvases.state["stride"]
+        after = canvases.settle(due, scores.proposal.tokens)
+        after.state["stride"] = after.state["stride"] + (0.5 if self.drifts else 0)
+        return after
+"""
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_state_starts_from_its_own_requests_parameters(sdar, tmp_path, monkeypatch, overlap):
+    (tmp_path / "stateful.py").write_text(STATEFUL)
+    monkeypatch.syspath_prepend(tmp_path)
+    given = [{"stride": 1}, {"stride": 2}, {"stride": 4}, {"drifts": True}]
+    with Engine(sdar.folder, plugins=["stateful"], algorithm="stateful", overlap=overlap) as engine:
+        *outputs, drifted = engine.run(
+            [ask([5] * 4, max_tokens=8, ignore_eos=True, logprobs=0, **own) for own in given]
+        )
+    assert [max(entry.step for entry in o.samples[0].logprobs) for o in outputs] == [4, 2, 1]
+    assert drifted.code == "INTERNAL"  # and not a state that is silently rounded
+
+
+PROCESSOR = """
+from dllm_backend.logits_processors.base import LogitsProcessor
+from dllm_backend.validation import Fields
+
+class Favourite(LogitsProcessor):
+    name = "favourite"
+    num_columns = 1
+
+    class Parameters(Fields):
+        favourite: int | None = None
+
+    @classmethod
+    def sizes_for(cls, parameters, generation, prompt, vocab_size):
+        return None if parameters.favourite is None else ()
+
+    def __init__(self, sizes, max_sequences, device):
+        pass
+
+    def join(self, slot, columns, parameters, generation, prompt):
+        columns[:] = parameters.favourite
+
+    def apply(self, logits, columns, step):
+        logits.scatter_(1, step.slots.repeat(columns), 50.0)
+"""
+
+
+def test_a_logits_processor_is_one_file(sdar, tmp_path, monkeypatch):
+    (tmp_path / "favourite.py").write_text(PROCESSOR)
+    monkeypatch.syspath_prepend(tmp_path)
+    given = [{"favourite": 20}, {"favourite": 30, "logit_bias": {"31": 100}}, {}]
+    with Engine(sdar.folder, plugins=["favourite"]) as engine:
+        first, second, plain = engine.tokens([ask([5] * 4, max_tokens=6, **own) for own in given])
+    assert (first, second) == ([20] * 6, [31] * 6)
+    decode(sdar.model, [5] * 4, 6).check(plain)

@@ -4,6 +4,8 @@ import itertools
 import logging
 import time
 from collections import Counter
+from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -24,7 +26,17 @@ from dllm_backend.batch import Capacity
 from dllm_backend.engine.discovery import PluginCatalog
 from dllm_backend.layout import Layout
 from dllm_backend.models.family import Family
-from dllm_backend.request import Generation, Request, SequenceSpec
+from dllm_backend.request import (
+    EmbeddingRequest,
+    Generation,
+    GenerationRequest,
+    Image,
+    ImageSpan,
+    PendingRequest,
+    ProcessorUse,
+    Scoring,
+    SequenceSpec,
+)
 from dllm_backend.scheduler.loop import Loop
 from dllm_backend.scheduler.policies import POLICIES
 from support.fake_worker import CURSED, MASK, STOP, FakeAlgorithm, FakeWorker, reference
@@ -37,6 +49,7 @@ OTHERS = {Layout("grid", shift=True), Layout("causal", two_way_canvas=True, shif
 LAYOUTS = sorted(DECLARED | OTHERS, key=repr)
 IDS = st.sampled_from("abcdefgh")
 SEEN = Counter()
+FEATURES = ["drafts", "image", "other image", "scoring", "processors", "pending"]
 
 
 class Driver:
@@ -65,6 +78,11 @@ class Driver:
 def generation_of(max_tokens, stops=False, **rule):
     rule, stop_ids = FakeAlgorithm(**rule), frozenset([STOP] * stops)
     return Generation(rule, max_tokens, stop_token_ids=stop_ids, opens_ahead=not rule.keeps_part)
+
+
+def slow_job(work, result):
+    work.append((Future(), result))
+    return work[-1][0]
 
 
 class Machine(RuleBasedStateMachine):
@@ -98,8 +116,10 @@ class Machine(RuleBasedStateMachine):
         )
         self.max_open = max_running + 2
         self.sent = self.ended = 0
+        self.scored = {}  # it keeps them, so that no id comes again
         self.open = {}  # id -> (request, tokens so far by sample, error codes that it may get)
         self.admission = self.driver.loop.admission
+        self.slow_work = {}  # id -> [(a future that it waits for, what gives its result)]
 
     @rule(
         request_id=IDS,
@@ -112,20 +132,37 @@ class Machine(RuleBasedStateMachine):
         stops=st.booleans(),
         speed=st.sampled_from([1, 2, 5]),
         kind=st.sampled_from(["plain"] * 6 + ["host", "embed", "cursed", "late", "unbuildable"]),
+        features=st.sets(st.sampled_from(FEATURES)),
     )
-    def arrive(self, request_id, shared, own, width, max_tokens, n, priority, stops, speed, kind):
+    def arrive(
+        self,
+        request_id,
+        shared,
+        own,
+        width,
+        max_tokens,
+        n,
+        priority,
+        stops,
+        speed,
+        kind,
+        features=(),
+    ):
         prompt = [CURSED] * 4 * (kind == "cursed") + [4] * shared + own
         max_tokens = 0 if kind == "embed" else min(max_tokens, 44 - len(prompt))
         sample = SequenceSpec(prompt, self.layout.pattern(width, len(prompt), max_tokens))
         checks_guesses = self.layout.context == "causal" and not self.layout.two_way_canvas
         rule = {"needs_host": kind == "host", "keeps_part": kind == "host" and checks_guesses}
         generation = generation_of(max_tokens, stops, speed=speed, **rule) if max_tokens else None
-        request = Request(
-            [sample] * n, generation, bool(generation), priority, 1e-9 if kind == "late" else None
-        )
-        self.driver.send(
-            request_id, (lambda: 1 / 0) if kind == "unbuildable" else (lambda: request)
-        )
+        urgency = {"priority": priority, "timeout_s": 1e-9 if kind == "late" else None}
+        request, work = EmbeddingRequest([sample] * n, **urgency), []
+        if generation:
+            request = GenerationRequest([sample] * n, generation, stream=True, **urgency)
+            request = self.with_features(request, features, work)
+        sent = request
+        if "pending" in features:
+            sent = PendingRequest(partial(slow_job, work, lambda: request), **urgency)
+        self.driver.send(request_id, (lambda: 1 / 0) if kind == "unbuildable" else (lambda: sent))
         self.sent += 1
         refused = (
             request_id in self.open or len(self.open) == self.max_open or kind == "unbuildable"
@@ -140,6 +177,38 @@ class Machine(RuleBasedStateMachine):
             if self.layout.context == "full" and len(prompt) + max_tokens > self.memory_rows:
                 may_fail.add("INTERNAL")
             self.open[request_id] = (request, [[] for _ in range(n)], may_fail)
+            self.slow_work[request_id] = work
+        self.turn()
+
+    def with_features(self, request, features, work):
+        sample, generation, extras = request.samples[0], request.generation, {}
+        prompt, pattern = sample.prompt, sample.attention
+        if (
+            "drafts" in features
+            and not generation.algorithm.needs_host
+            and not self.layout.speculates
+        ):
+            generation = replace(generation, draft_states=2)
+        if "processors" in features:
+            generation = replace(generation, processors=(ProcessorUse(object, None, ()),))
+        if {"image", "other image"} & set(features) and len(prompt) > 5:
+            image = Image(b"a" if "image" in features else b"b", b"", 3)
+            span = ImageSpan(2, 5, image, 0, two_way=self.layout.context == "causal")
+            sample = replace(sample, images=(span,))
+            extras["encode_images"] = partial(slow_job, work, partial(setattr, image, "rows", ()))
+        elif "scoring" in features and len(prompt) > 1:
+            first = SequenceSpec(prompt[:1], self.layout.pattern(pattern.width, 1, len(prompt) - 1))
+            extras["scoring"] = Scoring(first, generation_of(len(prompt) - 1))
+        samples = [sample] * len(request.samples)
+        return replace(request, samples=samples, generation=generation, **extras)
+
+    @rule()
+    def slow_work_ends(self):
+        for request_id in list(self.open):
+            while work := self.slow_work[request_id]:
+                future, result = work.pop()
+                future.set_result(result())
+                SEEN["slow_work"] += 1
         self.turn()
 
     @rule(width=st.integers(1, 2))
@@ -181,15 +250,23 @@ class Machine(RuleBasedStateMachine):
             else:
                 for own, sample in zip(tokens, message.data.samples, strict=True):
                     own += sample.token_ids
+                if scored := message.data.scored_prompt:
+                    assert scored.token_ids == reference(
+                        request.scoring.sample, request.scoring.generation
+                    )
+                    self.scored[id(request)] = request
             if message.type == "result":
                 self.check_answer(request, tokens, message.data)
             if message.type != "stream":
                 del self.open[message.request_id]
+                assert all(future.cancelled() for future, _ in self.slow_work[message.request_id])
                 self.ended += 1
 
     def check_answer(self, request, tokens, output):
         prompt = request.samples[0].prompt
-        if request.generation:
+        if isinstance(request, GenerationRequest):
+            assert (id(request) in self.scored) == bool(request.scoring)
+            SEEN.update(scored=bool(request.scoring), images=len(request.samples[0].images))
             assert tokens == [reference(request.samples[0], request.generation)] * len(tokens)
             SEEN[output.samples[0].finish_reason] += 1
             SEEN[self.layout, self.overlap] += 1
@@ -202,15 +279,8 @@ class Machine(RuleBasedStateMachine):
     def pages_are_conserved(self):
         admission, kv_cache = self.admission, self.admission.kv_cache
         tables = [run.block_table for run in (*admission.running.values(), *admission.draining)]
-        nodes = list(kv_cache.prefix_cache._roots.values())
-        for node in nodes:
-            nodes += node.children.values()
+        kv_cache.check_invariants(tables)
         private = [page for table in tables for page in table.pages[len(table.cached) :]]
-        everywhere = kv_cache._free + private + [node.page for node in nodes]
-        assert sorted(everywhere) == list(range(kv_cache.num_pages))
-        locks = Counter(node for table in tables for node in table.cached)
-        assert all(node.locks == locks[node] for node in nodes)
-        assert set(kv_cache.prefix_cache._idle) == {node for node in nodes if not node.locks}
         assert self.driver.worker.pages_being_written() <= set(private)
         assert admission.reserved_rows == sum(s.reserved_rows for s in admission.running)
 
@@ -219,6 +289,7 @@ class Machine(RuleBasedStateMachine):
             return
         for _ in range(2000):
             if self.open or self.driver.worker.queue:
+                self.slow_work_ends()
                 self.run(1)
         self.turn()
         assert not self.open, "a request starved"
@@ -228,7 +299,7 @@ class Machine(RuleBasedStateMachine):
         worker = self.driver.worker
         assert set(worker.canvases) <= set(worker.released)
         SEEN.update(stats.outcomes)
-        SEEN.update(moved_on=worker.moved_on, out_of_memory=worker.out_of_memory)
+        SEEN.update(worker.seen, drafts_accepted=stats.drafts_accepted_total)
         SEEN.update(preempted=stats.preemptions_total, cached=stats.cached_prompt_tokens_total)
 
 
@@ -246,7 +317,7 @@ def test_pages_are_conserved_and_every_request_ends_once(caplog):
     for layout, overlap in itertools.product(LAYOUTS, [False, True]):
         run_state_machine_as_test(partial(Machine, layout, overlap), settings=options)
     events = "ok invalid cancelled deadline queue_full error preempted cached stop length"
-    events += " moved_on out_of_memory shared"
+    events += " moved_on out_of_memory shared drafts_accepted images scored processors slow_work"
     assert [event for event in events.split() if not SEEN[event]] == []
     assert all(SEEN[layout, overlap] for layout in LAYOUTS for overlap in (False, True)), SEEN
 
@@ -273,7 +344,7 @@ def test_overlap_costs_a_request_one_pass_at_most_however_fast_its_blocks_settle
         generation = generation_of(max_tokens, stops, speed=speed)
         prompts = [[2] * length for length in (1, 2, 4)]
         requests = [
-            Request([SequenceSpec(p, layout.pattern(4, len(p), max_tokens))], generation)
+            GenerationRequest([SequenceSpec(p, layout.pattern(4, len(p), max_tokens))], generation)
             for p in prompts
         ]
         (plain, _), (passes, overlapped) = (passes_of(requests, on) for on in (False, True))
@@ -291,8 +362,8 @@ def test_ageing_lets_any_request_through_an_endless_flood(policy, monkeypatch):
 
     def send(request_id, prompt, max_tokens, priority):
         sample = SequenceSpec(prompt, Layout("grid").pattern(4, len(prompt), max_tokens))
-        request = Request(
-            [sample], Generation(FakeAlgorithm(), max_tokens), False, priority, None, clock[0]
+        request = GenerationRequest(
+            [sample], Generation(FakeAlgorithm(), max_tokens), priority=priority, arrival=clock[0]
         )
         driver.send(request_id, lambda: request)
 

@@ -3,9 +3,8 @@ import tracemalloc
 
 from dllm_backend.batch import Capacity
 from dllm_backend.layout import Layout
-from dllm_backend.request import Generation, Request, SequenceSpec
-from dllm_backend.scheduler.sequence import RequestState, Sequence
-from dllm_backend.scheduler.tokens import BranchedTokens
+from dllm_backend.request import Generation, GenerationRequest, SequenceSpec
+from dllm_backend.scheduler.sequence import BranchedTokens, RequestState, Sequence
 from support.fake_worker import MASK, FakeAlgorithm
 
 
@@ -23,9 +22,12 @@ def test_branched_tokens_read_as_a_list_does():
 def test_128_samples_hold_a_long_prompt_and_its_cache_keys_once():
     prompt, capacity = [5] * 128_000, Capacity(9000, 16, 130_000, 64, 32, 128, False, MASK)
     sample = SequenceSpec(prompt, Layout("grid").pattern(4, len(prompt), 8))
-    state = RequestState("r", Request([sample] * 128, Generation(FakeAlgorithm(), 8)), 0)
+    state = RequestState("r", GenerationRequest([sample] * 128, Generation(FakeAlgorithm(), 8)), 0)
     tracemalloc.start()
-    sequences = [Sequence(state, sample, state.request.generation, capacity) for _ in range(128)]
+    sequences = [
+        Sequence(state, sample, state.request.generation, capacity, shares_prompt=True)
+        for _ in range(128)
+    ]
     keys = [sequence.page_keys() for sequence in sequences]
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

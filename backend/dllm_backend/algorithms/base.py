@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, ClassVar, Literal, Self
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field
@@ -80,6 +81,10 @@ class Algorithm(Fields):
     aliases: ClassVar[tuple[str, ...]] = ()
     canvas_kind: ClassVar[CanvasKind] = "masks"
     edits: ClassVar[bool] = False  # closed slots can still change, so they need scores too
+    # A promise that `step` and `feed` only run tensor operations of fixed shapes, that `guess`
+    # ignores the canvas before, and that `initial_state` reads no number from `self`. A subclass
+    # does not inherit it.
+    can_be_captured: ClassVar[bool] = False
 
     def step(self, canvases: Canvases, scores: Scores, parameters: Parameters) -> Canvases:
         """One denoising step. It must not read a tensor's values on the host."""
@@ -108,3 +113,45 @@ class Algorithm(Fields):
     @property
     def needs_host(self) -> bool:
         return False
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What follows from an algorithm's class."""
+
+    denoises: bool  # it fills its canvas to the end, unlike one that checks guesses
+    can_be_captured: bool
+    opens_ahead: bool  # the device can start its next canvas without the host
+    numbers: tuple[str, ...]  # the parameters that each canvas has a value of
+    others: tuple[str, ...]
+    shared: tuple[str, ...]  # those that canvases must agree in to be stepped together
+
+
+@cache
+def traits_of(algorithm: type[Algorithm]) -> Traits:
+    denoises = algorithm.canvas_kind in ("masks", "noise")
+    can_be_captured = vars(algorithm).get("can_be_captured", False)
+    fields = algorithm.model_fields
+    numbers = tuple(name for name in fields if fields[name].annotation in (int, float, bool))
+    others = tuple(name for name in fields if name not in numbers)
+    # A table has one initial state, and an unknown algorithm may make it from any parameter.
+    has_unknown_state = (
+        algorithm.initial_state is not Algorithm.initial_state and not can_be_captured
+    )
+    return Traits(
+        denoises=denoises,
+        can_be_captured=can_be_captured,
+        opens_ahead=denoises and (can_be_captured or algorithm.guess is Algorithm.guess),
+        numbers=numbers,
+        others=others,
+        shared=tuple(fields) if has_unknown_state else others,
+    )
+
+
+def other_parameters(algorithm: Algorithm, rows: Tensor) -> dict[str, Any]:
+    """A number among them, as in a field of `int | None`, gets the shape of `rows`: [n, 1]."""
+    values = {name: getattr(algorithm, name) for name in traits_of(type(algorithm)).others}
+    return {
+        name: torch.full_like(rows, value) if isinstance(value, int | float) else value
+        for name, value in values.items()
+    }

@@ -10,6 +10,7 @@ from dllm_backend.validation import Number
 
 class EntropyBound(Algorithm):
     name = "entropy_bound"
+    can_be_captured = True
 
     entropy_bound: Number = Field(0.1, ge=0, le=1e6)
     ranking: Ranking = "entropy"

@@ -9,6 +9,7 @@ from dllm_backend.validation import Integer, Number
 
 class Factor(Algorithm):
     name = "factor"
+    can_be_captured = True
 
     factor: Number = Field(1.0, ge=0, le=2048)
     sub_block_size: Integer = Field(0, ge=0, le=1024)

@@ -6,6 +6,7 @@ from dllm_backend.algorithms.scores import Scores
 
 class FastDiffuser(Algorithm):
     name = "fast_diffuser"
+    can_be_captured = True
     aliases = ("NemotronFastDiffuser",)
 
     threshold: Probability = 0.9

@@ -16,6 +16,7 @@ LAST_TIME = 1e-3
 
 class FixedSteps(Algorithm):
     name = "fixed_steps"
+    can_be_captured = True
 
     steps: Integer = Field(0, ge=0, le=4096)  # 0 is one a slot
     ranking: Ranking = "confidence"

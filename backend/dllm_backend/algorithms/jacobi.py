@@ -16,6 +16,7 @@ LOOKBACK = 1024
 
 class Jacobi(Algorithm):
     name = "jacobi"
+    can_be_captured = True
     canvas_kind: ClassVar[CanvasKind] = "guesses"
 
     def step(self, canvases: Canvases, scores: Scores, parameters: Parameters) -> Canvases:

@@ -13,6 +13,7 @@ from dllm_backend.validation import Integer, Number
 
 class JointThreshold(Algorithm):
     name = "joint_threshold"
+    can_be_captured = True
     edits = True
 
     threshold: Probability = 0.5

@@ -16,6 +16,7 @@ MAX_POST_EDIT_STEPS = 64
 
 class JointThresholdInDel(Algorithm):
     name = "joint_threshold_indel"
+    can_be_captured = True
     edits = True
 
     threshold: Probability = 0.5

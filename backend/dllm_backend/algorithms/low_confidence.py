@@ -9,6 +9,7 @@ from dllm_backend.validation import Integer
 
 class LowConfidence(Algorithm):
     name = "low_confidence"
+    can_be_captured = True
 
     threshold: Probability = 0.95
     sub_block_size: Integer = Field(0, ge=0, le=1024)

@@ -23,6 +23,7 @@ class Renoise(Algorithm):
     """`tokens` holds the argmax, which is what is emitted. The model is fed `kept`."""
 
     name = "renoise"
+    can_be_captured = True
     aliases = ("Gemma4Renoise",)
     canvas_kind = "noise"
 

@@ -29,6 +29,10 @@ class Vocabulary:
     sample: Callable[[Tensor, Tensor, Tensor, Tensor], Draw] = plain_sample
     noise_keys: KeyKernel = plain_noise_keys
 
+    @property
+    def conditioning_size(self) -> int:
+        return self.hidden_size if self.soft_embed else 0
+
 
 class Proposal(NamedTuple):
     tokens: Tensor  # [n, width]

@@ -16,6 +16,7 @@ class CausalScoring(Algorithm):
     """No row sees the token that it predicts, so one pass scores the canvas."""
 
     canvas_kind = "guesses"
+    can_be_captured = True
 
     def step(self, canvases: Canvases, scores: Scores, parameters: Parameters) -> Canvases:
         return canvases.settle(canvases.open, canvases.tokens)
@@ -29,6 +30,8 @@ class CausalScoring(Algorithm):
 
 class MaskedScoring(Algorithm):
     """A token is scored with itself and all later ones masked. A pass then unmasks it."""
+
+    can_be_captured = True
 
     def feed(self, canvases: Canvases, noise_keys: Tensor, vocabulary: Vocabulary) -> Tensor:
         assert vocabulary.mask_token_id is not None

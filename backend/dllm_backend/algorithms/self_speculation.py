@@ -10,6 +10,7 @@ from dllm_backend.algorithms.scores import Scores
 
 class SelfSpeculation(Jacobi):
     name = "self_speculation"
+    can_be_captured = True
     canvas_kind = "speculation"
 
     def step(self, canvases: Canvases, scores: Scores, parameters: Parameters) -> Canvases:

@@ -6,22 +6,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dllm_backend.bridge.intake import Deliver, Intake, MessageData
+from dllm_backend.bridge.intake import Deliver, Intake
 from dllm_backend.bridge.metrics import Metrics
 from dllm_backend.bridge.responder import Responder
 from dllm_backend.bridge.stub import prepare_process
 from dllm_backend.bridge.unloading import UnloadWatch
 from dllm_backend.collector import calm_collector
 from dllm_backend.control import Control
-from dllm_backend.engine.driver import Driver
+from dllm_backend.engine.engine import Engine
 from dllm_backend.errors import (
-    RequestError,
     StartupError,
 )
 from dllm_backend.logs import start_logging
 from dllm_backend.repository import DEFAULT_NAME, load_model_settings
-from dllm_backend.request import PendingRequest, Request
-from dllm_backend.scheduler.loop import DllmScheduler
+from dllm_backend.scheduler.loop import DllmScheduler, as_built
 from dllm_backend.settings import Settings
 from dllm_backend.wire.outputs import is_heavy
 
@@ -62,43 +60,41 @@ class Bridge:
             raise
 
     def connect(self, scheduler: DllmScheduler, build_request: "RequestBuilder") -> None:
+        name, version = self._args["model_name"], self._args["model_version"]
         self._scheduler = scheduler
-        self._metrics = Metrics(
-            scheduler.stats, self._args["model_name"], self._args["model_version"]
-        )
-        self._responder = Responder(scheduler.outbox, scheduler.abort, self._keep_house, is_heavy)
+        self._metrics = Metrics(scheduler.stats, name, version)
+        self._engine = engine = Engine(scheduler, self._control.failed.send)
+        self._responder = Responder(engine.router, self._abort, self._keep_house, is_heavy)
         self._intake = Intake(
-            self._responder, build_request, self._settings, self._args["model_name"]
+            self._responder, scheduler.outbox, build_request, self._settings, name
         )
-        self._driver = Driver(scheduler, self._control.failed.send)
         build_request.prepare()
         calm_collector()
         self._control.heartbeat.renew()
-        self._driver.start()
-        self._responder.start()
+        engine.start(self._responder.sweep)
 
     def admit(self, request: Any, deliver: Deliver) -> None:
         """Validates and tokenizes, off the scheduler's thread, and delivers one message."""
         self._unloading.note_in_service()
         self._intake.admit(request, deliver)
 
-    @staticmethod
-    def unpack(data: MessageData) -> Request | PendingRequest:
-        if isinstance(data, RequestError):
-            raise data
-        return data
+    unpack = staticmethod(as_built)  # repositories that 0.1 exported use it as `request_builder`
 
     def is_serving(self) -> bool:
         self._unloading.note_in_service()
-        return not self._driver.has_failed and self._responder.is_alive()
+        return not self._engine.has_failed and self._engine.router.thread.is_alive()
 
     def close(self) -> None:
-        self._driver.stop()
-        self._driver.join()
+        self._intake.cancel_lookups()
+        self._engine.close()
         self._intake.close()
         self._responder.close()
         self._metrics.close()
         self._control.close()
+
+    def _abort(self, request_id: str) -> None:
+        self._intake.cancel_lookups(request_id)
+        self._scheduler.abort(request_id)
 
     def _keep_house(self) -> None:
         self._control.heartbeat.renew()

@@ -16,9 +16,10 @@ from dllm_backend.bridge.responder import FAILURE_TENSOR, Responder
 from dllm_backend.bridge.stub import prepare_process
 from dllm_backend.bridge.triton_2_51 import KeptResponses
 from dllm_backend.control import Control
+from dllm_backend.engine.engine import Router
 from dllm_backend.errors import RequestError, Unavailable, internal_error
-from dllm_backend.messages import OutgoingMessage
 from dllm_backend.repository import forwarding_target
+from dllm_backend.request import OutgoingMessage
 from dllm_backend.wire.credentials import (
     ABORT_KEY,
     CALL_KEY,
@@ -53,12 +54,12 @@ class Forwarder:
         self._threads = ThreadPoolExecutor(sys.maxsize, "dllm-sync")
         self._kept = KeptResponses()
         self._keyring, self._secret = Keyring(), siblings_secret()
-        self._credentials: dict[
-            str, str
-        ] = {}  # the latest caller's; any valid key lets an abort in
+        # The latest caller's. Any valid key lets an abort in.
+        self._credentials: dict[str, str] = {}
         self._call_prefix = secrets.token_hex(16)
-        self._responder = Responder(self._outbox, self._abort, self._keep_house, _is_heavy)
-        self._responder.start()
+        router = Router(self._outbox)
+        self._responder = Responder(router, self._abort, self._keep_house, _is_heavy)
+        router.start(self._responder.sweep)
 
     def forward(self, request: Any) -> None:
         try:

@@ -3,17 +3,18 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from dllm_backend.bridge.responder import Responder
-from dllm_backend.errors import InvalidRequest, RequestError
+from dllm_backend.errors import Cancelled, InvalidRequest, RequestError, queue_full
 from dllm_backend.inputs.parameters import Urgency
 from dllm_backend.logs import Trace
-from dllm_backend.messages import IncomingMessage
-from dllm_backend.request import PendingRequest, Request
-from dllm_backend.scheduler.requests import refusal
+from dllm_backend.outputs.results import ResultWriter
+from dllm_backend.request import IncomingMessage, OutgoingMessage, Output, PendingRequest, Request
+from dllm_backend.scheduler.requests import Outbox, refusal
 from dllm_backend.settings import Settings
 from dllm_backend.thread_pool import PriorityPool
 from dllm_backend.validation import parse_fields
@@ -32,9 +33,10 @@ from dllm_backend.wire.inputs import (
     take_forwarded,
     take_request_id,
 )
-from dllm_backend.wire.outputs import Renderer, TokenJson
+from dllm_backend.wire.outputs import Renderer
 from dllm_client.protocol import limits
 from dllm_client.protocol.keys import digest
+from dllm_client.protocol.requests import is_lookup
 
 if TYPE_CHECKING:
     from dllm_backend.inputs.builder import RequestBuilder
@@ -42,101 +44,152 @@ if TYPE_CHECKING:
 LARGE_BYTES = 16 << 10
 
 Deliver = Callable[[IncomingMessage], None]
-MessageData = Request | PendingRequest | RequestError
+
+
+@dataclass(slots=True)
+class _Call:
+    """What is known of a Triton request so far. Its error needs some of that too."""
+
+    arrival: float
+    timeout_s: float
+    own_id: str = ""
+    call_key: str | None = None
+    is_forwarded: bool = False
+    in_parts: bool = False
+    requested: RequestedOutputs = field(default_factory=RequestedOutputs)
+    is_lookup: bool = False
 
 
 class Intake:
-    """Chooses only where a request is built. The scheduler admits, ends and counts every one.
+    """Chooses where a request is built. The scheduler admits, ends and counts it.
 
-    It never raises: that would end every request of the same `execute` call. So an error travels
-    as its message's data.
+    It never raises, since that would end every request of the same `execute` call. An error travels
+    as its message's data. A lookup needs no pass, so its answer goes straight to the outbox.
     """
 
     def __init__(
-        self, responder: Responder, build: "RequestBuilder", settings: Settings, model: str
+        self,
+        responder: Responder,
+        outbox: Outbox,
+        build: "RequestBuilder",
+        settings: Settings,
+        model: str,
     ) -> None:
-        self._model = model
-        self._responder, self._build_request = responder, build
-        self._max_open_requests = settings.max_open_requests
-        self._tokens = TokenJson(build.tokenizer.token_bytes.bytes_of)
+        self._responder, self._outbox, self._build_request = responder, outbox, build
+        self._max_open_requests, self._model = settings.max_open_requests, model
+        self._results = ResultWriter(build.tokenizer.token_bytes.bytes_of)
         self._keyring, self._secret = Keyring(), siblings_secret()
-        # A lane for each kind, so that none waits behind a slower kind.
+        self._lookups: dict[str, Future[Any]] = {}  # those that are in a pool
+        # A pool for each kind, so that none waits behind a slower kind.
         self._small, self._large, self._images = (
             PriorityPool(4, f"dllm-intake-{kind}") for kind in ("small", "large", "images")
         )
 
     def admit(self, request: Any, deliver: Deliver) -> None:
-        arrival, timeout = time.monotonic(), request.timeout() / 1e6 or math.inf
-        wishes, own_id, call_key, forwarded, in_parts = RequestedOutputs(), "", None, None, False
-        data: MessageData
+        call = _Call(arrival=time.monotonic(), timeout_s=request.timeout() / 1e6 or math.inf)
+        data: Request | Output | RequestError | None
         try:
-            parameters = read_parameters(request)
-            own_id = take_request_id(request, parameters)
-            forwarded = take_forwarded(parameters, self._secret)
-            api_key = self._keyring.take_key(parameters)
-            call_key, abort_key = take_call_keys(parameters)
-            if abort_key:
-                self._responder.abort_by_key(abort_key, request)
-                return
-            in_parts = isinstance(parameters.get(IN_PARTS), bool) and parameters.pop(IN_PARTS)
-            arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-            wishes = read_requested_outputs(tensors := read_tensors(arrays))
-            if forwarded is not None:
-                parameters, tensors["stream"] = forwarded, False
-            if api_key:
-                tensors["caller"] = digest(api_key)
-            parse = partial(parse_tensors, parameters=parameters, wishes=wishes)
-            build = partial(self._build, wishes=wishes, arrival=arrival, timeout=timeout)
-            is_large = len(request.parameters()) + sum(map(size_of, tensors.values())) > LARGE_BYTES
-            fields = parse(_with_the_urgency(tensors) if is_large else tensors)
-            if lane := self._choose_lane(tensors, fields, is_large):
-                urgency = _urgency(fields)
-                start = partial(lane.submit, lambda: build(parse(tensors)), urgency.priority)
-                data = PendingRequest(start, arrival, min(timeout, urgency.timeout_s or math.inf))
-            else:
-                data = build(fields)
+            data = self._read(request, call)
         except Exception as error:
             data = refusal(error)
+        if data is None:
+            return
         request_id = self._responder.adopt(
             request,
-            Renderer(wishes, self._tokens, in_parts=in_parts),
-            call_key,
-            is_forwarded=forwarded is not None,
-            trace=Trace(self._model, own_id),
+            Renderer(call.requested, self._results, in_parts=call.in_parts),
+            call.call_key,
+            is_forwarded=call.is_forwarded,
+            trace=Trace(self._model, call.own_id),
         )
-        deliver(IncomingMessage(request_id, "new_request", data))
+        if call.is_lookup:
+            self._answer_lookup(request_id, data)
+        else:
+            deliver(IncomingMessage(request_id, "new_request", data))
+
+    def cancel_lookups(self, request_id: str | None = None) -> None:
+        """That one, or else all."""
+        for own in [request_id] if request_id else list(self._lookups):
+            if job := self._lookups.get(own):
+                job.cancel()
 
     def close(self) -> None:
-        for lane in (self._small, self._large, self._images):
-            lane.close()
+        for pool in (self._small, self._large, self._images):
+            pool.close()
 
-    def _choose_lane(
-        self, tensors: Tensors, fields: dict[str, Any], is_large: bool
+    def _read(self, request: Any, call: _Call) -> Request | Output | None:
+        """None for a request that only aborts another, and has been answered."""
+        parameters = read_parameters(request)
+        call.own_id = take_request_id(request, parameters)
+        forwarded = take_forwarded(parameters, self._secret)
+        call.is_forwarded = forwarded is not None
+        api_key = self._keyring.take_key(parameters)
+        call.call_key, abort_key = take_call_keys(parameters)
+        if abort_key:
+            self._responder.abort_by_key(abort_key, request)
+            return None
+        call.in_parts = isinstance(parameters.get(IN_PARTS), bool) and parameters.pop(IN_PARTS)
+        tensors = read_tensors({tensor.name(): tensor.as_numpy() for tensor in request.inputs()})
+        call.requested = read_requested_outputs(tensors)
+        if forwarded is not None:
+            parameters = forwarded
+            tensors["stream"] = False
+        if api_key:
+            tensors["caller"] = digest(api_key)
+        parse = partial(parse_tensors, parameters=parameters, requested=call.requested)
+        is_large = len(request.parameters()) + sum(map(size_of, tensors.values())) > LARGE_BYTES
+        inputs = parse(_with_the_urgency(tensors) if is_large else tensors)
+        call.is_lookup = "tokenize_request" in tensors or is_lookup(inputs)
+        if not (pool := self._choose_pool(tensors, inputs, is_large)):
+            return self._build(inputs, call)
+        urgency = _urgency(inputs)
+        start = partial(pool.submit, lambda: self._build(parse(tensors), call), urgency.priority)
+        timeout_s = min(call.timeout_s, urgency.timeout_s or math.inf)
+        return PendingRequest(start, arrival=call.arrival, timeout_s=timeout_s)
+
+    def _answer_lookup(self, request_id: str, data: Request | Output | RequestError) -> None:
+        def finish(job: Future[Any]) -> None:
+            del self._lookups[request_id]
+            error = Cancelled() if job.cancelled() else job.exception()
+            self._answer_lookup(request_id, refusal(error) if error else job.result())
+
+        if isinstance(data, PendingRequest) and len(self._lookups) >= self._max_open_requests:
+            data = queue_full(self._max_open_requests)
+        if isinstance(data, PendingRequest):
+            job = self._lookups[request_id] = data.start_building()
+            job.add_done_callback(finish)
+        else:
+            self._outbox.put(
+                OutgoingMessage(request_id, "result" if isinstance(data, Output) else "error", data)
+            )
+
+    def _choose_pool(
+        self, tensors: Tensors, inputs: dict[str, Any], is_large: bool
     ) -> PriorityPool | None:
         """None for a request that is quick enough to build at once."""
         if may_hold_images(tensors):
             return self._images
-        if is_large or self._build_request.identity.must_read_for(fields["sampling_parameters"]):
+        if is_large or self._build_request.identity.must_read_for(inputs["sampling_parameters"]):
             return self._large
         # Work on a request that may well be refused also waits for the scheduler's word.
         is_full = self._responder.open_requests >= self._max_open_requests
-        return self._small if is_full or is_costly(fields) else None
+        return self._small if is_full or is_costly(inputs) else None
 
-    def _build(
-        self, fields: dict[str, Any], wishes: RequestedOutputs, arrival: float, timeout: float
-    ) -> Request:
+    def _build(self, inputs: dict[str, Any], call: _Call) -> Request | Output:
         try:
-            built = self._build_request(fields)
+            built = self._build_request(inputs)
         except Exception:
             raise
         except BaseException as error:  # a library's panic, or a plugin's exit
             raise RuntimeError("building a request tried to end its thread") from error
-        if (echoed := len(wishes.echo) * len(built.samples)) > limits.ECHO_BYTES:
+        if (echoed := len(call.requested.echo) * len(built.samples)) > limits.ECHO_BYTES:
             raise InvalidRequest(
                 f"text_input would be echoed in {echoed} bytes: at most {limits.ECHO_BYTES}; "
                 "set exclude_input_in_output"
             )
-        return replace(built, arrival=arrival, timeout_s=min(built.timeout_s or math.inf, timeout))
+        if isinstance(built, Output):
+            return built
+        timeout_s = min(built.timeout_s or math.inf, call.timeout_s)
+        return replace(built, arrival=call.arrival, timeout_s=timeout_s)
 
 
 def _with_the_urgency(tensors: Tensors) -> Tensors:

@@ -1,10 +1,6 @@
-"""The thread that owns the response senders: it sends, and it polls for cancellation."""
+"""Owns the response senders. On the router's thread it sends, and polls for cancellation."""
 
-import contextlib
-import itertools
 import logging
-import queue
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -17,9 +13,10 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from dllm_backend.bridge.triton_2_51 import reserve_shared_memory
+from dllm_backend.engine.engine import Router
 from dllm_backend.errors import Cancelled, RequestError, internal_error
 from dllm_backend.logs import Trace
-from dllm_backend.messages import OutgoingMessage
+from dllm_backend.request import OutgoingMessage
 from dllm_backend.thread_pool import PriorityPool
 from dllm_backend.wire.outputs import Arrays, as_responses
 from dllm_client.protocol.errors import TRITONS_OWN_FAULT
@@ -29,7 +26,7 @@ logger = logging.getLogger(__name__)
 IDLE_S = 0.25
 # A poll or a changed metric costs about 0.1 ms and interrupts a CPU's pass, so sweeps aim at no
 # more than 25 polls a second. A stream is also polled after each of its responses.
-MIN_SWEEP_GAP_S, SWEEP_GAP_PER_SENDER_S, LONGEST_SWEEP_GAP_S = 0.1, 0.04, 0.45
+MIN_SWEEP_GAP_S, SWEEP_GAP_PER_SENDER_S, MAX_SWEEP_GAP_S = 0.1, 0.04, 0.45
 # An abort can come before its request has reached the scheduler, so it is repeated.
 ABORT_AGAIN_S = 0.1
 FAILURE_TENSOR = "finish_reason"  # alone, it carries a forwarded call's error code and message
@@ -62,29 +59,19 @@ class Responder:
 
     def __init__(
         self,
-        outbox: queue.Queue[OutgoingMessage],
+        router: Router,
         abort: Callable[[str], None],
-        on_sweep: Callable[[], None] = lambda: None,
-        is_heavy: Callable[[Any], bool] = lambda _: False,
+        on_sweep: Callable[[], None],
+        is_heavy: Callable[[Any], bool],
     ) -> None:
-        self._outbox = outbox
-        self._abort = abort
-        self._on_sweep, self._is_heavy = on_sweep, is_heavy
-        self._lane = PriorityPool(2, "dllm-render")
+        self._router, self._outbox = router, router.outbox
+        self._abort, self._on_sweep, self._is_heavy = abort, on_sweep, is_heavy
+        self._pool = PriorityPool(2, "dllm-render")
         self._replies: dict[str, _Reply] = {}
-        self._ids = itertools.count()  # clients' own ids may be empty or repeated
-        self._closing = False
-        self._thread = threading.Thread(target=self._run, name="dllm-responder", daemon=True)
 
     @property
     def open_requests(self) -> int:
         return len(self._replies)
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def is_alive(self) -> bool:
-        return self._thread.is_alive()
 
     def adopt(
         self,
@@ -96,10 +83,9 @@ class Responder:
         trace: Trace | None = None,
     ) -> str:
         """Takes over the request's sender. Returns the id that its messages must carry."""
-        request_id = str(next(self._ids))
-        self._replies[request_id] = _Reply(
-            request.get_response_sender(), render, key, is_forwarded, trace
-        )
+        reply = _Reply(request.get_response_sender(), render, key, is_forwarded, trace)
+        request_id = self._router.add(partial(self._receive, reply))
+        self._replies[request_id] = reply
         if is_forwarded:
             # Until a forwarded call's first response, it holds one of Triton's few threads.
             self._outbox.put(OutgoingMessage(request_id, "stream", None))
@@ -113,43 +99,36 @@ class Responder:
                 self._poll(request_id, reply)  # abandoned, so its sender is not touched
         self._outbox.put(OutgoingMessage(self.adopt(request, lambda _: {}), "result", None))
 
+    def sweep(self) -> float:
+        """Polls every sender. Returns the seconds until the next sweep."""
+        for request_id, reply in self._replies.copy().items():
+            self._poll(request_id, reply)
+        try:
+            self._on_sweep()
+        except Exception:  # metrics need shared memory too
+            logger.exception("could not report to Triton")
+        gap = min(SWEEP_GAP_PER_SENDER_S * len(self._replies), MAX_SWEEP_GAP_S)
+        return max(gap, MIN_SWEEP_GAP_S) if gap else IDLE_S
+
     def close(self) -> None:
-        self._closing = True
-        self._thread.join()
-        self._lane.close()
+        """Waits until every request has had its last response."""
+        self._router.stop()
+        self._router.thread.join()
+        self._pool.close()
 
-    def _run(self) -> None:
-        next_sweep = 0.0
-        while not (self._closing and self._is_done()):
-            with contextlib.suppress(queue.Empty):
-                self._receive(self._outbox.get(timeout=max(0, next_sweep - time.monotonic())))
-            if time.monotonic() >= next_sweep:
-                for request_id, reply in self._replies.copy().items():
-                    self._poll(request_id, reply)
-                try:
-                    self._on_sweep()
-                except Exception:  # metrics need shared memory too
-                    logger.exception("could not report to Triton")
-                gap = min(SWEEP_GAP_PER_SENDER_S * len(self._replies), LONGEST_SWEEP_GAP_S)
-                next_sweep = time.monotonic() + (max(gap, MIN_SWEEP_GAP_S) if gap else IDLE_S)
-
-    def _is_done(self) -> bool:
-        return self._outbox.empty() and not any(r.unsent for r in self._replies.copy().values())
-
-    def _receive(self, message: OutgoingMessage) -> None:
+    def _receive(self, reply: _Reply, message: OutgoingMessage) -> bool:
         request_id = message.request_id
-        if (reply := self._replies.get(request_id)) is None:
-            return  # a failed send has ended it
         if message.data is not RESUME:
             reply.unsent.append(message)
         while reply.unsent and not self._is_under_way(reply.unsent[0], reply):
             message, sending = reply.unsent.popleft(), reply.sending
             if sending.result() if sending else self._deliver(message, reply):
                 del self._replies[request_id]
-                return
+                return True
             reply.rendering = reply.sending = None
             # Triton notices a dropped HTTP connection only when it writes.
             self._poll(request_id, reply)
+        return False
 
     def _is_under_way(self, message: OutgoingMessage, reply: _Reply) -> bool:
         """Renders and sends a heavy response on another thread: a send waits for Triton's JSON."""
@@ -164,7 +143,8 @@ class Responder:
         return not (reply.sending and reply.sending.done())
 
     def _start_job(self, message: OutgoingMessage, work: Callable[[], T]) -> Future[T]:
-        job, resume = self._lane.submit(work), OutgoingMessage(message.request_id, "stream", RESUME)
+        job = self._pool.submit(work)
+        resume = OutgoingMessage(message.request_id, "stream", RESUME)
         job.add_done_callback(lambda _: self._outbox.put(resume))
         return job
 

@@ -5,7 +5,6 @@ import locale
 import os
 import sys
 
-from dllm_backend.bridge.triton_2_51 import speed_up_serializer
 from dllm_backend.collector import collect_seldom
 from dllm_backend.logs import start_logging
 
@@ -16,6 +15,5 @@ def prepare_process() -> None:
         locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
     # It also ignores PYTHONPATH, where plugins may be.
     sys.path += [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
-    speed_up_serializer()
     start_logging()
     collect_seldom()

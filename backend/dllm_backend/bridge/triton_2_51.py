@@ -6,7 +6,6 @@ from collections import deque
 from functools import cache
 from typing import Any
 
-import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from dllm_backend.errors import RequestError
@@ -25,17 +24,6 @@ def is_2_51() -> bool:
     """
     named = os.environ.get("TRITON_SERVER_VERSION", "2.51")
     return named.startswith("2.51") and not hasattr(pb_utils.InferenceResponse, "parameters")
-
-
-def speed_up_serializer() -> None:
-    """Given bytes, the stub copies them into an array, and holds the GIL for 1 ms a megabyte."""
-
-    def as_array(array: Any, serialize: Any = pb_utils.serialize_byte_tensor) -> Any:
-        data = serialize(array)
-        return np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data
-
-    if is_2_51():
-        pb_utils.serialize_byte_tensor = as_array
 
 
 def reserve_shared_memory(arrays: Arrays, tensors: list[Any]) -> None:

@@ -74,7 +74,7 @@ def _serve(
             for ignore_eos in (True, False)
         ]
         try:
-            is_right = build(requests[0]).samples[0].prompt == tokens
+            is_right = build.build(requests[0]).samples[0].prompt == tokens
             outputs = loading.answer(worker, build, requests, settings)
         except RequestError as error:
             raise StartupError(f"a prompt failed: {error}") from None

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import httpx
 
 from dllm_backend.engine import loading
-from dllm_backend.engine.driver import Session
+from dllm_backend.engine.engine import Engine
 from dllm_backend.errors import StartupError
 from dllm_backend.settings import Settings
 
@@ -63,9 +63,9 @@ def score(settings: Settings, file: Path | None, limit: int | None, max_tokens: 
     if max_tokens is None:  # under full attention every pass pays for all of them
         max_tokens = 256 if build.info.layout.context == "full" else 1024
     started, right, cut, tokens = time.monotonic(), 0, 0, 0
-    requests = (_request(problem.question, max_tokens) for problem in problems)
-    with Session(worker, build, settings) as session:
-        for done, (index, message) in enumerate(session.messages(requests), 1):
+    requests = (build.build(_request(problem.question, max_tokens)) for problem in problems)
+    with Engine.local(worker, settings) as engine:
+        for done, (index, message) in enumerate(engine.messages(requests), 1):
             if message.type == "error":
                 raise StartupError(f"a question failed: {message.data}")
             (sample,) = message.data.samples

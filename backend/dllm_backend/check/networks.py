@@ -17,7 +17,6 @@ from dllm_backend.kernels.attention.context import Rows
 from dllm_backend.kernels.target import Precision
 from dllm_backend.models.family import Family
 from dllm_backend.settings import Settings
-from dllm_backend.workers.runner import ModelInput
 from dllm_backend.workers.torch_runner import TorchRunner
 
 logger = logging.getLogger(__name__)
@@ -122,5 +121,5 @@ class OurLayers:
             visible_until=np.array(visible_until),
             window_end=positions + 1,
         )
-        inputs = ModelInput.around(torch.tensor(tokens, device=runner.device), runner.vocabulary)
-        return runner.run(rows, inputs, torch.tensor(positions, device=runner.device))[0]
+        inputs = runner.inputs_for(torch.tensor(tokens, device=runner.device), rows, runner.pool)
+        return runner.run(inputs, inputs.positions)[0]

@@ -1,4 +1,4 @@
-"""Finds algorithms, families and input processors by walking packages, ours and plugins alike."""
+"""Finds algorithms, families and processors by walking packages, ours and plugins alike."""
 
 import importlib
 import importlib.metadata
@@ -13,7 +13,7 @@ ENTRY_POINT_GROUP = "dllm_triton.plugins"
 BUILT_IN = (
     "dllm_backend.algorithms",
     "dllm_backend.models.families",
-    "dllm_backend.inputs.prompts",
+    "dllm_backend.logits_processors",
 )
 
 T = TypeVar("T")

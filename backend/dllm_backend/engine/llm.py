@@ -7,18 +7,18 @@ from concurrent import futures
 from contextlib import closing, contextmanager
 from typing import Any, Self
 
-from dllm_backend.engine.driver import Session
-from dllm_backend.engine.local import LocalEngine
+from dllm_backend.engine.engine import Engine
+from dllm_backend.engine.local import Call, LocalClient
 from dllm_backend.errors import StartupError
 from dllm_backend.logs import start_logging
 from dllm_backend.settings import Settings
 from dllm_backend.validation import parse_fields
 from dllm_client import Completion, DllmError, Unavailable
-from dllm_client.client import EmbeddingInput, as_vectors
+from dllm_client.client import EmbeddingInput
 from dllm_client.commands.progress import progress_bar
-from dllm_client.protocol.limits import EMBEDDING_INPUTS, INPUT_BYTES
+from dllm_client.protocol.limits import EMBEDDING_INPUTS
+from dllm_client.protocol.requests import Prompt, embedding_inputs, own_inputs
 from dllm_client.protocol.results import join
-from dllm_client.protocol.tensors import Prompt, embedding_inputs, own_inputs
 
 CLOSE_S = 10  # for the worker to free its memory. One that is stuck never will.
 
@@ -41,28 +41,35 @@ class LLM:
             raise StartupError(str(error)) from None
         if parsed.model_fields_set & {"log_level", "log_requests"}:  # else the program's own rules
             start_logging(parsed.log_level, requests=parsed.log_requests)
-        self._engine: LocalEngine | None = LocalEngine(parsed)
-        self._stop = weakref.finalize(self, _stop_if_ours, self._engine.session, os.getpid())
+        self._client: LocalClient | None = LocalClient(parsed)
+        self._stop = weakref.finalize(self, _stop_if_ours, self._client.engine, os.getpid())
         self._pid = os.getpid()
 
     def generate(self, prompts: Iterable[Prompt], /, **parameters: Any) -> list[Completion]:
         """One result for each prompt, in order. A bad prompt is named before any work is done."""
-        engine, prompts = self._open(), [prompts] if isinstance(prompts, str) else list(prompts)
-        if len(prompts) > engine.session.window:  # or it would be found hours into the run
+        client = self._open()
+        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        contexts: list[Any] = [None] * len(prompts)
+        if len(prompts) > client.engine.window:  # or it would be found hours into the run
             with progress_bar("checking", len(prompts)) as advance:
                 for index, prompt in enumerate(prompts):
                     with _naming(index):
-                        engine.prepare(own_inputs(prompt, parameters))
+                        contexts[index] = client.check(own_inputs(prompt, parameters))
                     advance()
-        inputs = (own_inputs(prompt, parameters) for prompt in prompts)
+
+        def prepare(index: int) -> Call:
+            context, contexts[index] = contexts[index], None
+            with _naming(index):
+                return client.prepare(own_inputs(prompts[index], parameters), context)
+
         results: list[Any] = [[] for _ in prompts]  # the chunks so far, and then their sum
         with (
             progress_bar("generating", len(prompts)) as advance,
-            closing(engine.chunks(inputs, _naming)) as chunks,
+            closing(client.outputs(map(prepare, range(len(prompts))), _naming)) as outputs,
         ):
-            for index, chunk in chunks:
-                results[index].append(chunk)
-                if chunk.stats:
+            for index, output in outputs:
+                results[index].append(client.results.completion(output))
+                if output.stats:
                     results[index] = join(results[index])
                     advance()
         return results
@@ -78,20 +85,24 @@ class LLM:
 
     def embed(self, texts: EmbeddingInput, /, **parameters: Any) -> list[list[float]]:
         """One unit vector for each text or list of token ids."""
+        client = self._open()
+        calls = (client.prepare(embedding_inputs(part, parameters)) for part in _parts(texts))
         return [
-            vector
-            for part in _parts(texts)
-            for vector in as_vectors(list(self._open().send(embedding_inputs(part, parameters))))
+            sample.embedding or []
+            for call in calls
+            for _, output in client.outputs([call])
+            for sample in output.samples
         ]
 
     def close(self) -> None:
         """Frees the model's memory."""
-        if self._pid != os.getpid() or not (engine := self._engine):
+        if self._pid != os.getpid() or not (client := self._client):
             return
-        self._engine, worker = None, engine.worker
+        self._client = None
+        worker = client.worker
         self._stop()
-        engine.session.close()
-        del engine
+        client.engine.close()
+        del client
         futures.wait([worker.free()], CLOSE_S)
 
     def __enter__(self) -> Self:
@@ -100,11 +111,11 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open(self) -> LocalEngine:
+    def _open(self) -> LocalClient:
         self._refuse_if_forked()
-        if not self._engine:
+        if not self._client:
             raise Unavailable("shutting_down: the engine has been closed")
-        return self._engine
+        return self._client
 
     def _refuse_if_forked(self) -> None:
         if self._pid != os.getpid():
@@ -114,10 +125,10 @@ class LLM:
             )
 
 
-def _stop_if_ours(session: Session, pid: int) -> None:
-    """After a fork, a thread that is gone may hold the session's locks."""
+def _stop_if_ours(engine: Engine, pid: int) -> None:
+    """After a fork, a thread that is gone may hold the engine's locks."""
     if pid == os.getpid():
-        session.stop()
+        engine.stop()
 
 
 @contextmanager
@@ -129,17 +140,8 @@ def _naming(index: int) -> Iterator[None]:
         raise type(error)(f"{error} (in prompts[{index}])") from None
 
 
-def _parts(texts: EmbeddingInput) -> Iterator[object]:
-    """Each within the limits on one request."""
+def _parts(texts: EmbeddingInput) -> list[object]:
+    """Each within the limit on one request."""
     if not isinstance(texts, list | tuple) or not texts or isinstance(texts[0], int):
-        yield texts
-        return
-    part: list[object] = []
-    size = 0
-    for text in texts:
-        size += (own := len(ascii(text)))
-        if part and (len(part) == EMBEDDING_INPUTS or size > INPUT_BYTES // 4):
-            yield part
-            part, size = [], own
-        part.append(text)
-    yield part
+        return [texts]
+    return [texts[i : i + EMBEDDING_INPUTS] for i in range(0, len(texts), EMBEDDING_INPUTS)]

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from dllm_backend.algorithms.base import Algorithm
+from dllm_backend.algorithms.base import Algorithm, traits_of
 from dllm_backend.algorithms.registry import AlgorithmRegistry
-from dllm_backend.algorithms.traits import traits_of
 from dllm_backend.batch import Worker
 from dllm_backend.collector import collector_paused
 from dllm_backend.engine.describe import (
@@ -22,13 +21,14 @@ from dllm_backend.engine.describe import (
     tokenizer_source,
 )
 from dllm_backend.engine.discovery import PluginCatalog
-from dllm_backend.engine.driver import Session
+from dllm_backend.engine.engine import Engine
 from dllm_backend.errors import InvalidRequest, RequestError, StartupError
 from dllm_backend.images.encoder import ImageEncoder
 from dllm_backend.inputs.builder import RequestBuilder
-from dllm_backend.inputs.prompt_reader import PromptReader
-from dllm_backend.inputs.prompts import InputProcessor
+from dllm_backend.inputs.generation import ParameterReader
+from dllm_backend.inputs.prompts import InputProcessor, PromptReader
 from dllm_backend.kernels.target import Precision
+from dllm_backend.logits_processors.base import LogitsProcessor
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family, ModelInfo
 from dllm_backend.models.fingerprint import ModelIdentity
@@ -61,7 +61,8 @@ def load_runner(
 def load(settings: Settings) -> tuple[ThreadedWorker, RequestBuilder]:
     """Cheap checks come first, so that a mistake is reported before any weights are fetched."""
     logger.info("loading %s", settings.model or "the bundled model")
-    checkpoint, catalog = open_checkpoint(settings), PluginCatalog(settings.plugins)
+    checkpoint = open_checkpoint(settings)
+    catalog = PluginCatalog(settings.plugins)
     with collector_paused():  # transformers imports most of itself only now
         info, tokenizer = describe(checkpoint, settings, catalog.find(Family).values())
         images = find_images(
@@ -97,9 +98,12 @@ def load(settings: Settings) -> tuple[ThreadedWorker, RequestBuilder]:
     processors = catalog.find(InputProcessor)
     reader = PromptReader(info, capacity, tokenizer, processors, encoder, settings.max_images)
     identity = _identity(checkpoint, info, settings, algorithms.default, precision)
-    build_request = RequestBuilder(info, capacity, reader, algorithms, settings, identity)
+    kinds = catalog.find(LogitsProcessor).values()
+    parameters = ParameterReader(algorithms, kinds, capacity.max_model_len)
+    build_request = RequestBuilder(info, capacity, reader, parameters, settings, identity)
     _warm_up(worker, build_request, algorithms, settings)
-    no_images, kernels = encoder if isinstance(encoder, str) else None, worker.runner.kernels
+    no_images = encoder if isinstance(encoder, str) else None
+    kernels = worker.runner.kernels
     logger.info(
         "%s", summary(settings, info, tokenizer, algorithms.default, kernels, capacity, no_images)
     )
@@ -118,8 +122,8 @@ def answer(
     settings: Settings | None = None,
 ) -> list[Output]:
     """Runs requests that don't stream, on a scheduler of their own. Raises the first error."""
-    with Session(worker, build, settings) as session:
-        return session.answer(requests)
+    with Engine.local(worker, settings) as engine:
+        return engine.answer(map(build.build, requests))
 
 
 def _identity(

@@ -1,103 +1,123 @@
-"""The client's transport, without Triton: the same tensors go to an engine in this process."""
+"""What a client's transport does, for an engine in this process. `LLM` and the commands use it."""
 
 import asyncio
-import itertools
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-import dllm_client
+from pydantic_core import to_jsonable_python
+
 from dllm_backend.collector import collector_paused
-from dllm_backend.engine.driver import Session
-from dllm_backend.errors import RequestError
+from dllm_backend.engine.engine import Engine
+from dllm_backend.errors import InvalidRequest, RequestError
 from dllm_backend.logs import Trace
-from dllm_backend.messages import OutgoingMessage
-from dllm_backend.request import Request
+from dllm_backend.outputs.results import ResultWriter
+from dllm_backend.request import OutgoingMessage, Output, Request
 from dllm_backend.scheduler.requests import refusal
 from dllm_backend.settings import Settings
-from dllm_backend.wire.inputs import parse_tensors, read_requested_outputs, read_tensors
-from dllm_backend.wire.outputs import Renderer, TokenJson
-from dllm_client import Completion
-from dllm_client.protocol.errors import error_for
-from dllm_client.protocol.tensors import REQUEST_ID, Inputs, as_arrays, as_values, read_chunk
+from dllm_backend.validation import check_depth
+from dllm_client.protocol import errors
+from dllm_client.protocol.requests import Inputs, is_lookup
+from dllm_client.protocol.results import Completion
+from dllm_client.protocol.tensors import JSON_INPUTS
+
+if TYPE_CHECKING:
+    from dllm_backend.inputs.prompts import PromptContext
+
+Call = tuple[Request, Trace]
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
-    request: Request
-    render: Renderer
-    trace: Trace
-
-    def read(self, message: OutgoingMessage) -> Completion:
-        self.trace.note(message)
-        with _as_the_clients_error():
-            if message.type == "error":
-                raise message.data
-        return read_chunk({name: as_values(x) for name, x in self.render(message.data).items()})
-
-
-class LocalEngine:
+class LocalClient:
     def __init__(self, settings: Settings) -> None:
         with collector_paused():
             from dllm_backend.engine import loading
 
-        self.worker, self._build = loading.load(settings)
-        self.session = Session(self.worker, self._build, settings)
+        self.worker, self._builder = loading.load(settings)
+        self.engine = Engine.local(self.worker, settings)
+        self.results = ResultWriter(self._builder.tokenizer.token_bytes.bytes_of)
         self._name = settings.served_model_name or settings.model or "dllm"
-        self._tokens = TokenJson(self._build.tokenizer.token_bytes.bytes_of)
 
-    def prepare(self, inputs: Inputs) -> Call:
+    def check(self, inputs: Inputs) -> "PromptContext | None":
+        """Raises what `prepare` would. Returns the tokenized prompt, unless it has images."""
+        with _as_the_clients_error():
+            plain = _plain(inputs)
+            context = self._builder.tokenize(plain)
+            self._builder.build(plain, context)
+        return None if context.images else context
+
+    def prepare(self, inputs: Inputs, context: "PromptContext | None" = None) -> Call:
         """Validates and tokenizes, on the caller's thread."""
         with _as_the_clients_error():
-            wishes = read_requested_outputs(tensors := read_tensors(as_arrays(inputs)))
-            request = self._build(parse_tensors(tensors, {}, wishes))
-        trace = Trace(self._name, str(inputs.get(REQUEST_ID, "")))
-        return Call(request, Renderer(wishes, self._tokens), trace)
+            request = self._builder.build(_plain(inputs), context)
+        return request, Trace(self._name, inputs.get("id", ""))
 
-    def chunks(
+    def outputs(
         self,
-        inputs: Iterable[Inputs],
+        calls: Iterable[Call],
         naming: Callable[[int], AbstractContextManager[object]] = nullcontext,
-    ) -> Generator[tuple[int, Completion]]:
-        """Each with its request's index. A request's errors are raised inside `naming(index)`."""
-        calls: dict[int, Call] = {}
+    ) -> Generator[tuple[int, Output]]:
+        """Each with its call's index. A request's errors are raised inside `naming(index)`."""
+        traces: dict[int, Trace] = {}
 
         def requests() -> Iterator[Request]:
-            upcoming = iter(inputs)
-            for index in itertools.count():
-                with naming(index):
-                    if (own := next(upcoming, None)) is None:
-                        return
-                    calls[index] = self.prepare(own)
-                yield calls[index].request
+            for index, (request, trace) in enumerate(calls):
+                traces[index] = trace
+                yield request
 
-        with _as_the_clients_error(), closing(self.session.messages(requests())) as messages:
+        with _as_the_clients_error(), closing(self.engine.messages(requests())) as messages:
             for index, message in messages:
-                call = calls[index] if message.type == "stream" else calls.pop(index)
+                trace = traces[index] if message.type == "stream" else traces.pop(index)
                 with naming(index):
-                    chunk = call.read(message)
-                yield index, chunk
+                    output = _read(message, trace)
+                yield index, output
 
     def send(self, inputs: Inputs) -> Generator[Completion]:
-        with closing(self.chunks([inputs])) as chunks:
-            for _, chunk in chunks:
-                yield chunk
+        with closing(self.outputs([self.prepare(inputs)])) as outputs:
+            for _, output in outputs:
+                yield self.results.completion(output)
 
     async def send_async(self, inputs: Inputs) -> AsyncGenerator[Completion]:
-        call, loop = self.prepare(inputs), asyncio.get_running_loop()
+        if is_lookup(inputs):
+            with _as_the_clients_error():
+                output = self._builder.look_up(inputs)
+            yield self.results.completion(output)
+            return
+        request, trace = self.prepare(inputs)
+        loop = asyncio.get_running_loop()
         arrived: asyncio.Queue[OutgoingMessage] = asyncio.Queue()
 
         def deliver(message: OutgoingMessage) -> None:
             with suppress(RuntimeError):  # the loop has closed, so nobody waits
                 loop.call_soon_threadsafe(arrived.put_nowait, message)
 
-        request_id = self.session.submit(call.request, deliver)
+        request_id = self.engine.submit(request, deliver)
+        self.engine.start()
         try:
             while (message := await arrived.get()).type == "stream":
-                yield call.read(message)
-            yield call.read(message)
+                yield self.results.completion(_read(message, trace))
+            yield self.results.completion(_read(message, trace))
         finally:
-            self.session.abort(request_id)
+            self.engine.scheduler.abort(request_id)
+
+
+def _plain(inputs: Inputs) -> dict[str, Any]:
+    """A copy with only JSON's types, as a server would get it. A tuple becomes a list."""
+    plain: dict[str, Any] = dict(inputs)
+    for name in plain.keys() & JSON_INPUTS:
+        try:
+            plain[name] = to_jsonable_python(plain[name])
+        except ValueError as error:
+            raise InvalidRequest(f"the request can't be written as JSON: {error}") from None
+        check_depth(plain[name], name)
+    return plain
+
+
+def _read(message: OutgoingMessage, trace: Trace) -> Output:
+    trace.note(message)
+    if message.type == "error":
+        raise _clients_error(message.data)
+    output: Output = message.data
+    return output
 
 
 @contextmanager
@@ -105,6 +125,9 @@ def _as_the_clients_error() -> Iterator[None]:
     try:
         yield
     except (RequestError, ValueError) as error:
-        told = refusal(error)
-        kind = dllm_client.InvalidRequest if told.code == "INVALID_ARG" else dllm_client.ServerError
-        raise error_for(str(told), kind) from None
+        raise _clients_error(refusal(error)) from None
+
+
+def _clients_error(error: RequestError) -> errors.DllmError:
+    kind = errors.InvalidRequest if error.code == "INVALID_ARG" else errors.ServerError
+    return errors.error_for(str(error), kind)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from dllm_backend.images import files
-from dllm_backend.images.threads import borrowing_a_core, low_priority_threads
 from dllm_backend.models.vision import ImageProcessor, Piece
 from dllm_backend.request import Image
+from dllm_backend.thread_pool import low_priority_threads
 
 CACHE_BYTES = 256 << 20
 # Takes a piece, and a call that says whether to give up.
@@ -76,8 +76,7 @@ class ImageEncoder:
     def _rows_of(self, image: Image, done: Future[None]) -> Tensor:
         if (rows := self._cache.get(image.key)) is None:
             # Decoded a second time, since a waiting request would hold far more as pixels.
-            with borrowing_a_core():
-                pieces = self.processor.preprocess(files.decode(image.file, "an image"))
+            pieces = self.processor.preprocess(files.decode(image.file, "an image"))
             encoded = [self._run_tower(piece, done.cancelled).numpy() for piece in pieces]
             # Joined by numpy: torch on this thread could start a second OpenMP team.
             rows = torch.from_numpy(np.concatenate(encoded))

@@ -4,10 +4,9 @@ from itertools import groupby
 
 from dllm_backend.errors import InvalidRequest, TooLong, as_refusal
 from dllm_backend.images import files
-from dllm_backend.images.threads import borrowing_a_core, low_priority_threads
 from dllm_backend.models.vision import ImageProcessor
 from dllm_backend.request import Image, ImageSpan
-from dllm_backend.thread_pool import stop_if_cancelled
+from dllm_backend.thread_pool import low_priority_threads, stop_if_cancelled
 
 
 def place_images(
@@ -48,7 +47,6 @@ def place_images(
     return prompt + tokens[read:], tuple(spans)
 
 
-@borrowing_a_core()
 def _size_and_key(file: bytes, field: str) -> tuple[tuple[int, int], bytes]:
     picture = files.decode(file, field)
     return picture.size, files.content_key(picture)

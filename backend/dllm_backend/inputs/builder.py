@@ -1,4 +1,4 @@
-"""Builds a Request from a user's fields. Whatever could never run is refused here."""
+"""Builds a Request from a caller's inputs. Whatever could never run is refused here."""
 
 import hashlib
 import json
@@ -7,31 +7,43 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from dllm_backend.algorithms.base import Algorithm
-from dllm_backend.algorithms.registry import AlgorithmRegistry
-from dllm_backend.algorithms.traits import traits_of
+from dllm_backend.algorithms.base import traits_of
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import InvalidRequest
 from dllm_backend.grammar.compiler import GrammarCompiler
-from dllm_backend.inputs import prompts, seeds
+from dllm_backend.inputs import seeds
 from dllm_backend.inputs.answer_form import AnswerForm
-from dllm_backend.inputs.decoding import check_logprob_entries, plan_decoding
-from dllm_backend.inputs.drafting import choose_drafts
 from dllm_backend.inputs.embeddings import embedding_request
+from dllm_backend.inputs.generation import (
+    Options,
+    ParameterReader,
+    check_logprob_entries,
+    choose_drafts,
+    plan_generation,
+    size_sequence,
+)
 from dllm_backend.inputs.parameters import Lookup, SamplingParameters
-from dllm_backend.inputs.prompt_reader import PromptReader
+from dllm_backend.inputs.prompts import PromptContext, PromptReader
 from dllm_backend.inputs.scoring import plan_scoring
-from dllm_backend.inputs.sizing import size_sequence
-from dllm_backend.inputs.suffix import PromptContext, with_suffix
+from dllm_backend.inputs.suffix import with_suffix
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.models.fingerprint import ModelIdentity
-from dllm_backend.request import Generation, Request, Scoring, SequenceSpec
+from dllm_backend.request import (
+    EmbeddingRequest,
+    Generation,
+    GenerationRequest,
+    Output,
+    SampleOutput,
+    Scoring,
+    SequenceSpec,
+)
 from dllm_backend.settings import Settings
 from dllm_backend.tools.choice import ToolUse, read_tools
 from dllm_backend.tools.thoughts import Place
-from dllm_backend.validation import brief, parse_fields, unknown_name
+from dllm_backend.validation import brief, checked_ids, parse_fields, unknown_name
 from dllm_client.protocol import limits
-from dllm_client.protocol.tensors import IDENTIFY
+from dllm_client.protocol.requests import IDENTIFY, is_lookup
+from dllm_client.protocol.results import Stats
 
 PROMPT_FIELDS = ("text_input", "messages", "input_ids", "embedding_request")
 FIELDS = (
@@ -44,31 +56,25 @@ FIELDS = (
     "return_canvas",
     "caller",  # a digest of the request's API key
 )
-DENOISING_CONTROLS = ("diffusion_max_steps", "diffusion_read_only", "diffusion_seed_canvas")
 
 
 class RequestBuilder:
-    """Takes the input tensors' names as keys, with JSON already parsed. Safe on any thread."""
+    """Takes `protocol.requests.Inputs`, whose types it does not trust. Safe on any thread."""
 
     def __init__(
         self,
         info: ModelInfo,
         capacity: Capacity,
         reader: PromptReader,
-        algorithms: AlgorithmRegistry,
+        parameters: ParameterReader,
         settings: Settings,
         identity: ModelIdentity,
     ) -> None:
-        self.identity = identity
-        self._settings = settings
-        self.tokenizer = tokenizer = reader.tokenizer
-        self.info = info
-        self._capacity = capacity
-        self._algorithms = algorithms
-        self._parameter_names = [*SamplingParameters.model_fields, *algorithms.parameter_names]
-        self._reader = reader
+        self.info, self.identity, self.tokenizer = info, identity, reader.tokenizer
+        self._capacity, self._settings = capacity, settings
+        self._reader, self._parameters = reader, parameters
         self._grammars = GrammarCompiler(
-            tokenizer.to_json, info.config.vocab_size, info.stop_token_ids
+            self.tokenizer.to_json, info.config.vocab_size, info.stop_token_ids
         )
 
     def prepare(self) -> None:
@@ -76,107 +82,87 @@ class RequestBuilder:
         self.tokenizer.prepare()
         self._grammars.prepare()
 
-    def __call__(self, fields: Mapping[str, Any]) -> Request:
-        if not isinstance(fields, Mapping):
-            raise InvalidRequest(f"the request is {brief(fields)}: it must be a mapping")
-        for name in fields.keys() - FIELDS:
-            raise InvalidRequest(unknown_name("input", name, FIELDS))
-        raw = fields.get("sampling_parameters") or {}
-        if not isinstance(raw, Mapping):
-            raise InvalidRequest(f"sampling_parameters is {brief(raw)}: it must be a JSON object")
-        if raw.get(IDENTIFY):
-            facts = {**self.identity.describe(), "parameters": self._parameter_names}
-            return Request([], None, reply=json.dumps(facts))
-        raw = self.identity.check(raw)
-        given = [name for name in PROMPT_FIELDS if fields.get(name) is not None]
-        is_lookup = fields.get("tokenize_request") is not None
-        if len(given) != 1 and not is_lookup:
-            raise InvalidRequest(
-                f"send exactly one of {', '.join(PROMPT_FIELDS)}; got {', '.join(given) or 'none'}"
-            )
-        if fields.get("tools") and given != ["messages"]:
-            raise InvalidRequest("tools needs messages")
-        if fields.get("image") and given in ([], ["embedding_request"]):
-            raise InvalidRequest("image needs text_input, input_ids or messages")
-        if is_lookup:
-            return Request([], None, reply=self._look_up(fields, given, self._parse(raw)[0]))
-        if given == ["embedding_request"]:
-            return embedding_request(
-                fields["embedding_request"], raw, self.tokenizer, self.info, self._capacity
-            )
+    def __call__(self, inputs: Mapping[str, Any]) -> GenerationRequest | EmbeddingRequest | Output:
+        """A lookup needs no pass, so it gets its answer at once."""
+        return self.look_up(inputs) if is_lookup(_checked(inputs)) else self.build(inputs)
 
-        options, algorithm = self._parse(raw)
-        use = read_tools(fields.get("tools"), options.tool_choice, options.parallel_tool_calls)
-        salt = _cache_salt(fields.get("caller"), options.cache_salt)
-        context = self._reader.read(given[0], fields, options, use, salt=salt)
-        samples, generation = self._generation(fields[given[0]], context, options, algorithm, use)
-        stream = bool(fields.get("stream"))
+    def build(
+        self, inputs: Mapping[str, Any], context: PromptContext | None = None
+    ) -> GenerationRequest | EmbeddingRequest:
+        """`context` is what `tokenize` gave for these inputs, if it has been called."""
+        kind, raw = _prompt_fields(inputs)[0], self._raw_parameters(inputs)
+        if kind == "embedding_request":
+            return embedding_request(inputs[kind], raw, self.tokenizer, self.info, self._capacity)
+        parsed = self._parameters.read(raw)
+        options, stream = parsed.common, bool(inputs.get("stream"))
+        use = read_tools(inputs.get("tools"), options.tool_choice, options.parallel_tool_calls)
+        context = context or self._reader.read(kind, inputs, options, use)
+        samples, generation = self._generation(inputs[kind], context, parsed, use)
         check_logprob_entries(generation, len(samples), stream)
-        return Request(
+        if stream and inputs.get("return_canvas"):
+            samples[0] = replace(samples[0], is_watched=True)
+        return GenerationRequest(
             samples,
             generation,
-            stream,
-            options.priority,
-            options.timeout_s,
-            watched=stream and bool(fields.get("return_canvas")),
+            stream=stream,
             encode_images=self._reader.encoding(context.images),
-            scoring=self._scoring(fields[given[0]], context, options),
-            cache_salt=salt,
+            scoring=self._scoring(inputs[kind], context, options),
+            priority=options.priority,
+            timeout_s=options.timeout_s,
         )
 
-    def _look_up(
-        self, fields: Mapping[str, Any], given: list[str], options: SamplingParameters
-    ) -> str:
-        request, tokenizer = fields["tokenize_request"], self.tokenizer
+    def tokenize(self, inputs: Mapping[str, Any], *, must_fit: bool = True) -> PromptContext:
+        options = self._parameters.read(self._raw_parameters(inputs)).common
+        use = read_tools(inputs.get("tools"), options.tool_choice, options.parallel_tool_calls)
+        return self._reader.read(_prompt_fields(inputs)[0], inputs, options, use, must_fit=must_fit)
+
+    def look_up(self, inputs: Mapping[str, Any]) -> Output:
+        if (inputs.get("sampling_parameters") or {}).get(IDENTIFY):
+            facts = {**self.identity.describe(), "parameters": self._parameters.names}
+        else:
+            facts = self._token_facts(inputs)
+        stats = Stats(passes=0, cached_tokens=0, queue_s=0.0, total_s=0.0)
+        return Output([SampleOutput(json.dumps(facts), finish_reason="stop")], 0, stats)
+
+    def _raw_parameters(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self.identity.check(inputs.get("sampling_parameters") or {})
+
+    def _token_facts(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        request, tokenizer, given = (
+            inputs["tokenize_request"],
+            self.tokenizer,
+            _prompt_fields(inputs),
+        )
+        options = self._parameters.read(self._raw_parameters(inputs)).common
         if not isinstance(request, dict):
             raise InvalidRequest(f"tokenize_request is {brief(request)}: it must be a JSON object")
         asked = parse_fields(Lookup, request, "tokenize_request key")
         if given == ["messages"] and not asked.model_fields_set:
-            use = read_tools(fields.get("tools"), options.tool_choice, options.parallel_tool_calls)
-            tokens = self._reader.read("messages", fields, options, use, must_fit=False).prompt
+            tokens = self.tokenize(inputs, must_fit=False).prompt
         elif given:
             raise InvalidRequest(f"this tokenize_request can't be combined with {given[-1]}")
         elif asked.prompt is not None:
             tokens = tokenizer.encode(asked.prompt, add_special_tokens=asked.add_special_tokens)
         else:
-            tokens = self._ids(asked.tokens or [], "tokens")
-        facts = {
+            tokens = checked_ids(asked.tokens or [], self.info.config.vocab_size, "tokens")
+        return {
+            "tokens": tokens,
+            "text": self._text(tokens, options),
             "first_token": tokenizer.decode(tokens[:1]),
             "max_model_len": self._capacity.max_model_len,
             "eos_token": tokenizer.pretrained.eos_token,
             "bos_token": tokenizer.pretrained.bos_token,
-            "denoises": traits_of(type(self._algorithms.default)).denoises,
+            "denoises": traits_of(type(self._parameters.algorithms.default)).denoises,
         }
-        return json.dumps({"tokens": tokens, "text": self._text(tokens, options), **facts})
-
-    def _parse(self, raw: Mapping[str, Any]) -> tuple[SamplingParameters, Algorithm]:
-        common = {name: raw[name] for name in raw.keys() & SamplingParameters.model_fields.keys()}
-        for name in raw.keys() - common.keys() - self._algorithms.parameter_names:
-            raise InvalidRequest(unknown_name("parameter", name, self._parameter_names))
-        for name in ("diffusion_seed_canvas", "diffusion_pinned"):
-            slots, limit = common.get(name), self._capacity.max_model_len
-            if isinstance(slots, list) and len(slots) > limit:
-                raise InvalidRequest(
-                    f"{name} has {len(slots)} items: at most max_model_len, {limit}"
-                )
-        options = parse_fields(SamplingParameters, common, "parameter")
-        own = {name: raw[name] for name in raw.keys() - common.keys() if raw[name] is not None}
-        algorithm = self._algorithms.choose(options.algorithm, own)
-        for name in DENOISING_CONTROLS:
-            if getattr(options, name) and not traits_of(type(algorithm)).denoises:
-                raise InvalidRequest(
-                    f"{name} does not apply to {algorithm.name}, which denoises nothing"
-                )
-        return options, algorithm
 
     def _generation(
         self,
         given: object,
         context: PromptContext,
-        options: SamplingParameters,
-        algorithm: Algorithm,
+        parsed: Options,
         use: ToolUse | None,
     ) -> tuple[list[SequenceSpec], Generation]:
+        options, algorithm = parsed.common, parsed.algorithm
         tokenizer, text_prompt = self.tokenizer, context.prompt
         layout = self.info.family.layouts[algorithm.canvas_kind]
         layout = replace(layout, approximate_cache=self._settings.approximate_cache)
@@ -202,9 +188,7 @@ class RequestBuilder:
             closing=len(context.closing),
             hole=context.hole,
         )
-        generation = plan_decoding(
-            options, algorithm, max_tokens, seed_canvas, context, tokenizer, self.info
-        )
+        generation = plan_generation(parsed, max_tokens, seed_canvas, context, tokenizer, self.info)
         form = AnswerForm(tokenizer, options, use, self._place(prompt, options, use))
         field, count = form.grammar_field, options.n
         default = self._settings.draft_states
@@ -222,11 +206,12 @@ class RequestBuilder:
             SequenceSpec(
                 prompt,
                 pattern,
-                _noise_key(seed, index),
-                reader,
-                grammar,
-                context.closing,
-                context.images,
+                noise_key=_noise_key(seed, index),
+                reader=reader,
+                grammar=grammar,
+                closing=context.closing,
+                images=context.images,
+                cache_salt=context.cache_salt,
             )
             for index, (reader, grammar) in enumerate(zip(readers, grammars, strict=True))
         ], generation
@@ -269,9 +254,11 @@ class RequestBuilder:
 
     def _width(self, asked: int | None) -> int:
         served = self.info.block_size
-        least = served if self._capacity.has_one_width else 1
-        if asked is not None and not least <= asked <= served:
-            allowed = f"{least} to {served}" if least < served else f"{served} on this server"
+        narrowest = served if self._capacity.has_one_width else 1
+        if asked is not None and not narrowest <= asked <= served:
+            allowed = (
+                f"{narrowest} to {served}" if narrowest < served else f"{served} on this server"
+            )
             raise InvalidRequest(f"diffusion_canvas_length is {asked}: it must be {allowed}")
         return asked or served
 
@@ -281,15 +268,32 @@ class RequestBuilder:
         if options.template:
             limit = self._capacity.max_model_len
             return seeds.template_slots(options.template, self.tokenizer, limit, context.prompt)
-        seed = self._ids(options.diffusion_seed_canvas or [], "diffusion_seed_canvas")
+        given, vocab_size = options.diffusion_seed_canvas or [], self.info.config.vocab_size
+        seed = checked_ids(given, vocab_size, "diffusion_seed_canvas")
         return [None if token == self.info.mask_token_id else token for token in seed]
 
-    def _ids(self, ids: object, field: str) -> list[int]:
-        return prompts.checked_ids(ids, self.info.config.vocab_size, field)
+
+def _checked(inputs: object) -> Mapping[str, Any]:
+    if not isinstance(inputs, Mapping):
+        raise InvalidRequest(f"the request is {brief(inputs)}: it must be a mapping")
+    for name in inputs.keys() - FIELDS:
+        raise InvalidRequest(unknown_name("input", name, FIELDS))
+    if not isinstance(raw := inputs.get("sampling_parameters") or {}, Mapping):
+        raise InvalidRequest(f"sampling_parameters is {brief(raw)}: it must be a JSON object")
+    return inputs
 
 
-def _cache_salt(caller: object, given: str | None) -> bytes:
-    return hashlib.sha256(json.dumps([caller, given]).encode()).digest() if caller or given else b""
+def _prompt_fields(inputs: Mapping[str, Any]) -> list[str]:
+    given = [name for name in PROMPT_FIELDS if inputs.get(name) is not None]
+    if len(given) != 1 and inputs.get("tokenize_request") is None:
+        raise InvalidRequest(
+            f"send exactly one of {', '.join(PROMPT_FIELDS)}; got {', '.join(given) or 'none'}"
+        )
+    if inputs.get("tools") and given != ["messages"]:
+        raise InvalidRequest("tools needs messages")
+    if inputs.get("image") and given in ([], ["embedding_request"]):
+        raise InvalidRequest("image needs text_input, input_ids or messages")
+    return given
 
 
 def _noise_key(seed: int, sample: int) -> int:

@@ -1,21 +1,24 @@
-"""The keys of `sampling_parameters`, with their types and ranges."""
+"""The keys of `sampling_parameters`, with their types and ranges.
+
+Algorithms and logits processors declare their own.
+"""
 
 import json
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from dllm_backend.request import Penalties, Sampling
-from dllm_backend.validation import Drafting, Fields, Integer, JsonObject, Number, Text, from_json
+from dllm_backend.request import Sampling
+from dllm_backend.validation import (
+    Drafting,
+    Fields,
+    Integer,
+    JsonObject,
+    Number,
+    Text,
+    from_json,
+)
 from dllm_client.protocol import limits
-
-
-def _few_entries(bias: object) -> object:
-    """pydantic would count a mapping's entries only after reading them all."""
-    if isinstance(bias, dict) and len(bias) > limits.BIASED_TOKENS:
-        raise ValueError(f"it may have at most {limits.BIASED_TOKENS} entries")
-    return bias
-
 
 TokenIds = Annotated[list[Annotated[Integer, Field(ge=0)]], Field(fail_fast=True)]
 StopStrings = Annotated[
@@ -23,11 +26,6 @@ StopStrings = Annotated[
     Field(max_length=limits.STOP_STRINGS),
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     AfterValidator(lambda stops: [stop for stop in stops if stop]),  # front ends send "" for none
-]
-Bias = Annotated[
-    dict[Annotated[Integer, Field(ge=0)], Annotated[Number, Field(ge=-100, le=100)]],
-    BeforeValidator(_few_entries),
-    BeforeValidator(from_json),
 ]
 # These are apply_chat_template's own arguments. One would let a request bring its own template.
 RESERVED_TEMPLATE_KEYS = frozenset(
@@ -43,7 +41,7 @@ AGAINST_GRAMMARS = {*GRAMMAR_FIELDS, *ENDINGS, "stop", "ignore_eos", "template"}
 }
 EXCLUDES = {
     **dict.fromkeys(GRAMMAR_FIELDS, AGAINST_GRAMMARS),
-    "json_schema": AGAINST_GRAMMARS - {"stop"},  # agents send a standing list with every request
+    "json_schema": AGAINST_GRAMMARS - {"stop"},  # agent frameworks always send it
     "suffix": {"template", "diffusion_seed_canvas", "diffusion_read_only"},
     "template": {*ENDINGS, "diffusion_seed_canvas", "diffusion_pinned"},
     "labels": {"logprob_token_ids"},
@@ -105,10 +103,6 @@ class SamplingParameters(Urgency):
     seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
     n: Integer = Field(1, ge=1, le=limits.SAMPLES)
     best_of: Integer | None = None
-    presence_penalty: Number = Field(0, ge=-2, le=2)
-    frequency_penalty: Number = Field(0, ge=-2, le=2)
-    repetition_penalty: Number = Field(1, ge=0.01, le=100)
-    logit_bias: Bias = {}
 
     logprobs: Integer | None = Field(None, ge=0, le=limits.LISTED_TOKENS)
     prompt_logprobs: Integer | None = Field(None, ge=0, le=limits.LISTED_TOKENS)
@@ -143,11 +137,6 @@ class SamplingParameters(Urgency):
             self.min_p,
             self.confidence == "sampled",
         )
-
-    @property
-    def penalties(self) -> Penalties | None:
-        given = Penalties(self.repetition_penalty, self.frequency_penalty, self.presence_penalty)
-        return None if given == Penalties() else given
 
     @property
     def given(self) -> set[str]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from dllm_backend.algorithms.scoring import CausalScoring, MaskedScoring
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import InvalidRequest, TooLong
-from dllm_backend.inputs.suffix import PromptContext
+from dllm_backend.inputs.prompts import PromptContext
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.request import Generation, Scoring, SequenceSpec, TextReader
 from dllm_client.protocol import limits
@@ -58,5 +58,8 @@ def plan_scoring(
         opens_ahead=not is_causal,
     )
     return Scoring(
-        SequenceSpec([first], pattern, reader=reader, closing=context.closing), generation
+        SequenceSpec(
+            [first], pattern, reader=reader, closing=context.closing, cache_salt=context.cache_salt
+        ),
+        generation,
     )

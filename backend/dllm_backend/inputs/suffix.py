@@ -1,27 +1,15 @@
 """Fill in the middle: shows the model the text after its answer, in a way that it can see."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 from dllm_backend.errors import InvalidRequest
 from dllm_backend.inputs import seeds
+from dllm_backend.inputs.prompts import PromptContext
 from dllm_backend.layout import Layout
-from dllm_backend.request import ImageSpan
 from dllm_backend.tokenizer.tokenizer import FIM_MARKERS, Tokenizer
 
 DEFAULT_HOLE = 16  # tokens; OpenAI's default for a completion
 FIM_ENDINGS = ("<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<|endoftext|>", *FIM_MARKERS)
-
-
-@dataclass(frozen=True, slots=True)
-class PromptContext:
-    """What stands around an answer."""
-
-    prompt: list[int]
-    closing: tuple[int, ...] = ()  # after it, under full attention
-    pinned: tuple[int, ...] = ()  # after it, inside its canvas
-    hole: int | None = None  # its width, if that is fixed
-    stops: frozenset[int] = frozenset()  # more tokens that end it
-    images: tuple[ImageSpan, ...] = ()  # in the prompt
 
 
 def with_suffix(
@@ -36,11 +24,13 @@ def with_suffix(
     prompt, hole, ids = context.prompt, max_tokens or DEFAULT_HOLE, tokenizer.added_ids
     after = seeds.verbatim(suffix, tokenizer.encode_inert, tokenizer, "suffix")
     if layout.context == "full" and prompt:
-        return PromptContext(prompt, (*after, *context.closing), hole=hole)
+        return replace(context, closing=(*after, *context.closing), hole=hole)
     if ids.keys() >= set(FIM_MARKERS):
         first, second, third = (ids[marker] for marker in FIM_MARKERS)
         stops = frozenset(ids[marker] for marker in FIM_ENDINGS if marker in ids)
-        return PromptContext([first, *prompt, second, *after, third], stops=stops)
+        return replace(
+            context, prompt=[first, *prompt, second, *after, third], closing=(), stops=stops
+        )
     if not prompt:
         raise InvalidRequest("the text before suffix is empty: this model needs at least one token")
     if layout.context == "causal" and not layout.two_way_canvas:
@@ -54,4 +44,4 @@ def with_suffix(
             f"suffix can't be seen: it has {len(after)} tokens and the answer {hole}, but this "
             f"model sees only {seen} ahead, and has no tokens for filling in the middle"
         )
-    return PromptContext(prompt, pinned=tuple(after), hole=hole)
+    return replace(context, closing=(), pinned=tuple(after), hole=hole)

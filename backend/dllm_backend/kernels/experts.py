@@ -2,13 +2,21 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from dllm_backend.kernels.linear import convert, make_fused
-from dllm_backend.kernels.linear.plain import PlainMatmul
-from dllm_backend.kernels.linear.quantized import Matrix, dequantize, describe, join_rows, stack
+from dllm_backend.kernels.linear import Linear, convert, convert_like, make_fused
+from dllm_backend.kernels.linear.base import PlainMatmul, Unfused
+from dllm_backend.kernels.linear.quantized import (
+    Matrix,
+    copy_rows,
+    dequantize,
+    describe,
+    join_rows,
+    stack,
+)
 from dllm_backend.kernels.operation import PLAIN, Candidate, Operation, Trial
 from dllm_backend.kernels.selection import Kernels
 
@@ -31,6 +39,12 @@ class StackedExperts(Operation[GroupedMatmul]):
 
     def __call__(self, x: Tensor, counts: Tensor) -> Tensor:
         return self.kernel(x.shape[0] // self._top_k)(x, counts)
+
+    def load(self, expert: int, first: int, rows: Matrix) -> None:
+        held = self._weights[expert]
+        copy_rows(
+            held, first, convert_like(rows, held, self.target.device, self.target.quantization)
+        )
 
     def candidates(self, max_rows: int) -> list[Candidate[GroupedMatmul]]:
         target, weights = self.target, self._weights
@@ -56,19 +70,46 @@ class StackedExperts(Operation[GroupedMatmul]):
         return [Trial(lambda kernel: [kernel(x, counts)], lambda: [reference(x.float(), counts)])]
 
 
-def make_grouped_matmul(
-    kernels: Kernels, experts: Iterable[Sequence[Matrix]], top_k: int
-) -> GroupedMatmul:
+class SeparateExperts:
+    """A layer for each expert, since a CPU's kernels pack each matrix by itself."""
+
+    def __init__(self, layers: Sequence[Linear | Unfused]) -> None:
+        self._layers = layers
+
+    def __call__(self, x: Tensor, counts: Tensor) -> Tensor:
+        return _one_by_one(self._layers, x, counts)
+
+    def load(self, expert: int, first: int, rows: Matrix) -> None:
+        self._layers[expert].load(first, rows)
+
+
+class StacksSideBySide:
+    """A stack for each part of a fused layer whose parts differ in their formats."""
+
+    def __init__(self, stacks: Sequence[StackedExperts], sizes: Iterable[int]) -> None:
+        self._stacks = dict(zip(accumulate(sizes, initial=0), stacks, strict=False))  # by first row
+
+    def __call__(self, x: Tensor, counts: Tensor) -> Tensor:
+        return torch.cat([own(x, counts) for own in self._stacks.values()], 1)
+
+    def load(self, expert: int, first: int, rows: Matrix) -> None:
+        self._stacks[first].load(expert, 0, rows)
+
+
+ExpertLayers = StackedExperts | SeparateExperts | StacksSideBySide
+
+
+def make_experts(kernels: Kernels, experts: Iterable[Sequence[Matrix]], top_k: int) -> ExpertLayers:
     """Each expert brings the [out, in] matrices to fuse, in the checkpoint's own type."""
-    if not kernels.target.is_gpu:  # a CPU's kernels pack each matrix by itself
-        return partial(_one_by_one, [make_fused(kernels, parts) for parts in experts])
+    if not kernels.target.is_gpu:
+        return SeparateExperts([make_fused(kernels, parts) for parts in experts])
     converted = [[convert(part, kernels.target) for part in parts] for parts in experts]
     fused = [matrix for parts in converted if (matrix := join_rows(parts)) is not None]
     if len(fused) == len(converted):
         del converted
         return _stacked(kernels, fused, top_k)
     sides = [_stacked(kernels, part, top_k) for part in zip(*converted, strict=True)]
-    return lambda x, counts: torch.cat([side(x, counts) for side in sides], 1)
+    return StacksSideBySide(sides, map(len, converted[0]))
 
 
 def torch_grouped(weights: Matrix, x: Tensor, counts: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from dllm_backend.collector import collect_seldom, collector_paused
-from dllm_backend.engine.local import LocalEngine
+from dllm_backend.engine.local import LocalClient
 from dllm_backend.errors import StartupError
 from dllm_backend.launch.addresses import Addresses
 from dllm_backend.launch.doors import CLOSED_APIS
@@ -178,9 +178,9 @@ def _open_target(args: argparse.Namespace) -> Iterator[Target]:
         return
     if args.url or args.name:
         raise StartupError("--url and --name are for a server, and --model runs without one")
-    engine = LocalEngine(_settings_for_here(args, "warning"))
-    with engine.session:
-        yield Target(engine.send, engine.send_async, concurrency=engine.session.window)
+    client = LocalClient(_settings_for_here(args, "warning"))
+    with client.engine:
+        yield Target(client.send, client.send_async, concurrency=client.engine.window)
 
 
 def _check(args: argparse.Namespace) -> int:

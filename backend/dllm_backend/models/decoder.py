@@ -1,21 +1,18 @@
 """The Llama-like decoder that most families share."""
 
 from collections.abc import Callable
-from functools import partial
 
-import torch
 from torch import Tensor
 
 from dllm_backend.kernels.attention.layer import Attention, Heads
 from dllm_backend.kernels.attention.rotation import Rotation
-from dllm_backend.kernels.linear import make_head, make_tied
 from dllm_backend.kernels.linear.base import Neighbours
 from dllm_backend.kernels.rowwise import RmsNorm
 from dllm_backend.models.config import DecoderConfig
-from dllm_backend.models.layers import GatedMlp, rms_norm
-from dllm_backend.models.network import Network, Pass
+from dllm_backend.models.layers import GatedMlp, qk_gain, rms_norm
+from dllm_backend.models.network import ModelInput, Network
 from dllm_backend.models.rotary import Rotary
-from dllm_backend.models.weights import Weights
+from dllm_backend.models.weights import Section, Weights
 
 Mlp = Callable[[Tensor, Tensor], Tensor]  # (x, positions)
 # (config, weights, name, layer) -> that layer's experts, or None for a dense layer
@@ -27,25 +24,23 @@ class SelfAttention:
         self, config: DecoderConfig, weights: Weights, layer: int, norm: RmsNorm, rotary: Rotary
     ) -> None:
         name, hidden = f"model.layers.{layer}.self_attn", config.hidden_size
-        heads, kv_heads, self._size = config.heads, config.kv_heads, (size := config.head_dim)
-        parts = {f"{name}.{x}_proj": (heads if x == "q" else kv_heads) * size for x in "qkv"}
+        heads, kv_heads, size = config.heads, config.kv_heads, config.head_dim
+        self._size = size
+        q, kv = Section(heads, size), Section(kv_heads, size, may_repeat=True)
+        parts = {f"{name}.q_proj": [q], f"{name}.k_proj": [kv], f"{name}.v_proj": [kv]}
         if weights.has(f"{name}.qkv_proj.weight"):
-            parts = {f"{name}.qkv_proj": sum(parts.values())}
-        self._qkv = weights.linear(parts, hidden, bias=config.qkv_bias, neighbours=Neighbours(norm))
-        self._out = weights.linear(
-            {f"{name}.o_proj": hidden},
-            heads * size,
-            bias=config.output_bias,
-            neighbours=Neighbours(adds=True),
+            parts = {f"{name}.qkv_proj": [q, kv, kv]}
+        self._qkv = weights.column_linear(
+            parts, hidden, bias=config.qkv_bias, neighbours=Neighbours(norm)
         )
-        gain = None
-        if config.qk_norm:
-            q, k = (weights.tensor(f"{name}.{x}_norm.weight", size) for x in "qk")
-            gain = torch.cat([q.expand(heads, -1), k.expand(kv_heads, -1)])  # so one call does
+        self._out = weights.row_linear(
+            f"{name}.o_proj", hidden, q, bias=config.output_bias, adds=True
+        )
+        gain = qk_gain(weights, name, heads, kv_heads, size) if config.qk_norm else None
         own = Heads(heads, kv_heads, size, rotary.pairs, size**-0.5, gain=gain, eps=config.norm_eps)
         self._attend = Attention(weights.kernels, layer, own)
 
-    def update_(self, x: Tensor, rotation: Rotation, inputs: Pass) -> None:
+    def update_(self, x: Tensor, rotation: Rotation, inputs: ModelInput) -> None:
         """x += attention(norm(x))."""
         qkv = self._qkv(x).view(x.shape[0], -1, self._size)
         self._out(self._attend(qkv, rotation, inputs.context), x)
@@ -73,7 +68,7 @@ class Layer:
             norm=self._mlp_norm,
         )
 
-    def update_(self, x: Tensor, rotation: Rotation, inputs: Pass) -> None:
+    def update_(self, x: Tensor, rotation: Rotation, inputs: ModelInput) -> None:
         self._attention.update_(x, rotation, inputs)
         if isinstance(self._mlp, GatedMlp):
             self._mlp(x)
@@ -87,20 +82,18 @@ class Decoder(Network):
         self._dtype = weights.precision.dtype
         self._rotary = Rotary(config.rope, config.head_dim, config.max_positions, weights.precision)
         shape = (config.vocab_size, config.hidden_size)
-        # The embedding stays in its stored type: only a few of its rows are read in a pass.
-        embedding = partial(weights.read, "model.embed_tokens.weight", *shape)
         # A tied checkpoint may store the head as well. Then transformers uses that, and so do we.
         if config.tied_head and not weights.has("lm_head.weight"):
-            self._embed, self.head = make_tied(weights.kernels, embedding())
+            self._embed, (self.head,) = weights.tied("model.embed_tokens.weight", *shape)
         else:
-            self.head = make_head(weights.kernels, weights.matrix("lm_head.weight", *shape))
-            self._embed = partial(embedding().to(weights.precision.device).index_select, 0)
+            self.head = weights.head("lm_head.weight", *shape)
+            self._embed = weights.embedding("model.embed_tokens.weight", *shape)
         self._layers = [
             Layer(config, weights, layer, self._rotary, mixture) for layer in range(config.layers)
         ]
         self._norm = rms_norm(weights, "model.norm", config.hidden_size, config.norm_eps)
 
-    def __call__(self, inputs: Pass) -> Tensor:
+    def __call__(self, inputs: ModelInput) -> Tensor:
         x = inputs.with_images(self._embed(inputs.tokens).to(self._dtype))
         rotation = self._rotary.at(inputs.positions)
         for layer in self._layers:

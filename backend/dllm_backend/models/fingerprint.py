@@ -14,7 +14,7 @@ from typing import Any
 
 from dllm_backend.errors import InvalidRequest
 from dllm_client.protocol.errors import MODEL_CHANGED
-from dllm_client.protocol.tensors import EXPECTED_FINGERPRINT, IDENTIFY
+from dllm_client.protocol.requests import EXPECTED_FINGERPRINT, IDENTIFY
 
 
 class ModelIdentity:

@@ -9,12 +9,10 @@ from torch import Tensor
 
 from dllm_backend.kernels.attention.layer import Attention, Heads
 from dllm_backend.kernels.attention.rotation import Rotation
-from dllm_backend.kernels.linear import make_soft_embedding, make_tied
-from dllm_backend.models.experts import Experts
-from dllm_backend.models.layers import Activation, GatedMlp, rms_norm
-from dllm_backend.models.network import Network, Pass
+from dllm_backend.models.layers import Activation, Experts, GatedMlp, qk_gain, rms_norm
+from dllm_backend.models.network import ModelInput, Network
 from dllm_backend.models.rotary import Rotary
-from dllm_backend.models.weights import Weights
+from dllm_backend.models.weights import Section, Weights
 
 DECODER, ENCODER = "model.decoder", "model.encoder.language_model"
 gelu = partial(F.gelu, approximate="tanh")
@@ -27,17 +25,18 @@ class SelfAttention:
         slides = config.layer_types[layer] == "sliding_attention"
         self.kv_shape = kv_heads, size
         self._heads, self._eps, self._slides = heads, config.rms_norm_eps, slides
-        names = "qkv" if slides else "qk"  # a global layer's values come from its raw keys
-        parts = {f"{name}.{x}_proj": (heads if x == "q" else kv_heads) * size for x in names}
-        self._qkv = weights.linear(parts, config.hidden_size)
-        self._out = weights.linear({f"{name}.o_proj": config.hidden_size}, heads * size)
-        q, k = (weights.tensor(f"{name}.{x}_norm.weight", size) for x in "qk")
-        self._qk_norm = torch.cat([q.expand(heads, -1), k.expand(kv_heads, -1)])
+        q, kv = Section(heads, size), Section(kv_heads, size, may_repeat=True)
+        parts = {f"{name}.q_proj": [q], f"{name}.k_proj": [kv]}
+        if slides:  # a global layer's values come from its raw keys
+            parts[f"{name}.v_proj"] = [kv]
+        self._qkv = weights.column_linear(parts, config.hidden_size)
+        self._out = weights.row_linear(f"{name}.o_proj", config.hidden_size, q)
+        self._qk_norm = qk_gain(weights, name, heads, kv_heads, size)
         window = config.sliding_window if slides else 0
         own_heads = Heads(heads, kv_heads, size, rotary.pairs, scale=1.0, window=window)
         self._attend = Attention(weights.kernels, layer, own_heads)
 
-    def __call__(self, x: Tensor, rotation: Rotation, inputs: Pass) -> Tensor:
+    def __call__(self, x: Tensor, rotation: Rotation, inputs: ModelInput) -> Tensor:
         (kv_heads, size), heads = self.kv_shape, self._heads
         qkv = F.rms_norm(self._qkv(x).unflatten(1, (-1, size)), [size], eps=self._eps)
         if not self._slides:
@@ -50,7 +49,7 @@ class Mixture:
     def __init__(self, config: Any, weights: Weights, name: str) -> None:
         hidden, count, size = config.hidden_size, config.num_experts, config.moe_intermediate_size
         self._chosen, self._eps = config.top_k_experts, config.rms_norm_eps
-        self._scale = weights.tensor(f"{name}.router.scale", hidden) * hidden**-0.5
+        self._scale = weights.tensor(f"{name}.router.scale", hidden, scale=hidden**-0.5)
         self._router = weights.tensor(f"{name}.router.proj.weight", count, hidden)
         self._expert_scale = weights.tensor(f"{name}.router.per_expert_scale", count)
         self._experts = Experts(weights, f"{name}.experts", count, self._chosen, hidden, size, gelu)
@@ -84,7 +83,7 @@ class Layer:
         self._canvas_scale = weights.tensor(f"{name}.layer_scalar", 1)
         self._context_scale = weights.tensor(f"{ENCODER}.layers.{layer}.layer_scalar", 1)
 
-    def __call__(self, x: Tensor, rotation: Rotation, inputs: Pass) -> Tensor:
+    def __call__(self, x: Tensor, rotation: Rotation, inputs: ModelInput) -> Tensor:
         assert inputs.in_canvas is not None
         x += self._after_attention(self.attention(self._before_attention(x), rotation, inputs))
         dense = self._after_mlp(self._mlp(self._before_mlp(x)))
@@ -97,10 +96,10 @@ class GemmaDecoder(Network):
         """`config` is transformers' DiffusionGemmaTextConfig."""
         hidden, precision = config.hidden_size, weights.precision
         self._dtype, self._eps = precision.dtype, config.rms_norm_eps
-        table = weights.read(f"{DECODER}.embed_tokens.weight", config.vocab_size, hidden)
-        self._embed, project = make_tied(weights.kernels, table := table.to(precision.device))
+        self._embed, (project, mix) = weights.tied(
+            f"{DECODER}.embed_tokens.weight", config.vocab_size, hidden, soft=True
+        )
         self._scale = torch.tensor(hidden**0.5).to(self._dtype).item()  # rounded, as in training
-        mix = make_soft_embedding(weights.kernels, table)
         cap, dtype, scale = config.final_logit_softcapping, self._dtype, self._scale
         self.head = lambda x: project(x).div_(cap).tanh_().mul_(cap)
         self.soft_embed = lambda probabilities: mix(probabilities.to(dtype)) * scale
@@ -124,7 +123,7 @@ class GemmaDecoder(Network):
         self.kv_shapes = [layer.attention.kv_shape for layer in self._layers]
         weights.skip("model.encoder.vision_tower.", "model.encoder.embed_vision.")
 
-    def __call__(self, inputs: Pass) -> Tensor:
+    def __call__(self, inputs: ModelInput) -> Tensor:
         assert inputs.in_canvas is not None and inputs.conditioning is not None
         x = inputs.with_images(self._embed(inputs.tokens).to(self._dtype) * self._scale)
         signal = self._conditioning(self._conditioning_norm(inputs.conditioning.to(self._dtype)))

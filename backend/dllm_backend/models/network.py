@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from dllm_backend.kernels.attention.context import KVContext
@@ -11,14 +12,16 @@ ImageRows = Sequence[tuple[int, Tensor]]  # a row of the pass, and [count, hidde
 
 
 @dataclass(frozen=True, slots=True)
-class Pass:
+class ModelInput:
+    """One pass's inputs. Canvases write their rows of these on the device."""
+
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
     context: KVContext
+    images: ImageRows = ()
     # Only for networks with `soft_embed`:
     in_canvas: Tensor | None = None  # bool [rows, 1]
     conditioning: Tensor | None = None  # [rows, hidden]
-    images: ImageRows = ()
 
     def with_images(self, embeddings: Tensor) -> Tensor:
         for row, values in self.images:
@@ -26,11 +29,19 @@ class Pass:
         return embeddings
 
 
+def conditioning_inputs(tokens: Tensor, size: int) -> tuple[Tensor, ...]:
+    """A blank `in_canvas` and `conditioning` for these rows, or neither if `size` is 0."""
+    if not size:
+        return ()
+    in_canvas = tokens.new_zeros(len(tokens), 1, dtype=torch.bool)
+    return in_canvas, tokens.new_zeros(len(tokens), size, dtype=torch.float32)
+
+
 class Network:
     kv_shapes: Sequence[tuple[int, int]] = ()  # (heads, head size) of each layer that keeps any
     soft_embed: Callable[[Tensor], Tensor] | None = None
     head: Callable[[Tensor], Tensor]  # [rows, hidden] -> [rows, vocab]
 
-    def __call__(self, inputs: Pass) -> Tensor:
+    def __call__(self, inputs: ModelInput) -> Tensor:
         """The final hidden states, [rows, hidden]."""
         raise NotImplementedError

@@ -69,6 +69,7 @@ class StoredTensors:
         self._unread = {k: v for k, v in self._unread.items() if not k.startswith(prefixes)}
 
     def check_all_read(self) -> None:
+        """It also lets go of the files."""
         _return_freed_memory()
         # Old checkpoints store the rotary frequencies, which the config already fixes.
         left = sorted(name for name in self._unread if not name.endswith("rotary_emb.inv_freq"))
@@ -76,12 +77,13 @@ class StoredTensors:
             raise StartupError(
                 f"the checkpoint has {len(left)} unexpected tensors, such as {left[0]}; {MISMATCH}"
             )
+        self._unread = {}
 
     def _is_quantized(self, name: str) -> bool:
         if name not in self._unread:
             return self.holds(f"{name}_packed")
-        is_wide = self._unread[name].get_slice(name).get_dtype() in FLOAT_TYPES
-        return name.endswith(".weight") and not is_wide
+        is_float = self._unread[name].get_slice(name).get_dtype() in FLOAT_TYPES
+        return name.endswith(".weight") and not is_float
 
     def _report_progress(self) -> None:
         done = self._total - len(self._unread)

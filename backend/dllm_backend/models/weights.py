@@ -1,27 +1,235 @@
-"""Hands a network its weights, each checked against the shape that the config gives it."""
+"""A network's weights, under the checkpoint's names.
 
-from collections.abc import Mapping
+A layer may fuse, pack or quantize what it reads. So each name keeps a way to write all the places
+that it went to, and says how tensor-parallel ranks would divide it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.linear import ALONE, make_fused
+from dllm_backend.kernels import linear
+from dllm_backend.kernels.experts import ExpertLayers, make_experts
 from dllm_backend.kernels.linear.base import Neighbours, Projection
-from dllm_backend.kernels.linear.quantized import Matrix, dequantize
+from dllm_backend.kernels.linear.quantized import Matrix, dequantize, join_rows
 from dllm_backend.kernels.selection import Kernels
 from dllm_backend.models.stored import MISMATCH, StoredTensors
 
+Lookup = Callable[[Tensor], Tensor]  # token ids -> their rows
+Writer = Callable[[Matrix], object]
+
+
+class Section(NamedTuple):
+    """A run of a layer's outputs or inputs, which ranks divide in whole units, such as heads."""
+
+    units: int
+    unit_size: int = 1
+    may_repeat: bool = False  # with fewer units than ranks, several ranks get the same one
+
+    @property
+    def size(self) -> int:
+        return self.units * self.unit_size
+
+    def of_rank(self, rank: int, ranks: int) -> tuple[int, int]:
+        if self.units % ranks and not (self.may_repeat and ranks % self.units == 0):
+            raise ValueError(f"{ranks} ranks can't divide {self.units} evenly")
+        start = rank * self.units // ranks * self.unit_size
+        return start, start + max(1, self.units // ranks) * self.unit_size
+
+
+@dataclass(slots=True)
+class NamedWeight:
+    shape: tuple[int, ...]
+    axis: int = -1  # that the sections lie along
+    sections: Sequence[Section] = ()  # with none, every rank has all of it
+    writers: list[Writer] = field(default_factory=list)
+
+    def slice(self, whole: Matrix, rank: int, ranks: int) -> Matrix:
+        """One rank's part of a value of this weight. Raises ValueError if it does not divide."""
+        parts: list[Matrix] = []
+        offsets = accumulate((section.size for section in self.sections), initial=0)
+        for section, offset in zip(self.sections, offsets, strict=False):
+            start, end = (offset + bound for bound in section.of_rank(rank, ranks))
+            if isinstance(whole, Tensor):
+                parts.append(whole.narrow(self.axis, start, end - start))
+            else:
+                parts.append(whole.columns(start, end) if self.axis == -1 else whole[start:end])
+        joined = join_rows(parts or [whole], self.axis)
+        assert joined is not None
+        return joined
+
 
 class Weights:
-    """Names are those of transformers' Llama. `renames` turns parts of them into a family's own."""
+    """Networks ask by transformers' names for Llama, and `renames` gives a family's own."""
 
     def __init__(self, stored: StoredTensors, kernels: Kernels, renames: Mapping[str, str]) -> None:
-        self.stored, self.folder = stored, stored.folder
-        self.kernels, self.precision = kernels, kernels.target
+        self.stored, self.kernels, self.precision = stored, kernels, kernels.target
+        self.named: dict[str, NamedWeight] = {}  # by the checkpoint's names
         self._renames = renames
 
-    def matrix(self, name: str, *shape: int) -> Matrix:
+    @torch.inference_mode()
+    def load(self, name: str, value: Matrix) -> None:
+        """Replaces a weight in place, between passes. A ValueError means that nothing changed."""
+        if (weight := self.named.get(name)) is None:
+            raise ValueError(f"the model has no weight named {name}")
+        if value.shape != weight.shape:
+            raise ValueError(f"{name} has shape {list(weight.shape)}, not {list(value.shape)}")
+        try:
+            for write in weight.writers:
+                write(value)
+        except ValueError as error:
+            raise ValueError(f"{name} can't be loaded: {error}") from None
+
+    def has(self, name: str) -> bool:
+        return self.stored.holds_matrix(self._own_name(name))
+
+    def skip(self, *prefixes: str) -> None:
+        self.stored.skip(*prefixes)
+
+    def tensor(
+        self, name: str, *shape: int, dtype: torch.dtype | None = None, scale: float = 1.0
+    ) -> Tensor:
+        """A weight that is no layer's matrix. By default it has the type of the activations."""
+        own = torch.empty(shape, dtype=dtype or self.precision.dtype, device=self.precision.device)
+        self.fill(own, name, *shape, scale=scale)
+        return own
+
+    def fill(self, target: Tensor, name: str, *shape: int, scale: float = 1.0) -> None:
+        """Makes `target` hold this weight times `scale`, broadcast to its own shape."""
+        write = partial(_copy, target, scale=scale)
+        write(self._read(name, *shape))
+        self._register(name, write)
+
+    def column_linear(
+        self,
+        parts: Mapping[str, Sequence[Section]],
+        inputs: int,
+        *,
+        bias: bool = False,
+        neighbours: Neighbours = linear.ALONE,
+    ) -> Projection:
+        """Several stored layers as one, each given with its outputs. Ranks divide the outputs."""
+        sizes = {name: sum(section.size for section in own) for name, own in parts.items()}
+        layer = self._linear(sizes, inputs, bias, neighbours)
+        for name, sections in parts.items():
+            self._divide(f"{name}.weight", -2, sections)
+            if bias:
+                self._divide(f"{name}.bias", -1, sections)
+        return layer
+
+    def row_linear(
+        self, name: str, outputs: int, inputs: Section, *, bias: bool = False, adds: bool = False
+    ) -> Projection:
+        """Ranks divide the inputs, so their outputs add up to the layer's."""
+        layer = self._linear({name: outputs}, inputs.size, bias, Neighbours(adds=adds))
+        self._divide(f"{name}.weight", -1, [inputs])
+        return layer
+
+    def experts(
+        self, name: str, count: int, top_k: int, hidden: int, size: int
+    ) -> tuple[ExpertLayers, ExpertLayers]:
+        """Their fused gate and up layers, and their down layers."""
+        inner = Section(size)
+        gate_up = {"gate_proj": [inner], "up_proj": [inner]}
+        if self.has(f"{name}.gate_up_proj"):
+            gate_up = {"gate_up_proj": [inner, inner]}
+        shape = count, 2 * size // len(gate_up), hidden
+        return (
+            self._experts(name, gate_up, shape, -2, top_k),
+            self._experts(name, {"down_proj": [inner]}, (count, hidden, size), -1, top_k),
+        )
+
+    def embedding(self, name: str, *shape: int) -> Lookup:
+        """It stays in its stored type, since a pass reads only a few of its rows."""
+        return self._lookup(name, self._table(name, *shape))
+
+    def head(self, name: str, *shape: int) -> Projection:
+        head = linear.make_head(self.kernels, self._read(name, *shape))
+        self._register(name, partial(head.load, 0))
+        return head
+
+    def tied(
+        self, name: str, *shape: int, soft: bool = False
+    ) -> tuple[Lookup, list[linear.Linear]]:
+        """An embedding, and the layers that share it: the head, and if `soft` its transpose."""
+        table = self._table(name, *shape)
+        layers = [linear.make_head(self.kernels, table)]
+        self._register(name, lambda new: layers[0].load(0, dequantize(new)))
+        if soft:
+            layers.append(linear.make_soft_embedding(self.kernels, table))
+            self._register(name, lambda new: layers[1].load(0, dequantize(new).T))
+        return linear.lookup_in(layers[0]) or self._lookup(name, table), layers
+
+    def adopt(self, module: nn.Module, prefix: str = "") -> None:
+        """Names the weights of one of transformers' modules, which has loaded them itself."""
+        for name, own in module.state_dict().items():
+            self.named[prefix + name] = NamedWeight(own.shape, writers=[partial(_copy, own)])
+
+    def _linear(
+        self, sizes: Mapping[str, int], inputs: int, has_bias: bool, neighbours: Neighbours
+    ) -> Projection:
+        matrices = [self._read(f"{name}.weight", size, inputs) for name, size in sizes.items()]
+        firsts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+        bias = None
+        if has_bias:
+            precision = self.precision
+            bias = torch.empty(sum(sizes.values()), dtype=precision.dtype, device=precision.device)
+            for name, size in sizes.items():
+                self.fill(bias[firsts[name] :][:size], f"{name}.bias", size)
+        layer = linear.make_fused(self.kernels, matrices, bias, neighbours)
+        for name, first in firsts.items():
+            self._register(f"{name}.weight", partial(layer.load, first))
+        return layer
+
+    def _experts(
+        self,
+        name: str,
+        parts: Mapping[str, Sequence[Section]],
+        shape: tuple[int, int, int],
+        axis: int,
+        top_k: int,
+    ) -> ExpertLayers:
+        """Checkpoints store each part as a matrix per expert, or as one tensor of `shape`."""
+        count, outputs, inputs = shape
+        are_stacked = {part: self.has(f"{name}.{part}") for part in parts}
+
+        def matrices(part: str) -> Iterator[Matrix]:
+            if are_stacked[part]:
+                return iter(dequantize(self._read(f"{name}.{part}", *shape)).unbind())
+            return (self._read(f"{name}.{i}.{part}.weight", outputs, inputs) for i in range(count))
+
+        layers = make_experts(self.kernels, zip(*map(matrices, parts), strict=True), top_k)
+
+        def load_all(first: int, new: Matrix) -> None:
+            for expert in range(count):
+                layers.load(expert, first, new[expert])
+
+        for first, part in zip(range(0, len(parts) * outputs, outputs), parts, strict=True):
+            writers: dict[str, Writer] = {f"{name}.{part}": partial(load_all, first)}
+            if not are_stacked[part]:
+                writers = {
+                    f"{name}.{i}.{part}.weight": partial(layers.load, i, first)
+                    for i in range(count)
+                }
+            for stored_name, write in writers.items():
+                self._register(stored_name, write)
+                self._divide(stored_name, axis, parts[part])
+        return layers
+
+    def _table(self, name: str, *shape: int) -> Tensor:
+        return dequantize(self._read(name, *shape)).to(self.precision.device)
+
+    def _lookup(self, name: str, table: Tensor) -> Lookup:
+        self._register(name, partial(_copy, table))
+        return partial(table.index_select, 0)
+
+    def _read(self, name: str, *shape: int) -> Matrix:
         """As it is stored, which may be quantized."""
         name = self._own_name(name)
         matrix = self.stored.take_matrix(name, shape[-1])
@@ -35,35 +243,23 @@ class Weights:
                 f"tensor {name} has shape {list(matrix.shape)}, not the config's {list(shape)}; "
                 + MISMATCH
             )
+        self.named[name] = NamedWeight(shape)
         return matrix
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        """In its stored type, or in float32 if it is quantized."""
-        return dequantize(self.matrix(name, *shape))
+    def _register(self, name: str, write: Writer) -> None:
+        self.named[self._own_name(name)].writers.append(write)
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        return self.read(name, *shape).to(self.precision.device, self.precision.dtype)
-
-    def linear(
-        self,
-        parts: Mapping[str, int],
-        inputs: int,
-        *,
-        bias: bool = False,
-        neighbours: Neighbours = ALONE,
-    ) -> Projection:
-        """One linear layer for several stored ones, given by name with their output sizes."""
-        weights = [self.matrix(f"{name}.weight", size, inputs) for name, size in parts.items()]
-        biases = [self.read(f"{name}.bias", size) for name, size in parts.items() if bias]
-        return make_fused(self.kernels, weights, torch.cat(biases) if bias else None, neighbours)
-
-    def has(self, name: str) -> bool:
-        return self.stored.holds_matrix(self._own_name(name))
-
-    def skip(self, *prefixes: str) -> None:
-        self.stored.skip(*prefixes)
+    def _divide(self, name: str, axis: int, sections: Sequence[Section]) -> None:
+        weight = self.named[self._own_name(name)]
+        weight.axis, weight.sections = axis, sections
 
     def _own_name(self, name: str) -> str:
         for ours, theirs in self._renames.items():
             name = name.replace(ours, theirs)
         return name
+
+
+def _copy(target: Tensor, value: Matrix, scale: float = 1.0) -> None:
+    target.copy_(dequantize(value))
+    if scale != 1:
+        target.mul_(scale)

@@ -23,7 +23,7 @@ class Reserve:
     and rises after one.
     """
 
-    FIRST, LEAST, FALL_PER_STEP, RISE = 0.5, 0.1, 0.001, 0.2
+    FIRST, MIN, FALL_PER_STEP, RISE = 0.5, 0.1, 0.001, 0.2
 
     def __init__(self, capacity: Capacity) -> None:
         self.fraction = self.FIRST
@@ -41,7 +41,7 @@ class Reserve:
 
     def adapt(self, *, preempted: bool) -> None:
         change = self.RISE if preempted else -self.FALL_PER_STEP
-        self.fraction = min(1.0, max(self.LEAST, self.fraction + change))
+        self.fraction = min(1.0, max(self.MIN, self.fraction + change))
 
 
 @dataclass(slots=True)
@@ -140,9 +140,9 @@ class Admission:
 
         False if one waits for pages that are on their way back, which no other may then take.
         """
-        claims = self.fairness.claims()
+        policy = self.fairness.preemption_policy()
         for sequence in self.waiting.most_urgent(now):
-            if not (victims := claims.victims(sequence)):
+            if not (victims := policy.victims(sequence)):
                 continue
             prefill = self._prefill(up_to=sequence.priority)
             if prefill.rows >= self._capacity.chunked_prefill_size:
@@ -152,7 +152,7 @@ class Admission:
             run = self._new_run(sequence)
             if self._free_room(sequence, run, victims, now):
                 self._start(sequence, run, now)
-                claims = self.fairness.claims()
+                policy = self.fairness.preemption_policy()
             else:
                 self.kv_cache.release(run.block_table)
                 return not self.draining

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from dllm_backend.request import FinishReason, Generation, SampleOutput, SequenceSpec, SlotLogprob
+from dllm_backend.request import Generation, SampleOutput, SequenceSpec, SlotLogprob
+from dllm_client.protocol.results import FinishReason
 
 
 class Answer:
@@ -22,11 +23,8 @@ class Answer:
     def extend(self, tokens: list[int]) -> list[int]:
         """Returns those of the tokens that belong to the answer."""
         assert self._generation
-        generation, reader, tokens = (
-            self._generation,
-            self._sample.reader,
-            tokens[: self.tokens_left],
-        )
+        generation, reader = self._generation, self._sample.reader
+        tokens = tokens[: self.tokens_left]
         stops = generation.stop_token_ids
         stop = None if stops.isdisjoint(tokens) else min(map(tokens.index, stops & {*tokens}))
         # A stop token is counted, but is no part of the text.

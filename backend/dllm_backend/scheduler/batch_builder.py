@@ -4,7 +4,7 @@ import itertools
 from array import array
 from dataclasses import dataclass, field
 
-from dllm_backend.batch import CanvasSpan, Capacity, Segment
+from dllm_backend.batch import CanvasSpan, Capacity, Ints, Segment
 from dllm_backend.scheduler.admission import Admission
 from dllm_backend.scheduler.sequence import RequestState, Run, Sequence
 
@@ -16,19 +16,18 @@ ZERO = array("q", [0])
 
 @dataclass(slots=True)
 class Step:
-    """The first three have one item a segment."""
+    """The first three have one item per segment."""
 
     sequences: list[Sequence] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
     batch: list[Segment] = field(default_factory=list)
-    drafting: list[int] = field(default_factory=list)  # the segments whose requests want drafts
-    draft_rows: int = 0
+    extra_rows: int = 0  # added after it was built
     prompt_rows: int = 0
     wide: set[RequestState] = field(default_factory=set)  # held to a share, beside others
 
     @property
     def rows(self) -> int:
-        return self.draft_rows + sum([segment.end - segment.start for segment in self.batch])
+        return self.extra_rows + sum([segment.end - segment.start for segment in self.batch])
 
 
 class BatchBuilder:
@@ -49,7 +48,9 @@ class BatchBuilder:
         return self._lockstep and any(r.steps_launched and not s.finished for s, r in running)
 
     def build(self, max_rows: int, only: list[Sequence] | None = None) -> Step:
-        ready, step, fairness = self._ready(only), Step(), self._admission.fairness
+        fairness = self._admission.fairness
+        ready = self._ready(only)
+        step = Step()
         if only is None:
             ready, step.wide = fairness.within_shares(ready)
         ready.sort(key=lambda pair: pair[0].urgency)
@@ -57,10 +58,12 @@ class BatchBuilder:
         if spare_rows < 0:
             ready, spare_rows = _take_turns(ready, max_rows)
         may_open = only is not None or not self.holds_finished_blocks()
-        prompt_rows, number = fairness.prompt_budget(ready), next(self._batch_numbers)
+        prompt_rows = fairness.prompt_budget(ready)
+        number = next(self._batch_numbers)
 
         for sequence, run in ready:
-            run.last_batch, rows = number, sequence.reserved_rows + spare_rows
+            run.last_batch = number
+            rows = sequence.reserved_rows + spare_rows
             start = run.computed if run.computed < sequence.first_row else sequence.first_row
             prompt_left = run.prefill_end - start if start < run.prefill_end else 0
             segment = None
@@ -83,8 +86,6 @@ class BatchBuilder:
             if prompt_left:
                 prompt_rows -= min(prompt_left, taken, prompt_rows)
                 step.prompt_rows += min(prompt_left, taken)
-            if sequence.wants_drafts and segment.canvas:
-                step.drafting.append(len(step.batch))
             run.in_flight.append(segment)
             step.sequences.append(sequence)
             step.runs.append(run)
@@ -151,20 +152,15 @@ def _denoising(sequence: Sequence, run: Run, start: int, following: CanvasSpan |
     if run.computed < canvas.context_end:
         run.computed = canvas.context_end
     run.steps_launched += 1
-    return Segment(
-        sequence.id,
-        sequence.sample,
-        sequence.generation,
-        start,
-        end,
-        tokens,
-        run.block_table.pages,
-        canvas,
-        run.steps_launched == 1,
-        following,
-        sequence.reports or last.is_last,
-        sequence.history,
-    )
+    # Set one by one, since keywords would double the cost of this hot spot.
+    segment = _segment(sequence, run, start, end, tokens)
+    segment.canvas = canvas
+    segment.opens_canvas = run.steps_launched == 1
+    segment.next_canvas = following
+    segment.reports = sequence.reports or last.is_last
+    if sequence.has_processors:
+        segment.known, segment.num_known = sequence.tokens, len(sequence.tokens)
+    return segment
 
 
 def _chunk(sequence: Sequence, run: Run, start: int, rows: int) -> Segment | None:
@@ -181,6 +177,10 @@ def _chunk(sequence: Sequence, run: Run, start: int, rows: int) -> Segment | Non
 
 
 def _context(sequence: Sequence, run: Run, start: int, end: int) -> Segment:
-    run.computed, tokens = end, array("q", sequence.tokens[start:end])
+    run.computed = end
+    return _segment(sequence, run, start, end, array("q", sequence.tokens[start:end]))
+
+
+def _segment(sequence: Sequence, run: Run, start: int, end: int, tokens: Ints) -> Segment:
     pages = run.block_table.pages
     return Segment(sequence.id, sequence.sample, sequence.generation, start, end, tokens, pages)

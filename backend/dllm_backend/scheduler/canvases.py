@@ -46,12 +46,12 @@ class CanvasOpener:
             opening,
             start,
             end,
-            pattern.first_row(start),
-            end_row,
-            pattern.floor(start),
-            [*suffix, *closing],
-            end >= self._answer_end,
-            pattern.later_rows(start, end, end_row),
+            first_row=pattern.first_row(start),
+            end_row=end_row,
+            context_end=pattern.floor(start),
+            suffix=[*suffix, *closing],
+            is_last=end >= self._answer_end,
+            later_rows=pattern.later_rows(start, end, end_row),
         )
         self._blank = canvas if is_blank else None
         return canvas
@@ -94,9 +94,9 @@ def _moved(canvas: CanvasSpan, distance: int, answer_end: int) -> CanvasSpan:
         canvas.opening,
         canvas.start + distance,
         end,
-        canvas.first_row + distance,
-        canvas.end_row + distance,
-        canvas.context_end + distance,
-        canvas.suffix,
-        end >= answer_end,
+        first_row=canvas.first_row + distance,
+        end_row=canvas.end_row + distance,
+        context_end=canvas.context_end + distance,
+        suffix=canvas.suffix,
+        is_last=end >= answer_end,
     )

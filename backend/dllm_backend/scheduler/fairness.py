@@ -15,7 +15,7 @@ from dllm_backend.scheduler.sequence import RequestState, Run, Sequence
 Ready = list[tuple[Sequence, Run]]
 
 WIDE_SHARE = 0.25  # of the running sequences; a request with more leaves room for its equals
-# A share counts sequences, and their drafts too, since each has as many rows as a canvas.
+# A share counts canvases, of which a sequence with drafts has several.
 MIN_SHARE, SHARED_PASS_S = 4, 0.06
 MIN_PROMPT_ROWS, FIRST_PROMPT_ROWS = 32, 128
 # A pass with prompt rows may take this long, or this many times as long as one without.
@@ -31,7 +31,7 @@ class Fairness:
         self.prompt_rows = min(max_prompt_rows, FIRST_PROMPT_ROWS)  # that fit the time
         self._plain_pass_s = 0.0
 
-    def claims(self) -> "PreemptionPolicy":
+    def preemption_policy(self) -> "PreemptionPolicy":
         return PreemptionPolicy(self._running, self._owners)
 
     def within_shares(self, ready: Ready) -> tuple[Ready, set[RequestState]]:
@@ -45,7 +45,7 @@ class Fairness:
         chosen = set()
         for sequence, run in sorted(ready, key=lambda pair: pair[1].last_batch):
             if taken[sequence.owner] < max(MIN_SHARE, sequence.owner.pass_share):
-                taken[sequence.owner] += 1 + (run.guesses if run.steps_launched else 0)
+                taken[sequence.owner] += 1 + (run.extra_canvases if run.steps_launched else 0)
                 chosen.add(sequence)
         wide = {owner for owner, count in taken.items() if count >= MIN_SHARE}
         return [pair for pair in ready if pair[0] in chosen], wide
@@ -72,7 +72,7 @@ class Fairness:
             return
         used: Counter[RequestState] = Counter()
         for sequence, segment in ran:
-            used[sequence.owner] += 1 + (len(segment.drafts.pages) if segment.drafts else 0)
+            used[sequence.owner] += segment.num_canvases
         for owner in wide:
             owner.pass_share = int(used[owner] * SHARED_PASS_S / max(seconds, SHARED_PASS_S / 2))
 

@@ -1,7 +1,8 @@
 """Who holds which page of the KV pool. Each is free, in a block table, or idle in the cache."""
 
 from array import array
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from dllm_backend.batch import Ints
@@ -65,3 +66,9 @@ class KVCacheManager:
     def release(self, table: BlockTable) -> None:
         self.prefix_cache.unlock(table.cached)
         self._free.extend(reversed(table.pages[len(table.cached) :]))
+
+    def check_invariants(self, tables: Collection[BlockTable]) -> None:
+        """`tables` are all that are held. Each page must be in exactly one place."""
+        private = [page for table in tables for page in table.pages[len(table.cached) :]]
+        cached = self.prefix_cache.checked_pages(Counter(n for own in tables for n in own.cached))
+        assert sorted(self._free + private + cached) == list(range(self.num_pages))

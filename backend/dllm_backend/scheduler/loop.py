@@ -10,8 +10,7 @@ from typing import Any
 
 from dllm_backend.batch import Worker
 from dllm_backend.errors import RequestError, Unavailable
-from dllm_backend.messages import OutgoingMessage
-from dllm_backend.request import Output, PendingRequest, Request
+from dllm_backend.request import OutgoingMessage, Output, Request
 from dllm_backend.scheduler.admission import Admission
 from dllm_backend.scheduler.outputs import OutputProcessor
 from dllm_backend.scheduler.pipeline import Pipeline
@@ -32,22 +31,29 @@ class _Call:
     run: Callable[[], object]
 
 
+def as_built(data: Request | RequestError) -> Request:
+    if isinstance(data, RequestError):
+        raise data
+    return data
+
+
 class DllmScheduler:
     """One thread, the caller of `start`, owns all state. The other methods are safe anywhere.
 
-    `request_builder` turns the data of a `new_request` message into a Request, and
-    `result_adapter` turns each Output into the data of a `stream` or `result` message.
+    A `new_request` message holds a Request, or the error to refuse it with. A `stream` or `result`
+    message holds an Output. For other data, `request_builder` and `result_adapter` translate.
     """
 
     def __init__(
         self,
         worker: Worker,
         *,
-        request_builder: Callable[[Any], Request | PendingRequest],
-        result_adapter: Callable[[Output], Any],
+        request_builder: Callable[[Any], Request | Output] = as_built,
+        result_adapter: Callable[[Output], Any] = lambda output: output,
         settings: Settings | None = None,
     ) -> None:
-        self._loop = Loop(worker, request_builder, result_adapter, settings or Settings())
+        self.settings = settings or Settings()
+        self._loop = Loop(worker, request_builder, result_adapter, self.settings)
         self.inbox, self.outbox, self.stats = self._loop.inbox, self._loop.outbox, self._loop.stats
 
     def start(self) -> None:
@@ -77,7 +83,7 @@ class Loop:
     def __init__(
         self,
         worker: Worker,
-        build_request: Callable[[Any], Request | PendingRequest],
+        build_request: Callable[[Any], Request | Output],
         adapt_result: Callable[[Output], Any],
         settings: Settings,
         clock: Callable[[], float] = time.monotonic,

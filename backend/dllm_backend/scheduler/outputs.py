@@ -1,4 +1,4 @@
-"""Turns finished blocks into messages, one a request."""
+"""Turns finished blocks into messages, one per request."""
 
 import logging
 import time
@@ -56,23 +56,25 @@ class OutputProcessor:
 
     def _advance(self, state: RequestState, sequences: list[Sequence]) -> None:
         stats, request = self._stats, state.request
-        snapshot, may_be_over = None, False
+        snapshot = None
+        may_be_over = False
         for sequence in sequences:
             if outcome := sequence.finished:
-                if sequence.is_watched:
+                if sequence.sample.is_watched:
                     snapshot = self._snapshot(sequence, outcome)
                 stats.observations.append(("steps_per_block", outcome.step))
                 stats.generation_tokens_total += sequence.advance()
             if sequence.answer.finish_reason:
                 self._admission.remove(sequence)
                 may_be_over = True
-        if request.generation and not state.has_output:
-            state.has_output, age = True, time.monotonic() - request.arrival
+        if sequences[0].generation and not state.has_output:
+            state.has_output = True
+            age = time.monotonic() - request.arrival
             stats.observations.append(("time_to_first_token_seconds", age))
 
         if may_be_over and all(sequence.answer.finish_reason for sequence in state.sequences):
             self._requests.succeed(state, _take_unsent(state), snapshot)
-        elif request.stream:
+        elif state.streams:
             self._stream(state, snapshot)
 
     def _score(self, state: RequestState, sequences: list[Sequence]) -> None:

@@ -10,7 +10,7 @@ from dllm_backend.batch import PassResults, Worker
 from dllm_backend.errors import EngineDown, OutOfMemory, RequestError, internal_error
 from dllm_backend.scheduler.admission import Admission
 from dllm_backend.scheduler.batch_builder import BatchBuilder, Step
-from dllm_backend.scheduler.drafter import Drafter
+from dllm_backend.scheduler.drafts import Drafter
 from dllm_backend.scheduler.outputs import OutputProcessor
 from dllm_backend.scheduler.requests import OpenRequests
 from dllm_backend.scheduler.results import apply_results, undo
@@ -74,7 +74,8 @@ class Pipeline:
             len(self.in_flight) > 1 or self._suspects or not self._builder.may_overlap()
         ):
             return False
-        step, started_at = Step(), self._clock()
+        started_at = self._clock()
+        step = Step()
         while self._suspects and not step.batch:
             step = self._builder.build(self._row_limit.rows, only=self._suspects.pop())
         if not step.batch:
@@ -104,18 +105,7 @@ class Pipeline:
             self._recover(step, error)
         else:
             self.in_flight.popleft()
-            self._row_limit.note_success()
-            seconds, fairness = self._clock() - self._last_progress, self._admission.fairness
-            self._drafter.note(step, future.result(), seconds)
-            fairness.adapt_shares(step.wide, zip(step.sequences, step.batch, strict=True), seconds)
-            fairness.adapt_prompt_budget(step.prompt_rows, seconds)
-            news = apply_results(step, future.result(), self._admission, self._settings.pooling)
-            for sequence in news.not_finite:
-                self._requests.fail(
-                    sequence.owner, RequestError("internal error: the model gave NaN")
-                )
-            self._outputs.send_snapshots(news.watched)
-            self._finished += news.finished
+            self._apply(step, future.result())
         self._last_progress = self._clock()
         return True
 
@@ -143,6 +133,20 @@ class Pipeline:
 
     def wait_until_idle(self) -> None:
         futures.wait([future for _, future in self.in_flight], self._settings.shutdown_grace)
+
+    def _apply(self, step: Step, results: PassResults) -> None:
+        seconds = self._clock() - self._last_progress
+        self._row_limit.note_success()
+        self._drafter.note(step, results, seconds)
+        if results.is_timed:
+            fairness = self._admission.fairness
+            fairness.adapt_shares(step.wide, zip(step.sequences, step.batch, strict=True), seconds)
+            fairness.adapt_prompt_budget(step.prompt_rows, seconds)
+        progress = apply_results(step, results, self._admission, self._settings.pooling)
+        for sequence in progress.not_finite:
+            self._requests.fail(sequence.owner, RequestError("internal error: the model gave NaN"))
+        self._outputs.send_snapshots(progress.watched)
+        self._finished += progress.finished
 
     def _recover(self, failed: Step, error: BaseException) -> None:
         while self.in_flight:

@@ -1,6 +1,6 @@
 """A radix tree over pages: each node is one page, and its path spells the tokens before it."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -63,6 +63,15 @@ class PrefixCache:
         del node.siblings[node.key]
         node.evicted = True
         return node.page
+
+    def checked_pages(self, holders: Counter[Node]) -> list[int]:
+        """All that it has. A node must have a lock for each holder, and be idle without any."""
+        nodes = list(self._roots.values())
+        for node in nodes:
+            nodes += node.children.values()
+        assert all(node.locks == holders[node] for node in nodes)
+        assert self._idle.keys() == {node for node in nodes if not node.locks}
+        return [node.page for node in nodes]
 
     def _children(self, path: Sequence[Node]) -> dict[bytes, Node]:
         return path[-1].children if path else self._roots

@@ -1,4 +1,7 @@
-"""The open requests: who is let in, and how each one ends. Leaving is a request's one ending."""
+"""The open requests: who is let in, and how each one ends.
+
+A request ends exactly once, when it is removed from this table.
+"""
 
 import logging
 import math
@@ -18,13 +21,14 @@ from dllm_backend.errors import (
     internal_error,
     queue_full,
 )
-from dllm_backend.messages import OutgoingMessage
 from dllm_backend.request import (
+    EmbeddingRequest,
     Generation,
+    GenerationRequest,
+    OutgoingMessage,
     Output,
     PendingRequest,
     Request,
-    RequestStats,
     SampleOutput,
     SequenceSpec,
     Snapshot,
@@ -34,6 +38,7 @@ from dllm_backend.scheduler.sequence import RequestState, Sequence
 from dllm_backend.scheduler.stats import SchedulerStats
 from dllm_backend.settings import Settings
 from dllm_backend.validation import brief
+from dllm_client.protocol.results import Stats
 
 logger = logging.getLogger(__name__)
 
@@ -69,20 +74,15 @@ class OpenRequests:
     def is_open(self, state: RequestState) -> bool:
         return self._open.get(state.request_id) is state
 
-    def accept(self, request_id: str, build: Callable[[], Request | PendingRequest]) -> None:
+    def accept(self, request_id: str, build: Callable[[], Request | Output]) -> None:
         try:
             self._check_room(request_id)
-            request = build()
-            if isinstance(request, PendingRequest):
-                state = self._start_building(request_id, request)
-            else:
-                state = RequestState(request_id, request, self._deadline(request))
+            built = build()
         except Exception as error:
             send_error(self._outbox, self._stats, request_id, refusal(error))
-        else:
-            self._open[request_id] = state
-            if not state.building:
-                self._attempt(state, lambda: self._start(state))
+            return
+        state = self._open[request_id] = RequestState(request_id, Request(), math.inf)
+        self._attempt(state, lambda: self._start(state, built))
 
     def abort(self, request_id: str) -> None:
         if state := self._open.get(request_id):
@@ -100,14 +100,13 @@ class OpenRequests:
 
     def start_samples(self, state: RequestState) -> None:
         """Once any scoring is over. A request that wants no tokens ends here."""
-        request, generation = state.request, state.request.generation
+        request = state.request
+        assert isinstance(request, GenerationRequest)
         state.is_scoring, state.prompt_keys = False, None
-        if request.reply is not None:
-            self.succeed(state, [SampleOutput(request.reply, finish_reason="stop")])
-        elif generation and not generation.max_tokens:
-            self.succeed(state, [SampleOutput(finish_reason="length") for _ in request.samples])
+        if request.generation.max_tokens:
+            self._enqueue(state, request.samples, request.generation)
         else:
-            self._enqueue(state, request.samples, generation)
+            self.succeed(state, [SampleOutput(finish_reason="length") for _ in request.samples])
 
     def stream(
         self, state: RequestState, samples: list[SampleOutput], snapshot: Snapshot | None
@@ -120,13 +119,13 @@ class OpenRequests:
     ) -> None:
         arrival, now = state.request.arrival, time.monotonic()
         queue_s = (now if state.admitted_at is None else state.admitted_at) - arrival
-        figures = RequestStats(
-            state.passes,
-            state.cached_tokens,
-            queue_s,
-            now - arrival,
-            state.drafts_tried,
-            state.drafts_accepted,
+        figures = Stats(
+            passes=state.passes,
+            cached_tokens=state.cached_tokens,
+            queue_s=queue_s,
+            total_s=now - arrival,
+            drafts_tried=state.drafts_tried,
+            drafts_accepted=state.drafts_accepted,
         )
         data = self._output(state, samples, figures, snapshot)
         self._forget(state)
@@ -155,15 +154,6 @@ class OpenRequests:
         if len(self._open) >= self._settings.max_open_requests:
             raise queue_full(self._settings.max_open_requests)
 
-    def _deadline(self, request: Request) -> float:
-        return request.arrival + min(request.timeout_s or math.inf, self._settings.request_timeout)
-
-    def _start_building(self, request_id: str, pending: PendingRequest) -> RequestState:
-        empty = Request([], None, timeout_s=pending.timeout_s, arrival=pending.arrival)
-        state = RequestState(request_id, empty, self._deadline(empty))
-        self._await(state, pending.start_building(), self._take_built)
-        return state
-
     def _await(
         self, state: RequestState, future: Future[T], then: Callable[[RequestState, T], None]
     ) -> None:
@@ -183,16 +173,31 @@ class OpenRequests:
         except Exception as error:
             self.fail(state, refusal(error))
 
-    def _take_built(self, state: RequestState, request: Request) -> None:
-        state.request, state.deadline = request, self._deadline(request)
-        self._start(state)
+    def _start(self, state: RequestState, request: Request | Output) -> None:
+        if isinstance(request, Output):  # its builder could answer it
+            self.succeed(state, request.samples)
+            return
+        allowed_s = min(request.timeout_s or math.inf, self._settings.request_timeout)
+        state.request, state.deadline = request, request.arrival + allowed_s
+        match request:
+            case PendingRequest():
+                self._await(state, request.start_building(), self._start)
+            case EmbeddingRequest():
+                state.num_input_tokens = sum(len(sample.prompt) for sample in request.samples)
+                self._enqueue(state, request.samples, None)
+            case GenerationRequest():
+                self._start_generation(state, request)
+            case _:
+                raise TypeError(f"a {type(request).__name__} is no kind of request")
 
-    def _start(self, state: RequestState) -> None:
-        if encode_images := state.request.encode_images:
-            self._await(state, encode_images(), lambda own, _: self.start_samples(own))
-        elif scoring := state.request.scoring:
+    def _start_generation(self, state: RequestState, request: GenerationRequest) -> None:
+        state.num_input_tokens = len(request.samples[0].prompt)
+        state.streams = request.stream
+        if request.encode_images:
+            self._await(state, request.encode_images(), lambda own, _: self.start_samples(own))
+        elif request.scoring:
             state.is_scoring = True
-            self._enqueue(state, [scoring.sample], scoring.generation)
+            self._enqueue(state, [request.scoring.sample], request.scoring.generation)
         else:
             self.start_samples(state)
 
@@ -200,7 +205,7 @@ class OpenRequests:
         self,
         state: RequestState,
         samples: list[SampleOutput],
-        stats: RequestStats | None,
+        stats: Stats | None,
         snapshot: Snapshot | None,
     ) -> Any:
         scored, state.scored_prompt = state.scored_prompt, None
@@ -209,7 +214,10 @@ class OpenRequests:
     def _enqueue(
         self, state: RequestState, samples: list[SequenceSpec], generation: Generation | None
     ) -> None:
-        state.sequences = [Sequence(state, s, generation, self._capacity) for s in samples]
+        state.sequences = [
+            Sequence(state, sample, generation, self._capacity, shares_prompt=len(samples) > 1)
+            for sample in samples
+        ]
         self._admission.waiting.add_request(state)
 
     def _forget(self, state: RequestState) -> None:
@@ -235,7 +243,7 @@ def refuse_all(
             send_error(outbox, stats, message.request_id, error)
 
 
-def refusal(error: Exception) -> RequestError:
+def refusal(error: BaseException) -> RequestError:
     """What its sender is told of a request that could not be read or built."""
     if isinstance(error, RequestError):
         return error

@@ -12,25 +12,25 @@ from dllm_backend.scheduler.sequence import Run, Sequence
 
 
 @dataclass(slots=True)
-class News:
+class Progress:
     finished: list[Sequence] = field(default_factory=list)  # with a block or an embedding
     watched: list[tuple[Sequence, CanvasOutcome]] = field(default_factory=list)  # not finished
     not_finite: list[Sequence] = field(default_factory=list)
 
 
-def apply_results(step: Step, results: PassResults, admission: Admission, pooling: str) -> News:
-    news = News()
+def apply_results(step: Step, results: PassResults, admission: Admission, pooling: str) -> Progress:
+    progress = Progress()
     for index, (sequence, run) in enumerate(zip(step.sequences, step.runs, strict=True)):
         segment, canvas = run.in_flight.pop(0), sequence.canvas
         if sequence.run is not run:  # it ended or was preempted while the pass was in flight
             admission.release_if_drained(run)
         elif results.not_finite and index in results.not_finite:
-            news.not_finite.append(sequence)
+            progress.not_finite.append(sequence)
         elif segment.canvas is None:
             run.confirmed = segment.end
             admission.publish(sequence, run)
             if canvas is None:
-                _pool(sequence, run, segment, results.pooled[index], pooling, news)
+                _pool(sequence, run, segment, results.pooled[index], pooling, progress)
         elif canvas and (canvas is segment.canvas or canvas is segment.next_canvas):
             run.steps_read += 1
             if run.steps_read == 1:
@@ -39,8 +39,8 @@ def apply_results(step: Step, results: PassResults, admission: Admission, poolin
             if index in results.canvases:
                 for outcome in (*results.earlier.get(index, ()), results.canvases[index]):
                     if not sequence.finished:
-                        _read_canvas(sequence, run, segment, outcome, news)
-    return news
+                        _read_canvas(sequence, run, segment, outcome, progress)
+    return progress
 
 
 def undo(step: Step, admission: Admission) -> None:
@@ -52,7 +52,7 @@ def undo(step: Step, admission: Admission) -> None:
 
 
 def _read_canvas(
-    sequence: Sequence, run: Run, segment: Segment, outcome: CanvasOutcome, news: News
+    sequence: Sequence, run: Run, segment: Segment, outcome: CanvasOutcome, progress: Progress
 ) -> None:
     canvas, generation = sequence.canvas, sequence.generation
     assert canvas and generation
@@ -68,9 +68,9 @@ def _read_canvas(
             outcome.final = settled
     if outcome.final:
         sequence.finished = outcome
-        news.finished.append(sequence)
-    elif sequence.is_watched:
-        news.watched.append((sequence, outcome))
+        progress.finished.append(sequence)
+    elif sequence.sample.is_watched:
+        progress.watched.append((sequence, outcome))
 
 
 def _pool(
@@ -79,10 +79,10 @@ def _pool(
     segment: Segment,
     pooled: NDArray[np.float32],
     pooling: str,
-    news: News,
+    progress: Progress,
 ) -> None:
     row_sum, last_row = pooled
     run.hidden_sum = total = row_sum + run.hidden_sum
     if segment.end == sequence.end_row:
         sequence.answer.end_with_embedding(total if pooling == "mean" else last_row)
-        news.finished.append(sequence)
+        progress.finished.append(sequence)

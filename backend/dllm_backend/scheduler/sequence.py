@@ -2,21 +2,20 @@
 
 import itertools
 from array import array
+from collections import abc
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dllm_backend.batch import CanvasOutcome, CanvasSpan, Capacity, History, Segment
+from dllm_backend.batch import CanvasOutcome, CanvasSpan, Capacity, Segment
 from dllm_backend.request import Generation, Request, SampleOutput, SequenceSpec, SlotLogprob
 from dllm_backend.scheduler.answer import Answer
 from dllm_backend.scheduler.canvases import CanvasOpener
-from dllm_backend.scheduler.history import TokenCounter
 from dllm_backend.scheduler.kv_cache import BlockTable
 from dllm_backend.scheduler.prefix_cache import Node
-from dllm_backend.scheduler.tokens import BranchedTokens
 
 _ids = itertools.count()  # a worker may serve one scheduler after another
 
@@ -26,12 +25,14 @@ class RequestState:
     """A request that has been accepted and has not ended."""
 
     request_id: str
-    request: Request  # without samples until it has been built
+    request: Request
     deadline: float
     building: Future[Any] | None = None  # the request itself, or then its images
     sequences: list["Sequence"] = field(default_factory=list)
     prompt_keys: list[bytes] | None = None  # the cache keys that its samples share
-    pass_share: int = 0  # how many of its sequences and drafts may share a pass with others
+    pass_share: int = 0  # how many of its canvases may share a pass with others
+    streams: bool = False
+    num_input_tokens: int = 0
     passes: int = 0
     cached_tokens: int = 0
     drafts_tried: int = 0
@@ -40,13 +41,6 @@ class RequestState:
     has_output: bool = False
     is_scoring: bool = False  # its one sequence scores the prompt, and its samples come after
     scored_prompt: SampleOutput | None = None  # until it is sent
-
-    @property
-    def num_input_tokens(self) -> int:
-        samples = self.request.samples
-        if self.request.generation:
-            return len(samples[0].prompt)
-        return sum(len(sample.prompt) for sample in samples)
 
 
 @dataclass(eq=False, slots=True)
@@ -63,9 +57,39 @@ class Run:
     in_flight: list[Segment] = field(default_factory=list)  # oldest first
     steps_launched: int = 0  # passes over the current canvas
     steps_read: int = 0
-    guesses: int = 0  # the drafts that its latest pass made
+    extra_canvases: int = 0  # that its next pass may run beside its own
     last_batch: int = 0  # the number of the latest that it was in
     hidden_sum: NDArray[np.float32] | float = 0.0  # for an embedding
+
+
+class BranchedTokens(abc.Sequence[int]):
+    """The tokens of one of several samples, without a copy of their common prompt."""
+
+    def __init__(self, prompt: list[int]) -> None:
+        self._prompt, self._answer = prompt, list[int]()
+
+    def __len__(self) -> int:
+        return len(self._prompt) + len(self._answer)
+
+    def extend(self, tokens: abc.Iterable[int]) -> None:
+        self._answer += tokens
+
+    @overload
+    def __getitem__(self, index: int) -> int: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[int]: ...
+
+    def __getitem__(self, index: int | slice) -> int | list[int]:
+        places, shared = range(len(self))[index], len(self._prompt)
+        if isinstance(places, int):
+            return self._prompt[places] if places < shared else self._answer[places - shared]
+        if places.step != 1:
+            return [self[place] for place in places]
+        start, stop = places.start, places.stop
+        return (
+            self._prompt[start:stop] + self._answer[max(0, start - shared) : max(0, stop - shared)]
+        )
 
 
 class Sequence:
@@ -77,6 +101,8 @@ class Sequence:
         sample: SequenceSpec,
         generation: Generation | None,
         capacity: Capacity,
+        *,
+        shares_prompt: bool = False,
     ) -> None:
         request, pattern = owner.request, sample.attention
         self.id = next(_ids)
@@ -86,14 +112,14 @@ class Sequence:
         self.priority = request.priority
         self.urgency = request.priority  # with the credit that it had earned when it was admitted
         self.queued_at = self.waiting_since = request.arrival  # the first is its place in line
-        self.is_watched = request.watched and sample is request.samples[0]
         self.tokens: list[int] | BranchedTokens = (
-            BranchedTokens(sample.prompt) if len(request.samples) > 1 else list(sample.prompt)
+            BranchedTokens(sample.prompt) if shares_prompt else list(sample.prompt)
         )
         self.answer = Answer(sample, generation)
         self.run: Run | None = None
         self.match: list[Node] = []  # the cached prefix when last looked up; not locked
-        self._page_size, self._page_keys = capacity.page_size, list[bytes]()
+        self._page_size = capacity.page_size
+        self._page_keys: list[bytes] = []
 
         self.canvas: CanvasSpan | None = None
         self.next_canvas: CanvasSpan | None = None
@@ -103,19 +129,14 @@ class Sequence:
         self.end_row = len(self.tokens)
         self.first_row = self.context_end = pattern.floor(self.end_row)
         self.needs_host = self.reports = self._opens_ahead = False
-        self.wants_drafts = bool(generation and generation.draft_states)
-        self.history: History | None = None
-        self._counter: TokenCounter | None = None
-        if generation and generation.penalties:
-            self._counter = TokenCounter(sample.prompt, generation.penalties)
-            self.history = self._counter.add([])
+        self.has_processors = bool(generation and generation.processors)
         if generation:
             # In these layouts a canvas's first pass differs from the rest, in the host's plan.
             first_differs = pattern.layout.speculates or pattern.layout.approximate_cache != "none"
             self.needs_host = bool(
                 generation.algorithm.needs_host or sample.grammar or first_differs
             )
-            self.reports = self.is_watched or generation.logprobs is not None
+            self.reports = sample.is_watched or generation.logprobs is not None
             self._opens_ahead = capacity.overlap and not self.needs_host
             self._opener = CanvasOpener(sample, generation, capacity)
             self._move_to(self._opener.open(self.tokens, []))
@@ -134,8 +155,6 @@ class Sequence:
         first_slot = len(self.tokens) - canvas.start
         tokens = answer.extend(outcome.tokens[first_slot : outcome.final])
         self.tokens.extend(tokens)
-        if self._counter:
-            self.history = self._counter.add(tokens)
         if self.logprobs:
             answer.add_logprobs([self.logprobs[first_slot + i] for i in range(len(tokens))])
             self.logprobs = {}
@@ -164,7 +183,7 @@ class Sequence:
             for span in self.sample.images:
                 if span.start < end and start < span.end:
                     key += span.image.key
-            keys.append(key if keys else key + self.owner.request.cache_salt)
+            keys.append(key if keys else key + self.sample.cache_salt)
         if self.owner.prompt_keys is None:  # no sample is admitted, or writes, before this call
             self.owner.prompt_keys = keys.copy()
         return keys

@@ -1,1 +1,1 @@
-"""What the model's tensors mean. The bridge and `LLM` share it, and so answer alike."""
+"""What the model's tensors mean. It needs no Triton, unlike the bridge that uses it."""

@@ -13,10 +13,10 @@ from dllm_backend.inputs.parameters import GRAMMAR_FIELDS
 from dllm_backend.validation import brief, parse_json
 from dllm_client.protocol import limits
 from dllm_client.protocol.keys import digest
+from dllm_client.protocol.tensors import JSON_INPUTS
 
 Tensors = dict[str, Any]  # each as bytes, an array of ids, a list of files or a boolean
 
-JSON_INPUTS = ("messages", "tools", "embedding_request", "tokenize_request", "sampling_parameters")
 SWITCH_PREFIX = "return_"
 IN_PARTS = "prompt_logprobs_in_parts"  # a caller that can take them in several responses
 ID_HEADER = "x-request-id"  # a parameter, where Triton is told to forward that header
@@ -76,10 +76,10 @@ def read_requested_outputs(tensors: Tensors) -> RequestedOutputs:
 
 
 def parse_tensors(
-    tensors: Tensors, parameters: dict[str, Any], wishes: RequestedOutputs
+    tensors: Tensors, parameters: dict[str, Any], requested: RequestedOutputs
 ) -> dict[str, Any]:
     """The request builder's fields."""
-    outputs = wishes.outputs
+    outputs = requested.outputs
     fields = {
         name: _parsed(name, value)
         for name, value in tensors.items()

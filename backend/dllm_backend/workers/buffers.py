@@ -6,14 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dllm_backend.algorithms.scores import Vocabulary
-from dllm_backend.batch import MAX_DRAFTS_PER_PASS, Capacity
+from dllm_backend.batch import MAX_DRAFTS_PER_PASS
 from dllm_backend.kernels.attention import tiles as tiling
-from dllm_backend.kernels.attention.context import PaddedRows
+from dllm_backend.kernels.attention.context import KVContext, PaddedRows
 from dllm_backend.kernels.transfer import staged
+from dllm_backend.models.network import ModelInput, conditioning_inputs
 from dllm_backend.workers.graphs import GroupShape, Shape
-from dllm_backend.workers.plan import Group, StepPlan
-from dllm_backend.workers.runner import ModelInput
+from dllm_backend.workers.group import Group
+from dllm_backend.workers.plan import StepPlan
+from dllm_backend.workers.runner import Runner
 from dllm_client.protocol.limits import BIASED_TOKENS, LISTED_TOKENS
 
 ROW_FIELDS = 5  # token, position, slot in the pool, visible_until and window_end
@@ -35,8 +36,10 @@ class InputBuffer:
     Where each of those starts depends only on the step's Shape.
     """
 
-    def __init__(self, capacity: Capacity, vocabulary: Vocabulary, device: torch.device) -> None:
-        self._capacity, rows = capacity, capacity.max_batch_tokens
+    def __init__(self, runner: Runner) -> None:
+        capacity, device = runner.capacity, runner.device
+        self._capacity, self._pool = capacity, runner.pool
+        rows = capacity.max_batch_tokens
         self.sizes = bucket_sizes(rows)
         self._max_segments = capacity.max_running_requests + MAX_DRAFTS_PER_PASS
         # A draft lists its sequence's pages, and then a page for each of its rows at most.
@@ -46,7 +49,7 @@ class InputBuffer:
         length = self._records_at(rows) + self._record_room + max_pages
         self.whole = torch.zeros(length, dtype=torch.long, device=device)
         self._arrivals = tiling.new_arrivals(device)
-        self._extras = ModelInput.around(self.whole[:rows], vocabulary)
+        self._extras = conditioning_inputs(self.whole[:rows], runner.vocabulary.conditioning_size)
 
     def padded(self, count: int) -> int:
         return self.sizes[bisect.bisect_left(self.sizes, count)]
@@ -56,15 +59,15 @@ class InputBuffer:
         counts, length = [], 0
         for group in groups:
             table, width = group.table, group.table.key.width
-            count = self.padded(len(group.seats) * width) // width * (1 + group.drafts)
-            counts.append(GroupShape(table, count, group.drafts, group.guesses))
+            count = self.padded(len(group.indices) * width) // width * group.copies
+            counts.append(GroupShape(table, count, group.variant))
             length += count * table.records.shape[1]
         return Shape(self.padded(rows), tuple(counts) if length <= self._record_room else ())
 
     def upload(self, plan: StepPlan, shape: Shape, groups: list[Group]) -> None:
         rows, count, size = plan.rows, len(plan.tokens), shape.rows
         at = self._records_at(size)
-        pages_at = at + sum([n * table.records.shape[1] for table, n, _, _ in shape.groups])
+        pages_at = at + sum([n * table.records.shape[1] for table, n, _ in shape.groups])
         array = np.zeros(pages_at + len(rows.pages), np.int64)
 
         fields = array[: (tiles_at := ROW_FIELDS * _even(size))].reshape(ROW_FIELDS, -1)
@@ -74,41 +77,36 @@ class InputBuffer:
         tiles = tiling.cut_into_tiles(rows, size, pages_at)
         array[tiles_at] = len(tiles)
         array[tiles_at + 1 : tiles_at + 1 + tiles.size] = tiles.ravel()
-        for group, (table, n, _, _) in zip(groups, shape.groups, strict=True):
+        for group, (table, n, _) in zip(groups, shape.groups, strict=True):
             group.write_padded(array[at : (at := at + n * table.records.shape[1])].reshape(n, -1))
         array[pages_at:] = rows.pages
 
         self.whole[: len(array)].copy_(staged(array, self.whole.device), non_blocking=True)
-        if self._extras.in_canvas is not None:
-            self._extras.in_canvas.zero_()
+        if self._extras:
+            self._extras[0].zero_()
 
-    def fields(self, size: int) -> tuple[Tensor, ...]:
-        """ROW_FIELDS tensors of [size]."""
-        return self.whole[: ROW_FIELDS * _even(size)].view(ROW_FIELDS, -1)[:, :size].unbind()
-
-    def model_input(self, size: int) -> ModelInput:
-        tokens, _, _, visible_until, window_end = self.fields(size)
-        extras = self._extras.in_canvas, self._extras.conditioning
-        in_canvas, conditioning = (None if x is None else x[:size] for x in extras)
-        return ModelInput(tokens, in_canvas, conditioning, (visible_until, window_end))
-
-    def padded_rows(self, size: int) -> PaddedRows:
-        _, _, slots, visible_until, window_end = self.fields(size)
-        return PaddedRows(
+    def model_input(self, plan: StepPlan, size: int) -> ModelInput:
+        tiles_at = ROW_FIELDS * _even(size)
+        fields = self.whole[:tiles_at].view(ROW_FIELDS, -1)[:, :size]
+        tokens, positions, slots, visible_until, window_end = fields.unbind()
+        padded = PaddedRows(
             page_size=self._capacity.page_size,
             slots=slots,
             visible_until=visible_until,
             window_end=window_end,
-            tiles=self.whole[ROW_FIELDS * _even(size) : self._records_at(size)],
+            tiles=self.whole[tiles_at : self._records_at(size)],
             pages=self.whole,
             arrivals=self._arrivals,
         )
+        context = KVContext(plan.rows, self._pool, padded)
+        extras = (own[:size] for own in self._extras)
+        return ModelInput(tokens, positions, context, plan.images, *extras)
 
     def records(self, shape: Shape) -> list[Tensor]:
         at = self._records_at(shape.rows)
         return [
             self.whole[at : (at := at + n * table.records.shape[1])].view(n, -1)
-            for table, n, _, _ in shape.groups
+            for table, n, _ in shape.groups
         ]
 
     def _records_at(self, size: int) -> int:

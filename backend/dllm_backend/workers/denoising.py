@@ -1,27 +1,26 @@
 """The device's share of a step, for one group: feed the canvases in, then decide on the logits.
 
 No shape here depends on a value and nothing is read back, so a CUDA graph can hold all of it.
-Only a grammar, a plugin's state and `SomeSlots` are exceptions, and those are never captured.
+Only a grammar and `SomeSlots` are exceptions, and those are never captured.
 """
 
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dllm_backend.algorithms.base import Canvases
+from dllm_backend.algorithms.base import Canvases, other_parameters
 from dllm_backend.algorithms.scores import Scores
 from dllm_backend.algorithms.slots import AllSlots, ScoredSlots, SomeSlots
-from dllm_backend.algorithms.traits import shared_parameters
+from dllm_backend.logits_processors.base import RecentTokens, StepView
+from dllm_backend.models.network import ModelInput
 from dllm_backend.workers.grammar import GrammarCheck
 from dllm_backend.workers.logprobs import report_logprobs
-from dllm_backend.workers.penalties import UnseenSlots, add_bias, penalize
-from dllm_backend.workers.plan import Group
 from dllm_backend.workers.records import SAMPLING_FIELDS, Record, StoredCanvas
-from dllm_backend.workers.restrictions import allow_only, bar
-from dllm_backend.workers.runner import ModelInput
+
+if TYPE_CHECKING:
+    from dllm_backend.workers.group import Group
 
 
 class Decision(NamedTuple):
@@ -37,24 +36,25 @@ class Decision(NamedTuple):
 class Denoising:
     """Used once, in this order: `feed`, `choose_rows`, `decide`."""
 
-    def __init__(self, group: Group, records: Tensor) -> None:
+    def __init__(self, group: "Group", records: Tensor) -> None:
         """Loads each canvas from its table, or opens a new one in its place."""
-        self.table, self._key, self.algorithm = (table := group.table), table.key, group.algorithm
-        self.record = record = Record(*records.split_with_sizes(table.record_columns, 1))
+        self.table = table = group.table
+        self.algorithm, self._key, self._records = group.algorithm, table.key, records
+        self.record = record = Record(*records.split_with_sizes(table.record_sizes, 1))
         read = record.read[:, 0]
         self._previous = previous = table.canvases.index_select(0, read)
         self.opens = opens = previous[:, :1] >= record.opens_at
         self.loaded = current = record.opening.where(opens, previous)
-        self._stored = stored = StoredCanvas(*current.split_with_sizes(table.canvas_columns, 1))
+        self._stored = stored = StoredCanvas(*current.split_with_sizes(table.canvas_sizes, 1))
         self._next_step = stored.step + 1
         self.canvases = canvases = Canvases(
-            stored.tokens,
-            stored.open.bool(),
-            stored.pinned.bool(),
-            stored.step,
+            tokens=stored.tokens,
+            open=stored.open.bool(),
+            pinned=stored.pinned.bool(),
+            step=stored.step,
             is_last=self._next_step >= stored.max_steps,
             final=stored.final,
-            state=table.state.load(read, opens, partial(table.initial_state, self.algorithm)),
+            state=table.state.load(read, opens),
         )
 
         self.positions = record.start + table.slot_numbers  # [n, width]
@@ -63,10 +63,12 @@ class Denoising:
             self._moved_by = opens * record.opens_at
             self.positions += self._moved_by
         self._rows = self.positions + record.row_offset
-        # A draft is sampled with the noise that its check will use, so that it can be right.
+        # A speculation is sampled with the noise that its check will use, so that it can be right.
         steps = stored.step * 0 if self._key.layout.speculates else stored.step
         self._noise_keys = table.vocabulary.noise_keys(record.sample_key, self.positions, steps)
-        self._grammar = GrammarCheck(group, canvases) if self._key.has_grammar else None
+        self._grammar = None
+        if self._key.has_grammar:
+            self._grammar = GrammarCheck(table, [group.batch[i] for i in group.indices], canvases)
 
     def feed(self, inputs: ModelInput) -> None:
         """Writes the canvases into the pass's input. A finished one goes in as it is."""
@@ -84,11 +86,10 @@ class Denoising:
         if inputs.in_canvas is not None and inputs.conditioning is not None:
             inputs.in_canvas.index_fill_(0, rows.flatten(), True)
             inputs.conditioning[rows] = canvases.state["conditioning"]
-        if inputs.key_ranges is not None and table.looks_ahead and key.layout.two_way_canvas:
+        if (padded := inputs.context.padded) and table.looks_ahead and key.layout.two_way_canvas:
             # The host could not know which of two canvases would be the one that looks both ways.
-            visible_until, window_end = inputs.key_ranges
-            visible_until[rows] = self.positions[:, -1:] + 1
-            window_end[rows] = self.positions[:, :1] + 1
+            padded.visible_until[rows] = self.positions[:, -1:] + 1
+            padded.window_end[rows] = self.positions[:, :1] + 1
 
     def choose_rows(self, *, fixed_shape: bool) -> Tensor:
         """The pass's rows whose logits `decide` needs."""
@@ -104,28 +105,27 @@ class Denoising:
     def decide(self, logits: Tensor) -> Tensor:
         """Steps the algorithm, and stores the canvases. Returns their Reports, end to end."""
         decision, table, write = self.step(logits), self.table, self.record.write[:, 0]
-        table.canvases.index_copy_(0, write, decision.reports[:, : table.report_columns.canvas])
+        table.canvases.index_copy_(0, write, decision.reports[:, table.report_at.canvas])
         table.state.save(write, decision.state)
         return decision.reports.view(-1)
 
     def step(self, logits: Tensor) -> Decision:
         before, record, stored, table = self.canvases, self.record, self._stored, self.table
-        self._restrict(logits)
+        self._process(logits, restricting=True)
+        if self._grammar:
+            self._grammar.restrict(logits, self._slots)
         floats = record.floats.view(torch.float64).float()
         sampling, *values = floats.split_with_sizes(
             [SAMPLING_FIELDS] + [1] * len(table.traits.numbers), 1
         )
-        is_steered = self._key.biased or self._key.history
+        is_steered = not all(processor.restricts for processor in table.processors)
         # Log-probabilities are the model's own, so they need the logits as they were.
         own = logits.clone() if is_steered and self._key.alternatives is not None else None
-        if is_steered:
-            self._steer(logits)
+        self._process(logits, restricting=False)
         scores = Scores(logits, self._slots, sampling, self._noise_keys, table.vocabulary)
         numbers = dict(zip(table.traits.numbers, values, strict=True))
-        shared = (
-            {} if table.traits.is_built_in else shared_parameters(self.algorithm, sampling[:, :1])
-        )
-        after = self._apply_algorithm(scores, numbers | shared)
+        others = other_parameters(self.algorithm, floats[:, :1]) if table.traits.others else {}
+        after = self._apply_algorithm(scores, numbers | others)
         tokens = after.tokens.where(self._is_running, before.tokens)
         final = after.final.where(self._is_running, before.final)
 
@@ -142,10 +142,10 @@ class Denoising:
 
     def _feed_commits(self, tokens: Tensor) -> None:
         """Where a canvas has just opened, the finished one goes into the rows before it."""
-        finished = StoredCanvas(*self._previous.split_with_sizes(self.table.canvas_columns, 1))
+        finished = self._previous[:, self.table.canvas_at.tokens]
         # Other canvases get back what their rows hold. Their last slot may have no row.
         rows = (self._rows - self._moved_by).minimum(self._last_rows())
-        tokens[rows] = finished.tokens.where(self._moved_by > 0, tokens[rows])
+        tokens[rows] = finished.where(self._moved_by > 0, tokens[rows])
 
     def _last_rows(self) -> Tensor:
         return self._rows[:, -1:] - (self._key.width - self._key.fed_width)
@@ -160,33 +160,24 @@ class Denoising:
             is_shifted = is_shifted | (self.canvases.step >= int(layout.speculates))
         return (rows - is_shifted.long()).clamp(self.record.first_row, self._last_rows())
 
-    def _restrict(self, logits: Tensor) -> None:
-        record, slots = self.record, self._slots
-        if self._key.allowed:
-            allow_only(logits, slots.repeat(record.allowed))
-        if self._key.barred:
-            is_early = slots.gather(self.positions < record.first_stop)
-            bar(logits, slots.repeat(record.barred), is_early)
-        if self._grammar:
-            self._grammar.restrict(logits, slots)
+    def _process(self, logits: Tensor, *, restricting: bool) -> None:
+        for processor, columns in self.table.processors.items():
+            if processor.restricts == restricting:
+                view = StepView(self._slots, self.positions, self._recent_tokens)
+                processor.apply(logits, self._records[:, columns], view)
 
-    def _steer(self, logits: Tensor) -> None:
-        record, canvases, table = self.record, self.canvases, self.table
-        if self._key.biased:
-            add_bias(logits, self._slots, record.bias)
-        if not self._key.history:
-            return
-        tokens, positions = canvases.tokens, self.positions
+    def _recent_tokens(self) -> RecentTokens:
+        canvases, table = self.canvases, self.table
         # A guess counts, since a slot is kept only if the guesses before it were right.
         are_written = ~canvases.open | (not table.traits.denoises)
-        if table.looks_ahead:  # nor has the host seen a canvas that has just finished
-            finished = StoredCanvas(*self._previous.split_with_sizes(table.canvas_columns, 1))
-            tokens = torch.cat([tokens, finished.tokens], 1)
-            positions = torch.cat([positions, positions - self._moved_by], 1)
-            are_written = torch.cat([are_written, (self._moved_by > 0).expand_as(are_written)], 1)
-        are_written &= (tokens[..., None] != record.barred[:, None]).all(2)
-        unseen = UnseenSlots(tokens, positions, are_written)
-        penalize(logits, self._slots, record.history, table.histories, self.positions, unseen)
+        if not table.looks_ahead:
+            return RecentTokens(canvases.tokens, self.positions, are_written)
+        # Nor has the host seen a canvas that has just finished.
+        return RecentTokens(
+            torch.cat([canvases.tokens, self._previous[:, table.canvas_at.tokens]], 1),
+            torch.cat([self.positions, self.positions - self._moved_by], 1),
+            torch.cat([are_written, (self._moved_by > 0).expand_as(are_written)], 1),
+        )
 
     def _apply_algorithm(self, scores: Scores, numbers: dict[str, Tensor]) -> Canvases:
         before, grammar = self.canvases, self._grammar

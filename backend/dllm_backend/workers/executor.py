@@ -1,17 +1,18 @@
 """An executor puts a step's work on the device. This one does so an operation at a time."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dllm_backend.kernels.attention.context import KVContext
 from dllm_backend.kernels.transfer import to_device
+from dllm_backend.models.network import ModelInput, conditioning_inputs
 from dllm_backend.workers.denoising import Denoising
-from dllm_backend.workers.drafts.denoising import start_denoising
 from dllm_backend.workers.plan import StepPlan
-from dllm_backend.workers.runner import ModelInput, Runner
+from dllm_backend.workers.runner import Runner
 from dllm_backend.workers.tables import CanvasTable
 
 
@@ -19,8 +20,9 @@ from dllm_backend.workers.tables import CanvasTable
 class StepOutput:
     """On the device. The next step may write over it."""
 
-    reports: list[Tensor]  # one a group
+    reports: list[Tensor]  # one per group
     hidden: Tensor | None  # [at least the rows, hidden], if the runner has it
+    was_captured: bool = False  # a graph was captured first, which took time
 
 
 class Executor(Protocol):
@@ -45,21 +47,18 @@ class EagerExecutor:
         self.pays_by_the_row = runner.device.type == "cpu"
 
     def run(self, plan: StepPlan) -> StepOutput:
-        runner, arrays = self._runner, [group.records.ravel() for group in plan.groups]
-        upload = to_device(np.concatenate([plan.tokens, *arrays]), runner.device)
-        tokens, *records = upload.split_with_sizes([len(plan.tokens), *map(len, arrays)])
-        inputs = ModelInput.around(tokens, runner.vocabulary)
-        if plan.images:
-            inputs = replace(inputs, images=plan.images)
+        runner = self._runner
+        arrays = [plan.tokens, plan.rows.positions, *(g.records.ravel() for g in plan.groups)]
+        upload = to_device(np.concatenate(arrays), runner.device)
+        tokens, positions, *records = upload.split_with_sizes(list(map(len, arrays)))
+        context = KVContext(plan.rows, runner.pool)
+        extras = conditioning_inputs(tokens, runner.vocabulary.conditioning_size)
+        inputs = ModelInput(tokens, positions, context, plan.images, *extras)
         steps = [
-            start_denoising(group, own.view(group.records.shape))
+            group.start(own.view(group.records.shape))
             for group, own in zip(plan.groups, records, strict=True)
         ]
-        for step in steps:
-            step.feed(inputs)
-        scored = [step.choose_rows(fixed_shape=not self.pays_by_the_row) for step in steps]
-        logits, hidden = runner.run(plan.rows, inputs, join(scored or [tokens[:0]]))
-        return StepOutput(decide(steps, scored, logits), hidden)
+        return run_step(runner, inputs, steps, fixed_shape=not self.pays_by_the_row)
 
     def forget(self, table: CanvasTable) -> None:
         pass
@@ -69,6 +68,17 @@ class EagerExecutor:
 
     def close(self) -> None:
         pass
+
+
+def run_step(
+    runner: Runner, inputs: ModelInput, steps: list[Denoising], *, fixed_shape: bool
+) -> StepOutput:
+    """The device's whole share of a step: feeding, the forward pass, the head and the decision."""
+    for step in steps:
+        step.feed(inputs)
+    scored = [step.choose_rows(fixed_shape=fixed_shape) for step in steps]
+    logits, hidden = runner.run(inputs, join(scored or [inputs.tokens[:0]]))
+    return StepOutput(decide(steps, scored, logits), hidden)
 
 
 def decide(steps: list[Denoising], scored: list[Tensor], logits: Tensor) -> list[Tensor]:

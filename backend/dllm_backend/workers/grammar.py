@@ -13,16 +13,16 @@ from torch import Tensor
 
 from dllm_backend.algorithms.base import Canvases
 from dllm_backend.algorithms.slots import ScoredSlots
+from dllm_backend.batch import Segment
 from dllm_backend.kernels.transfer import to_device
-from dllm_backend.workers.plan import Group
+from dllm_backend.workers.tables import CanvasTable
 
 
 class GrammarCheck:
     """For one pass over a group of canvases. It reads them back to the host."""
 
-    def __init__(self, group: Group, canvases: Canvases) -> None:
-        segments = [group.batch[index] for index in group.indices]
-        self._table = group.table
+    def __init__(self, table: CanvasTable, segments: list[Segment], canvases: Canvases) -> None:
+        self._table = table
         self._grammars = [s.sample.grammar for s in segments if s.sample.grammar]
         self._stops = [s.generation.stop_token_ids for s in segments if s.generation]
         self._next_slot = canvases.open.byte().argmax(1, keepdim=True)

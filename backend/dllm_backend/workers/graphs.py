@@ -17,9 +17,8 @@ MAX_GRAPHS, MAX_FAILURES, MAX_COUNTED_SHAPES = 512, 4, 4096
 
 class GroupShape(NamedTuple):
     table: CanvasTable
-    records: int  # of its canvases and their drafts, with padding
-    drafts: int = 0
-    guesses: int = 0
+    records: int  # with padding
+    variant: tuple[int, ...] = ()
 
 
 class Shape(NamedTuple):
@@ -32,6 +31,7 @@ class Shape(NamedTuple):
 class Graphs:
     def __init__(self, recorder: Recorder | None) -> None:
         self.replays: dict[Shape, Work] = {}
+        self.captures = 0  # tried so far
         self._recorder = recorder
         self._sightings: Counter[Shape] = Counter()
         self._failures = 0
@@ -49,6 +49,7 @@ class Graphs:
 
     def capture(self, shape: Shape, work: Work) -> None:
         assert self._recorder
+        self.captures += 1
         if self._recorder.num_graphs >= MAX_GRAPHS:
             # None can be destroyed alone. The shapes that are still in use will earn theirs again.
             logger.info("%d CUDA graphs have been captured, so they are dropped", MAX_GRAPHS)

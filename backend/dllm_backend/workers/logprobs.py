@@ -6,7 +6,7 @@ from torch import Tensor
 
 from dllm_backend.algorithms.base import Canvases
 from dllm_backend.algorithms.scores import Scores
-from dllm_backend.batch import SlotLogprobs
+from dllm_backend.batch import CanvasLogprobs
 from dllm_backend.kernels.transfer import Indices
 from dllm_backend.request import Generation, SlotLogprob
 
@@ -33,7 +33,7 @@ def report_logprobs(
 
 def read_logprobs(
     by_slot: Indices, step: int, alternatives: int, generation: Generation
-) -> SlotLogprobs:
+) -> CanvasLogprobs:
     """For each slot just written. A first pass covers the slots that were given, too."""
     entries, count = {}, by_slot.shape[1] // 2 - 1
     for slot, row in enumerate(by_slot):
@@ -46,4 +46,4 @@ def read_logprobs(
         else:
             others = [pair for pair in pairs[: generation.logprobs] if pair[1] > IMPOSSIBLE]
         entries[slot] = SlotLogprob(own[0], own[1], step if row[0] else 0, others)
-    return SlotLogprobs(entries, by_slot[:, 1].tolist())
+    return CanvasLogprobs(entries, by_slot[:, 1].tolist())

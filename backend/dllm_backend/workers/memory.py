@@ -1,7 +1,5 @@
 """The memory plan: what is free once the weights are in goes to a step, and then to the KV pool."""
 
-import contextlib
-import ctypes
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +15,6 @@ from dllm_backend.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 # Of the memory that a step leaves. A CPU's is shared with everything else.
 CPU_POOL_SHARE, GPU_POOL_SHARE = 0.5, 0.9
 DECISION_TEMPORARIES = 6  # each of LOGITS_AT_ONCE floats at most
@@ -108,10 +105,3 @@ def free_memory(device: torch.device, cgroup: Path = Path("/sys/fs/cgroup")) -> 
         except (OSError, ValueError):
             continue  # no such cgroup, or its limit is "max"
     return free
-
-
-def keep_temporaries_mapped() -> None:
-    """glibc hands large blocks back at once, so each pass would fault its tensors in anew."""
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
-        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 64 << 20)

@@ -7,18 +7,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dllm_backend.kernels.attention.context import KVContext
 from dllm_backend.kernels.checking import describe_difference
 from dllm_backend.kernels.operation import TOLERANCES
 from dllm_backend.kernels.recorder import Recorder
 from dllm_backend.kernels.transfer import to_device
-from dllm_backend.models.network import Pass
 from dllm_backend.workers.buffers import InputBuffer
 from dllm_backend.workers.denoising import Denoising
-from dllm_backend.workers.drafts.denoising import start_denoising
-from dllm_backend.workers.executor import StepOutput, decide, join
+from dllm_backend.workers.executor import StepOutput, decide, join, run_step
 from dllm_backend.workers.graphs import Graphs, GroupShape, Shape
-from dllm_backend.workers.plan import Group, StepPlan
+from dllm_backend.workers.group import Group
+from dllm_backend.workers.plan import StepPlan
 from dllm_backend.workers.tables import CanvasTable
 from dllm_backend.workers.torch_runner import TorchRunner
 
@@ -41,32 +39,33 @@ class PaddedExecutor:
         self._runner = runner
         self._warm_up: StepPlan | None = None  # the first step, until the usual shapes are captured
         self._is_warm = False
-        self._buffer = InputBuffer(runner.capacity, runner.vocabulary, runner.device)
+        self._buffer = InputBuffer(runner)
         pool = runner.pool[0]
         self._hidden = pool.new_zeros(
             runner.capacity.max_batch_tokens, runner.vocabulary.hidden_size
         )
 
     def run(self, plan: StepPlan) -> StepOutput:
+        captures = self.graphs.captures
         inside = _capturable(plan)
         shape = self._buffer.shape_of(len(plan.tokens), inside)
+        forward_only = Shape(shape.rows)
         if not self._is_warm:
             self._warm_up = self._warm_up or plan
-        elif not self._has_graph(plan, shape, inside) and self._has_graph(
-            plan, Shape(shape.rows), []
-        ):
-            shape = Shape(shape.rows)
+        elif not self._has_graph(plan, shape, inside) and self._has_graph(plan, forward_only, []):
+            shape = forward_only
         inside = inside if shape.groups else []
         self._buffer.upload(plan, shape, inside)
 
         outside = [group for group in plan.groups if group not in inside]
-        steps = [start_denoising(g, to_device(g.records, self._runner.device)) for g in outside]
+        steps = [group.start(to_device(group.records, self._runner.device)) for group in outside]
         for step in steps:
-            step.feed(self._buffer.model_input(shape.rows))
+            step.feed(self._buffer.model_input(plan, shape.rows))
         replay = None if plan.images else self.graphs.replays.get(shape)  # no graph holds images
         reports = [*(replay() if replay else self._step(plan, shape, inside)), *self._decide(steps)]
         by_group = dict(zip(inside + outside, reports, strict=True))
-        return StepOutput([by_group[group] for group in plan.groups], self._hidden)
+        in_order = [by_group[group] for group in plan.groups]
+        return StepOutput(in_order, self._hidden, was_captured=self.graphs.captures > captures)
 
     def forget(self, table: CanvasTable) -> None:
         self.graphs.forget(table)
@@ -75,7 +74,7 @@ class PaddedExecutor:
         self.graphs.close()
 
     def capture_usual_shapes(self) -> None:
-        """On the warm-up's inputs, whose pages and seat nobody holds now."""
+        """On the warm-up's inputs, whose pages and table slot nobody holds now."""
         plan, self._warm_up, self._is_warm = self._warm_up, None, True
         assert plan
         groups = _capturable(plan)[:1]
@@ -93,15 +92,12 @@ class PaddedExecutor:
 
     def _step(self, plan: StepPlan, shape: Shape, groups: list[Group]) -> list[Tensor]:
         """What a graph holds. All that differs between two steps of one shape is in the buffer."""
-        runner, buffer, size = self._runner, self._buffer, shape.rows
-        inputs, positions = buffer.model_input(size), buffer.fields(size)[1]
-        steps = list(map(start_denoising, groups, buffer.records(shape)))
-        for step in steps:
-            step.feed(inputs)
-        context = KVContext(plan.rows, runner.pool, buffer.padded_rows(size))
-        extras = inputs.in_canvas, inputs.conditioning, plan.images
-        self._hidden[:size] = runner.network(Pass(inputs.tokens, positions, context, *extras))
-        return self._decide(steps)
+        inputs, records = self._buffer.model_input(plan, shape.rows), self._buffer.records(shape)
+        steps = [group.start(own) for group, own in zip(groups, records, strict=True)]
+        output = run_step(self._runner, inputs, steps, fixed_shape=True)
+        assert output.hidden is not None
+        self._hidden[: shape.rows] = output.hidden
+        return output.reports
 
     def _decide(self, steps: list[Denoising]) -> list[Tensor]:
         if not steps:
@@ -135,12 +131,12 @@ class PaddedExecutor:
             table, width = group.table, group.table.key.width
             block_rows = group.batch[0].sample.attention.block_rows
             for count in {
-                self._buffer.padded(n * width) // width for n in range(1, table.seats + 1)
+                self._buffer.padded(n * width) // width for n in range(1, table.max_sequences + 1)
             }:
                 # A canvas has one block of rows, or two when it commits or looks ahead.
-                most = self._buffer.padded(min(sizes[-1], 2 * count * block_rows))
-                fitting = [size for size in sizes if count * width <= size <= most]
-                own = GroupShape(table, count, group.drafts, group.guesses)
+                largest = self._buffer.padded(min(sizes[-1], 2 * count * block_rows))
+                fitting = [size for size in sizes if count * width <= size <= largest]
+                own = GroupShape(table, count, group.variant)
                 shapes |= {Shape(size, (own,)) for size in fitting if block_rows}
         return sorted(shapes, key=lambda s: (s.rows, [g.records for g in s.groups]), reverse=True)
 
@@ -169,5 +165,5 @@ def _capturable(plan: StepPlan) -> list[Group]:
     return sorted((group for group in plan.groups if group.table.can_be_captured), key=_order)
 
 
-def _order(group: Group) -> tuple[int, int, int]:
-    return id(group.table), group.drafts, group.guesses
+def _order(group: Group) -> tuple[int, ...]:
+    return id(group.table), *group.variant

@@ -1,52 +1,17 @@
 """The host's share of a step: a batch of segments becomes a few arrays."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import cast
 
 import numpy as np
 
-from dllm_backend.algorithms.base import Algorithm
 from dllm_backend.batch import Segment
 from dllm_backend.kernels.attention.context import Rows
 from dllm_backend.kernels.transfer import Indices, as_indices
 from dllm_backend.models.network import ImageRows
-from dllm_backend.request import Generation
-from dllm_backend.workers.drafts.plan import displacements, draft_segments, with_draft_records
-from dllm_backend.workers.records import Record
+from dllm_backend.workers.group import Group
+from dllm_backend.workers.records import STEP_FIELDS
 from dllm_backend.workers.tables import CanvasTable, CanvasTables
-
-READ, WRITE = Record._fields.index("read"), Record._fields.index("write")
-
-
-@dataclass(slots=True, eq=False)
-class Group:
-    """The canvases of a step that share a table."""
-
-    table: CanvasTable
-    batch: list[Segment]
-    indices: Indices  # [n]: into the batch
-    seats: Indices  # [n]
-    reports: Indices  # [n]: 1 for those that want an outcome at every step
-    records: Indices  # [n * (1 + drafts), columns]: each canvas's, followed by its drafts'
-    drafts: int = 0  # that each canvas tries in this step
-    guesses: int = 0  # that each makes for the next
-
-    @property
-    def algorithm(self) -> Algorithm:
-        return cast(Algorithm, cast(Generation, self.batch[self.indices[0]].generation).algorithm)
-
-    def write_padded(self, records: Indices) -> None:
-        """Padding repeats the first canvas, and stores the result in the scratch row."""
-        count, first = len(self.records), self.records[: 1 + self.drafts]
-        records[:count] = self.records
-        if count < len(records):
-            records[count:].reshape(-1, *first.shape)[:] = first
-            records[count:, WRITE] = self.table.scratch_row
-
-    def swap_rows(self) -> None:
-        """Makes the next step read what this one writes."""
-        own = self.records[:: 1 + self.drafts]
-        self.table.records[self.seats, READ : WRITE + 1] = own[:, WRITE : READ - 1 : -1]
 
 
 @dataclass(slots=True)
@@ -66,12 +31,12 @@ class StepPlan:
         )
 
 
-def plan_step(batch: list[Segment], tables: CanvasTables, page_size: int) -> StepPlan:
-    drafts = draft_segments(batch)
-    segments = batch + drafts
+def plan_step(
+    batch: list[Segment], tables: CanvasTables, page_size: int, extra: Sequence[Segment] = ()
+) -> StepPlan:
+    """The `extra` segments get rows after the batch's own, but no records."""
+    segments = [*batch, *extra]
     rows = _lay_out(segments, page_size)
-    if drafts:
-        rows = replace(rows, displaced=displacements(batch, page_size))
     tokens = np.frombuffer(b"".join([segment.tokens for segment in segments]), np.int64)
     groups = _group(batch, tables, rows.first_rows.tolist())
     return StepPlan(rows, tokens, groups, _place_images(segments, rows), batch)
@@ -82,9 +47,9 @@ def drop_unused_lookahead(batch: list[Segment], tables: CanvasTables) -> list[Se
 
     def trimmed(segment: Segment) -> Segment:
         assert segment.canvas
-        seat, end = tables.seats[segment.sequence_id], segment.canvas.end_row
-        if seat.table.has_finished(seat.number):
+        if tables.slots[segment.sequence_id].has_finished():
             return segment
+        end = segment.canvas.end_row
         tokens = segment.tokens[: end - segment.start]
         return replace(segment, end=end, tokens=tokens, next_canvas=None)
 
@@ -115,10 +80,10 @@ def _lay_out(batch: list[Segment], page_size: int) -> Rows:
     positions = np.arange(first_row) + shift
     block_end = positions + block - (positions + offset) % block
     return Rows(
-        counts,
-        ends,
-        first_rows,
-        first_pages,
+        counts=counts,
+        ends=ends,
+        first_rows=first_rows,
+        first_pages=first_pages,
         pages=np.frombuffer(b"".join([segment.pages for segment in batch]), np.int64),
         page_size=page_size,
         segment=np.arange(len(batch)).repeat(counts),
@@ -150,43 +115,33 @@ def _place_images(batch: list[Segment], rows: Rows) -> ImageRows:
 
 
 def _group(batch: list[Segment], tables: CanvasTables, first_rows: list[int]) -> list[Group]:
-    members: dict[tuple[CanvasTable, int, int], list[int]] = {}
-    draft_rows: dict[int, list[int]] = {}  # by segment: where each of its drafts starts
-    later_rows = iter(first_rows[len(batch) :])
+    members: dict[CanvasTable, list[int]] = {}
     for index, (segment, first_row) in enumerate(zip(batch, first_rows, strict=False)):
         if not (canvas := segment.canvas):
             continue
         width = canvas.end - canvas.start
+        slot = (
+            tables.slot_for(segment) if segment.opens_canvas else tables.slots[segment.sequence_id]
+        )
         if segment.opens_canvas:
-            seat, opening, opens_at = tables.seat(segment), canvas.opening, 0
-        elif following := segment.next_canvas:
-            seat, opening, opens_at = tables.seats[segment.sequence_id], following.opening, width
+            opening, opens_at = canvas.opening, 0
+        elif segment.next_canvas:
+            opening, opens_at = segment.next_canvas.opening, width
         else:
-            seat, opening, opens_at = tables.seats[segment.sequence_id], None, width + 1
-        if opening and opening is not seat.opening:
-            seat.opening = opening
-            seat.table.set_opening(seat.number, opening)
-        if segment.history is not seat.history:
-            assert segment.history and segment.generation
-            fields = seat.table.columns.history[seat.number]
-            seat.table.histories.write(seat.number, fields, segment.generation, segment.history)
-            seat.history = segment.history
-        key = seat.table, 0, 0
-        if drafts := segment.drafts:
-            key = seat.table, len(drafts.pages), drafts.count
-            draft_rows[index] = [next(later_rows) for _ in drafts.pages]
-        figures = members.setdefault(key, [])
-        figures += index, seat.number, segment.reports
-        figures += opens_at, canvas.start, first_row, first_row - segment.start  # a Record's first
+            opening, opens_at = None, width + 1  # never
+        if opening and opening is not slot.opening:
+            slot.set_opening(opening)
+        if segment.num_known != slot.num_known:
+            slot.follow(segment)
+        figures = members.setdefault(slot.table, [])
+        figures += index, slot.number, segment.reports
+        figures += opens_at, canvas.start, first_row, first_row - segment.start  # STEP_FIELDS
 
     groups = []
-    for (table, tried, guesses), figures in members.items():
-        columns = as_indices(figures).reshape(-1, 3 + READ)
-        indices, seats, reports = columns.T[:3]
-        records = table.records[seats]
-        records[:, :READ] = columns[:, 3:]
-        if tried:
-            own = [(batch[index], draft_rows[index]) for index in indices]
-            records = with_draft_records(records, own, table)
-        groups.append(Group(table, batch, indices, seats, reports, records, tried, guesses))
+    for table, figures in members.items():
+        columns = as_indices(figures).reshape(-1, 3 + len(STEP_FIELDS))
+        indices, table_slots, reports = columns.T[:3]
+        records = table.records[table_slots]
+        records[:, : len(STEP_FIELDS)] = columns[:, 3:]
+        groups.append(Group(table, batch, indices, table_slots, reports, records))
     return groups

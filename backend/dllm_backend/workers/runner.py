@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -11,36 +10,16 @@ from torch import Tensor
 
 from dllm_backend.algorithms.scores import Vocabulary
 from dllm_backend.batch import Capacity
-from dllm_backend.kernels.attention.context import Rows
 from dllm_backend.kernels.noise import NoiseKeys
 from dllm_backend.kernels.sampling import Sampler
 from dllm_backend.kernels.selection import Kernels
 from dllm_backend.kernels.target import Precision, Target
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import ModelInfo
-from dllm_backend.models.network import ImageRows
+from dllm_backend.models.network import ModelInput
 from dllm_backend.settings import Settings
 
 ROOMY_SHARE = 0.25  # of a card. Beside a checkpoint this small, a kernel may keep its own copy.
-
-
-@dataclass(frozen=True, slots=True)
-class ModelInput:
-    """The inputs of a pass that canvases write on the device."""
-
-    tokens: Tensor  # [rows]
-    in_canvas: Tensor | None = None  # bool [rows, 1]
-    conditioning: Tensor | None = None  # [rows, hidden]
-    key_ranges: tuple[Tensor, Tensor] | None = None  # `visible_until` and `window_end` of Rows
-    images: ImageRows = ()
-
-    @classmethod
-    def around(cls, tokens: Tensor, vocabulary: Vocabulary) -> "ModelInput":
-        if not vocabulary.soft_embed:
-            return cls(tokens)
-        in_canvas = tokens.new_zeros(len(tokens), 1, dtype=torch.bool)
-        shape = len(tokens), vocabulary.hidden_size
-        return cls(tokens, in_canvas, tokens.new_zeros(shape, dtype=torch.float32))
 
 
 class Runner(Protocol):
@@ -48,8 +27,9 @@ class Runner(Protocol):
     capacity: Capacity
     vocabulary: Vocabulary
     kernels: Kernels
+    pool: list[Tensor]  # the keys and values of each layer, if they are in our layout
 
-    def run(self, rows: Rows, inputs: ModelInput, scored: Tensor) -> tuple[Tensor, Tensor | None]:
+    def run(self, inputs: ModelInput, scored: Tensor) -> tuple[Tensor, Tensor | None]:
         """float32 logits for the scored rows, and every row's final hidden state if it has them."""
 
 

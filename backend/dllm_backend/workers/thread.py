@@ -8,10 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
-
-from dllm_backend.images.threads import borrowed_cores
-
 T = TypeVar("T")
 
 NEXT_STEP_S = 0.01  # how long the scheduler may take to follow one step with the next
@@ -22,7 +18,6 @@ class WorkerThread:
         self._pool = ThreadPoolExecutor(1, "dllm-worker")
         self._steps: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
         self._owed_s = self._resumed_at = 0.0
-        self._lent_cores = 0
 
     def submit(self, step: Callable[..., T], *arguments: object) -> Future[T]:
         future: Future[T] = Future()
@@ -49,17 +44,10 @@ class WorkerThread:
         self._owed_s = min(0.0, until - self._resumed_at)  # a long step is paid back
 
     def _run_step(self, wait: float) -> bool:
-        self._lend_cores()
         with contextlib.suppress(queue.Empty):
             _settle(*self._steps.get(timeout=wait))
             return True
         return False
-
-    def _lend_cores(self) -> None:
-        cores = torch.get_num_threads() + self._lent_cores
-        if (lent := min(borrowed_cores(), cores - 1)) != self._lent_cores:
-            torch.set_num_threads(cores - lent)
-            self._lent_cores = lent
 
 
 def _settle(future: Future[T], step: Callable[[], T]) -> None:

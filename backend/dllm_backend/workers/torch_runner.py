@@ -7,20 +7,20 @@ from torch import Tensor
 
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.attention.context import KVContext, Rows
+from dllm_backend.kernels.attention.context import KVContext, PaddedRows, Rows
 from dllm_backend.kernels.attention.samples import num_slots, pad_rows, sample_rows
 from dllm_backend.kernels.operation import PLAIN
 from dllm_backend.kernels.target import Precision, is_gpu
 from dllm_backend.kernels.transfer import to_device
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import ModelInfo
-from dllm_backend.models.network import Pass
+from dllm_backend.models.network import ModelInput, conditioning_inputs
 from dllm_backend.models.stored import StoredTensors
 from dllm_backend.models.weights import Weights
 from dllm_backend.settings import Settings
 from dllm_backend.workers import memory, tables
 from dllm_backend.workers.limits import resolve_limits
-from dllm_backend.workers.runner import ModelInput, make_kernels, make_vocabulary
+from dllm_backend.workers.runner import make_kernels, make_vocabulary
 from dllm_backend.workers.tower import Tower
 
 
@@ -40,7 +40,6 @@ class TorchRunner:
         network = self.network
         if settings.approximate_cache != "none" and not network.kv_shapes:
             raise StartupError("setting approximate_cache does not apply to masked language models")
-        memory.keep_temporaries_mapped()
 
         sizes = [2 * heads * size * precision.dtype.itemsize for heads, size in network.kv_shapes]
         # torch's attention gathers one layer's keys and values, padded to twice their size.
@@ -59,25 +58,20 @@ class TorchRunner:
 
     def _load(self, checkpoint: Checkpoint, info: ModelInfo) -> None:
         weights = Weights(StoredTensors(checkpoint), self.kernels, info.family.renames)
-        tower = Tower.load(info.images, weights.stored, weights.precision) if info.images else None
+        tower = Tower.load(info.images, weights) if info.images else None
         network = info.family.build(info.config, weights)
         self.vocabulary = make_vocabulary(info, self.kernels, network.soft_embed)
         weights.stored.check_all_read()
-        self.tower, self.network = tower, network
+        self.weights, self.tower, self.network = weights, tower, network
 
-    def run(self, rows: Rows, inputs: ModelInput, scored: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = self._forward(inputs, KVContext(rows, self.pool))
+    def run(self, inputs: ModelInput, scored: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = self.network(inputs)
         return self.logits(hidden, scored), hidden
 
     def logits(self, hidden: Tensor, scored: Tensor) -> Tensor:
         if not len(scored):
             return hidden.new_empty(0, self.vocabulary.size, dtype=torch.float32)
         return self.network.head(hidden.index_select(0, scored)).float()
-
-    def _forward(self, inputs: ModelInput, context: KVContext) -> Tensor:
-        positions = to_device(context.rows.positions, self.device)
-        extras = inputs.in_canvas, inputs.conditioning, inputs.images
-        return self.network(Pass(inputs.tokens, positions, context, *extras))
 
     def _step_bytes(self, info: ModelInfo, limits: Capacity, settings: Settings) -> int:
         scored = memory.max_scored_rows(info, limits)
@@ -100,6 +94,14 @@ class TorchRunner:
         }
         pool = [pools[shape] for shape in self.network.kv_shapes]
         numbers = torch.arange(count, device=self.device)
-        inputs = ModelInput.around(numbers % self.vocabulary.size, self.vocabulary)
-        hidden = self._forward(inputs, KVContext(rows, pool, pad_rows(rows, 0, self.device)))
-        return self.logits(hidden, numbers[:scored])
+        padded = pad_rows(rows, 0, self.device)
+        inputs = self.inputs_for(numbers % self.vocabulary.size, rows, pool, padded)
+        return self.run(inputs, numbers[:scored])[0]
+
+    def inputs_for(
+        self, tokens: Tensor, rows: Rows, pool: list[Tensor], padded: PaddedRows | None = None
+    ) -> ModelInput:
+        """For a pass that has no canvases."""
+        positions, context = to_device(rows.positions, self.device), KVContext(rows, pool, padded)
+        extras = conditioning_inputs(tokens, self.vocabulary.conditioning_size)
+        return ModelInput(tokens, positions, context, (), *extras)

@@ -1,4 +1,4 @@
-"""Runs a vision tower a matrix product at a time, so that steps can run in between."""
+"""Runs a vision tower one matmul at a time, so that steps can run in between."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from dllm_backend.errors import Cancelled, StartupError
 from dllm_backend.kernels.linear.quantized import dequantize
 from dllm_backend.kernels.target import Precision
-from dllm_backend.models.stored import MISMATCH, StoredTensors
+from dllm_backend.models.stored import MISMATCH
 from dllm_backend.models.vision import ImageProcessor, Piece
+from dllm_backend.models.weights import Weights
 
 
 class Tower:
@@ -18,12 +19,11 @@ class Tower:
         self._module, self._precision = module, precision
 
     @classmethod
-    def load(
-        cls, processor: ImageProcessor, stored: StoredTensors, precision: Precision
-    ) -> "Tower | None":
+    def load(cls, processor: ImageProcessor, weights: Weights) -> "Tower | None":
         """None for a checkpoint that was saved without it."""
         from transformers.initialization import no_init_weights
 
+        stored, precision = weights.stored, weights.precision
         with no_init_weights():
             module = processor.build_tower()
         empty, loaded = module.state_dict(), {}
@@ -41,7 +41,8 @@ class Tower:
         module.load_state_dict(loaded, assign=True)
         if (precision.device.type, precision.dtype) == ("cpu", torch.float32):
             _multiply_with_onednn(module)
-        return cls(module.to(precision.device).eval(), precision)
+        weights.adopt(module.to(precision.device).eval(), processor.prefix)
+        return cls(module, precision)
 
     @torch.inference_mode()
     def run(self, piece: Piece, pause: Callable[[], None], gives_up: Callable[[], bool]) -> Tensor:
@@ -55,8 +56,8 @@ class Tower:
         device, dtype = self._precision.device, self._precision.dtype
         tensors = {name: torch.tensor(array, device=device) for name, array in piece.items()}
         tensors = {k: v.to(dtype) if v.is_floating_point() else v for k, v in tensors.items()}
-        products = [part for part in self._module.modules() if isinstance(part, nn.Linear)]
-        hooks = [product.register_forward_pre_hook(between) for product in products]
+        matmuls = [part for part in self._module.modules() if isinstance(part, nn.Linear)]
+        hooks = [matmul.register_forward_pre_hook(between) for matmul in matmuls]
         try:
             rows: Tensor = self._module(**tensors)
             return rows.float().cpu()

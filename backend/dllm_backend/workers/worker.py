@@ -4,6 +4,7 @@ import gc
 import traceback
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,9 @@ from dllm_backend.kernels.target import is_gpu
 from dllm_backend.kernels.transfer import to_device
 from dllm_backend.models.vision import Piece
 from dllm_backend.settings import Settings
+from dllm_backend.workers.drafts import plan_with_drafts
 from dllm_backend.workers.executor import EagerExecutor, Executor, join
 from dllm_backend.workers.memory import is_out_of_memory
-from dllm_backend.workers.outcomes import read_reports
 from dllm_backend.workers.padded import PaddedExecutor
 from dllm_backend.workers.plan import drop_unused_lookahead, plan_step
 from dllm_backend.workers.runner import Runner, report_death
@@ -28,6 +29,7 @@ from dllm_backend.workers.tables import CanvasTables
 from dllm_backend.workers.thread import WorkerThread
 from dllm_backend.workers.torch_runner import TorchRunner
 
+_drafts_of = attrgetter("drafts")
 Reader = Callable[[], PassResults]  # waits for the device
 
 
@@ -127,8 +129,10 @@ class ThreadedWorker:
     def _launch(self, batch: list[Segment]) -> Reader:
         if self.capacity.overlap and self.executor.pays_by_the_row:
             batch = drop_unused_lookahead(batch, self.tables)
-        plan = plan_step(batch, self.tables, self.capacity.page_size)
+        make_plan = plan_with_drafts if any(map(_drafts_of, batch)) else plan_step
+        plan = make_plan(batch, self.tables, self.capacity.page_size)
         output = self.executor.run(plan)
+        was_captured = output.was_captured
         lengths = [report.shape[0] for report in output.reports]
         reports = _to_host(join(output.reports)) if lengths else None
         pooled_segments = [index for index, s in enumerate(batch) if s.generation is None]
@@ -144,11 +148,11 @@ class ThreadedWorker:
         def read() -> PassResults:
             if landed:
                 landed.synchronize()
-            results = PassResults({}, {}, [])
+            results = PassResults({}, {}, [], is_timed=not was_captured)
             if reports is not None:
                 array, at = reports.numpy(), 0
                 for group, length in zip(plan.groups, lengths, strict=True):
-                    read_reports(group, array[at : (at := at + length)], results)
+                    group.read(array[at : (at := at + length)], results)
             if pooled is not None:
                 results.pooled = {index: pooled[index].numpy() for index in pooled_segments}
                 results.not_finite += [

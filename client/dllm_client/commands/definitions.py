@@ -18,7 +18,7 @@ from dllm_client.commands.terminal import show
 from dllm_client.commands.watch import watch
 from dllm_client.gateway.access import Access, add_access_flags
 from dllm_client.protocol.errors import InvalidRequest
-from dllm_client.protocol.tensors import Prompt, own_inputs
+from dllm_client.protocol.requests import Prompt, own_inputs
 
 FLAG_PARAMETERS = {"max_tokens": int, "temperature": float, "top_p": float, "seed": int}
 

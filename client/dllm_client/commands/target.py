@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from dllm_client.client import DEFAULT_MODEL, DEFAULT_URL, AsyncClient, Client, send, send_async
+from dllm_client.protocol.requests import Inputs
 from dllm_client.protocol.results import Completion
-from dllm_client.protocol.tensors import Inputs
 
 
 async def _nothing() -> None:

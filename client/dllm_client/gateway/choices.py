@@ -15,8 +15,8 @@ from dllm_client.gateway.errors import ApiError, json_response
 from dllm_client.gateway.events import EventStream, event, logprob_bytes
 from dllm_client.gateway.upstream import Upstream
 from dllm_client.protocol.errors import InvalidRequest
+from dllm_client.protocol.requests import Prompt, generation_inputs
 from dllm_client.protocol.results import Completion, Sample
-from dllm_client.protocol.tensors import Prompt, generation_inputs
 from dllm_client.turns import free_in_parts, in_turns
 
 DONE = "data: [DONE]\n\n"

@@ -12,8 +12,8 @@ from dllm_client.gateway.choices import Choices, ChoicesBody
 from dllm_client.gateway.upstream import Upstream
 from dllm_client.protocol import limits
 from dllm_client.protocol.errors import InvalidRequest
+from dllm_client.protocol.requests import lookup_inputs
 from dllm_client.protocol.results import Completion, Sample, TokenChoice, TokenLogprob
-from dllm_client.protocol.tensors import lookup_inputs
 
 TextOrTokens = str | Many[int]
 

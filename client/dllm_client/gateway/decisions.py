@@ -15,7 +15,7 @@ from dllm_client.gateway.bodies import Body, Json, Many, Part, with_template_opt
 from dllm_client.gateway.errors import json_response
 from dllm_client.gateway.upstream import Upstream
 from dllm_client.protocol import limits
-from dllm_client.protocol.tensors import generation_inputs
+from dllm_client.protocol.requests import generation_inputs
 
 AT_ONCE = 32  # requests, so that one call does not fill the queue
 LEAD = "Answer:"

@@ -11,8 +11,8 @@ from starlette.responses import Response
 from dllm_client.gateway.bodies import Body
 from dllm_client.gateway.errors import json_response
 from dllm_client.gateway.upstream import Upstream
+from dllm_client.protocol.requests import embedding_inputs
 from dllm_client.protocol.results import Completion
-from dllm_client.protocol.tensors import embedding_inputs
 from dllm_client.turns import in_turns
 
 

@@ -22,8 +22,8 @@ from dllm_client.gateway.bodies import (
 from dllm_client.gateway.errors import ApiError, json_response
 from dllm_client.gateway.events import EventStream, named_event, pieces
 from dllm_client.gateway.upstream import Upstream
+from dllm_client.protocol.requests import generation_inputs
 from dllm_client.protocol.results import Completion
-from dllm_client.protocol.tensors import generation_inputs
 
 # By a piece's kind: its item, the prefix of that item's id, and the item's one part.
 ITEMS = {

@@ -10,9 +10,8 @@ from itertools import islice
 from dllm_client.client import AsyncClient, send_async
 from dllm_client.gateway.bodies import Json
 from dllm_client.protocol import limits
-from dllm_client.protocol.keys import KEY_PARAMETER
+from dllm_client.protocol.requests import Inputs, Prompt, lookup_inputs
 from dllm_client.protocol.results import Completion, join
-from dllm_client.protocol.tensors import REQUEST_ID, Inputs, Prompt, lookup_inputs
 
 Chunks = AsyncGenerator[tuple[int, Completion]]  # with the request's number
 
@@ -33,9 +32,9 @@ class Upstream:
 
     def stream(self, requests: Sequence[Inputs]) -> Chunks:
         """Closing it, or one's failure, cancels the others."""
-        own: Inputs = {REQUEST_ID: self.request_id}
+        own = Inputs(id=self.request_id)
         if self.api_key:
-            own[KEY_PARAMETER] = self.api_key
+            own["api_key"] = self.api_key
         streams = [send_async(self.client, own | inputs) for inputs in requests]
         return _alone(streams[0]) if len(streams) == 1 else _merged(streams)
 

@@ -1,1 +1,1 @@
-"""What client and server agree on: tensors, results, limits, errors and keys."""
+"""What client and server agree on: requests, results, their tensors, limits, errors and keys."""

@@ -28,7 +28,7 @@ from dllm_client.protocol.keys import KEY_PARAMETER
 from dllm_client.protocol.tensors import (
     READY_TIMEOUT_S,
     REQUEST_ID,
-    Inputs,
+    Body,
     Outputs,
     as_arrays,
     as_values,
@@ -63,8 +63,8 @@ class GrpcTransport:
         self._headers = {name.lower(): value for name, value in headers.items()}
         self._idle: list[Any] = []  # a blocking tritonclient can have one stream at a time
 
-    def send(self, inputs: Inputs) -> Generator[Outputs]:
-        request, abort = _request_and_abort(self._model, inputs)
+    def send(self, body: Body) -> Generator[Outputs]:
+        request, abort = _request_and_abort(self._model, body)
         client = self._take_client()
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         client.start_stream(
@@ -110,9 +110,9 @@ class AsyncGrpcTransport:
         self._client: Any = None  # made on first use, inside the caller's event loop
         self._calls: set[_AsyncCall] = set()
 
-    async def send(self, inputs: Inputs) -> AsyncGenerator[Outputs]:
-        request, abort = _request_and_abort(self._model, inputs)
-        if "return_prompt_logprobs" in inputs:  # gRPC stops the event loop to read a message
+    async def send(self, body: Body) -> AsyncGenerator[Outputs]:
+        request, abort = _request_and_abort(self._model, body)
+        if "return_prompt_logprobs" in body:  # gRPC stops the event loop to read a message
             request["parameters"]["prompt_logprobs_in_parts"] = True
         call = _AsyncCall(self._connected(), self._headers, request, abort)
         self._calls.add(call)
@@ -221,15 +221,15 @@ def _options(address: str, tls: bool) -> dict[str, Any]:
     return {"ssl": tls, "channel_args": list((CHANNEL | no_proxy).items())}
 
 
-def _request_and_abort(model: str, inputs: Inputs) -> tuple[dict[str, Any], dict[str, Any]]:
+def _request_and_abort(model: str, body: Body) -> tuple[dict[str, Any], dict[str, Any]]:
     key = secrets.token_hex(16)
-    api_key = {KEY_PARAMETER: inputs[KEY_PARAMETER]} if KEY_PARAMETER in inputs else {}
+    api_key = {KEY_PARAMETER: body[KEY_PARAMETER]} if KEY_PARAMETER in body else {}
     return (
         {
             "model_name": model,
-            "inputs": _tensors(inputs),
+            "inputs": _tensors(body),
             "parameters": {"call_key": key, **api_key},
-            "request_id": inputs.get(REQUEST_ID, ""),
+            "request_id": body.get(REQUEST_ID, ""),
         },
         {"model_name": model, "inputs": [], "parameters": {"abort_call_key": key, **api_key}},
     )
@@ -247,10 +247,10 @@ def _abort(client: Any, abort: dict[str, Any], events: queue.SimpleQueue[Event])
     return True
 
 
-def _tensors(inputs: Inputs) -> list[Any]:
+def _tensors(body: Body) -> list[Any]:
     return [
         triton.InferInput(name, x.shape, np_to_triton_dtype(x.dtype)).set_data_from_numpy(x)
-        for name, x in as_arrays(inputs).items()
+        for name, x in as_arrays(body).items()
     ]
 
 

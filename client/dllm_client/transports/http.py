@@ -16,7 +16,7 @@ from dllm_client.protocol.errors import (
     Unavailable,
     error_for,
 )
-from dllm_client.protocol.tensors import READY_TIMEOUT_S, Inputs, Outputs
+from dllm_client.protocol.tensors import READY_TIMEOUT_S, Body, Outputs
 from dllm_client.transports.address import is_local
 
 
@@ -25,8 +25,8 @@ class HttpTransport:
         self._url, self._ready_url = _urls(address, model, tls)
         self._http = httpx.Client(**_options(address, tls, headers))
 
-    def send(self, inputs: Inputs) -> Generator[Outputs]:
-        with _translated(self._url), self._http.stream("POST", self._url, json=inputs) as response:
+    def send(self, body: Body) -> Generator[Outputs]:
+        with _translated(self._url), self._http.stream("POST", self._url, json=body) as response:
             if not response.is_success:
                 raise _refusal(response.status_code, response.read())
             events = _Events()
@@ -48,9 +48,9 @@ class AsyncHttpTransport:
         self._url, self._ready_url = _urls(address, model, tls)
         self._http = httpx.AsyncClient(**_options(address, tls, headers))
 
-    async def send(self, inputs: Inputs) -> AsyncGenerator[Outputs]:
+    async def send(self, body: Body) -> AsyncGenerator[Outputs]:
         with _translated(self._url):
-            async with self._http.stream("POST", self._url, json=inputs) as response:
+            async with self._http.stream("POST", self._url, json=body) as response:
                 if not response.is_success:
                     raise _refusal(response.status_code, await response.aread())
                 events = _Events()

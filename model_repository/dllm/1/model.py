@@ -16,18 +16,14 @@ class TritonPythonModel:
         self.bridge = Bridge(args)
         with self.bridge.starting() as settings:
             worker, build_request = load(settings)
-            self.scheduler = DllmScheduler(
-                worker,
-                request_builder=self.bridge.unpack,
-                result_adapter=lambda output: output,
-                settings=settings,
-            )
+            self.scheduler = DllmScheduler(worker, settings=settings)
             # Starts two threads: the scheduler's, and one that turns the outbox into responses
             # and cancellations into aborts.
             self.bridge.connect(self.scheduler, build_request)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
+            # Validates and tokenizes with `build_request`, so the scheduler gets a typed request.
             self.bridge.admit(request, deliver=self.scheduler.inbox.put)
 
     def is_ready(self) -> bool:

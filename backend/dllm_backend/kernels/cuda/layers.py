@@ -8,7 +8,7 @@ from dllm_backend.kernels.cuda import linear, matmul
 from dllm_backend.kernels.cuda.rowwise import round_to_fp8
 from dllm_backend.kernels.cuda.weights import dequantize, operands
 from dllm_backend.kernels.linear.base import LinearSpec, Matmul
-from dllm_backend.kernels.linear.quantized import QuantizedWeight
+from dllm_backend.kernels.linear.quantized import Matrix, QuantizedWeight
 
 
 class FusedLinear:
@@ -68,3 +68,7 @@ class Fp8Matmul(Matmul):
         return torch._scaled_mm(
             codes, self._columns, steps, self._scales, self._bias, out_dtype=x.dtype
         )
+
+    def load(self, first: int, rows: Matrix) -> None:
+        assert isinstance(rows, QuantizedWeight)
+        self._scales[0, first : first + len(rows)] = rows.scales[:, 0] * rows.row_scales

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from itertools import accumulate
 from typing import Self
 
 import torch
@@ -15,13 +15,20 @@ from dllm_backend.kernels.linear.base import (
     LinearSpec,
     Matmul,
     Neighbours,
+    PlainMatmul,
     Projection,
     Unfused,
 )
 from dllm_backend.kernels.linear.cpu import ExactLinear
 from dllm_backend.kernels.linear.cpu_candidates import cpu_candidates
-from dllm_backend.kernels.linear.plain import PlainMatmul
-from dllm_backend.kernels.linear.quantized import Matrix, QuantizedWeight, describe, join_rows
+from dllm_backend.kernels.linear.quantized import (
+    Matrix,
+    QuantizedWeight,
+    dequantize,
+    describe,
+    empty_like,
+    join_rows,
+)
 from dllm_backend.kernels.linear.rounding import quantize
 from dllm_backend.kernels.operation import PLAIN, Candidate, Operation, Trial
 from dllm_backend.kernels.rowwise import plain_silu_gated
@@ -37,9 +44,11 @@ MAX_TRIAL_VALUES, MAX_CPU_TRIAL_WORK = 1 << 26, 1 << 30
 class Linear(Operation[Projection]):
     kind = "matmul"
 
-    def __init__(self, kernels: Kernels, spec: LinearSpec) -> None:
+    def __init__(self, kernels: Kernels, spec: LinearSpec, quantization: str) -> None:
+        """`quantization` is what its weights were rounded to, if they came unquantized."""
+        target = kernels.target
         self._spec: LinearSpec | None = spec
-        self.weight_bytes, target = spec.weight.nbytes, kernels.target
+        self.weight_bytes = spec.weight.nbytes
         features = {
             "norm": spec.neighbours.norm,
             "bias": spec.bias is not None,
@@ -50,11 +59,23 @@ class Linear(Operation[Projection]):
         shape = ", ".join([describe(spec.weight), *(name for name in features if features[name])])
         super().__init__(kernels, shape, cuda.ROW_BOUNDS if target.is_gpu else ())
         self._spec = None  # so that weights which have been packed are held once
+        self._format = empty_like(spec.weight)
+        self._quantization = quantization
+        # Whatever holds the weights. Most of a GPU's kernels read the spec's own, as plain does.
+        own = [kernel.matmul for kernel in self._kernels if isinstance(kernel, Unfused)]
+        shared: list[Matmul] = [PlainMatmul(spec.weight, None)] if target.is_gpu else []
+        self._holders = list(dict.fromkeys(shared + own))
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, /) -> Tensor:
         # A CPU has one class, and its small matmuls are quick enough for the search to show.
         kernel = self.kernel(x.shape[0]) if self._row_bounds else self._kernels[0]
         return kernel(x, residual)
+
+    def load(self, first: int, rows: Matrix) -> None:
+        """Replaces the weights of some outputs in place, so graphs stay valid."""
+        rows = convert_like(rows, self._format, self.target.device, self._quantization)
+        for matmul in self._holders:
+            matmul.load(first, rows)
 
     def candidates(self, max_rows: int) -> list[Candidate[Projection]]:
         spec, target = self._spec, self.target
@@ -89,15 +110,15 @@ class Linear(Operation[Projection]):
         (outputs, inputs), around = spec.weight.shape, spec.neighbours
         x = self.noise(rows, inputs)
 
-        def product() -> Tensor:
+        def output() -> Tensor:
             normed = around.norm.reference(x.float()) if around.norm else x.float()
             out = PlainMatmul(spec.weight, spec.bias)(normed)
             return plain_silu_gated(out) if around.gate else out
 
         if not around.adds:
-            return Trial(lambda kernel: [kernel(x)], lambda: [product()])
-        # As large as the product, so that neither hides an error in the other.
-        expected = product()
+            return Trial(lambda kernel: [kernel(x)], lambda: [output()])
+        # As large as the output, so that neither hides an error in the other.
+        expected = output()
         residual = (self.noise(rows, outputs).flip(1) * expected.std()).to(x.dtype)
         return Trial(lambda kernel: [kernel(x, residual.clone())], lambda: [residual + expected])
 
@@ -115,6 +136,19 @@ def convert(weight: Matrix, target: Target) -> Matrix:
     return (weight if stays else weight.to(target.dtype)).contiguous()
 
 
+def convert_like(new: Matrix, held: Matrix, device: torch.device, quantization: str) -> Matrix:
+    """Into the format of a matrix that is already held. Raises ValueError if it can't be."""
+    if isinstance(held, Tensor):
+        return dequantize(new).to(device, held.dtype)
+    if isinstance(new, Tensor) and quantization != "none":
+        new = quantize(new.to(device), quantization)
+    if isinstance(new, QuantizedWeight) and new.format == held.format:
+        scales = new.scales.to(held.scales.dtype)
+        if torch.equal(scales.to(new.scales.dtype), new.scales):
+            return replace(new, scales=scales).to(device)
+    raise ValueError(f"it is {describe(new)}, and its layer holds {describe(held)}")
+
+
 def for_vocabulary(target: Target) -> Target:
     """Errors in these matrices reach the logits directly, so they are rounded less."""
     is_rounded = target.quantization != "none" and target.dtype == torch.float32
@@ -127,7 +161,8 @@ def make_linear(
     """`weight` is [out, in], in the checkpoint's own type."""
     target = kernels.target
     bias = None if bias is None else bias.to(target.device, target.dtype)
-    return Linear(kernels, LinearSpec(convert(weight, target), bias, neighbours, target.dtype))
+    spec = LinearSpec(convert(weight, target), bias, neighbours, target.dtype)
+    return Linear(kernels, spec, target.quantization)
 
 
 def make_fused(
@@ -135,44 +170,45 @@ def make_fused(
     parts: Sequence[Matrix],
     bias: Tensor | None = None,
     neighbours: Neighbours = ALONE,
-) -> Projection:
+) -> Linear | Unfused:
     """One layer with the outputs of all. It is one matmul, unless their formats differ."""
     if (joined := join_rows(parts)) is not None:
         return make_linear(kernels, joined, bias, neighbours)
     biases = [None] * len(parts) if bias is None else bias.split(list(map(len, parts)))
     layers = [make_linear(kernels, *pair) for pair in zip(parts, biases, strict=True)]
-    return Unfused(_SideBySide(layers), neighbours)
+    return Unfused(SideBySide(layers, list(map(len, parts))), neighbours)
 
 
 def make_head(kernels: Kernels, weight: Matrix) -> Linear:
-    return Linear(kernels, _head_spec(weight, kernels.target))
+    """It gives float32. Rounded to bfloat16, logits near 20 would tie within an eighth."""
+    target = for_vocabulary(kernels.target)
+    spec = LinearSpec(convert(weight, target), None, ALONE, torch.float32)
+    return Linear(kernels, spec, target.quantization)
 
 
-def make_tied(kernels: Kernels, table: Tensor) -> tuple[Callable[[Tensor], Tensor], Linear]:
-    """An embedding's lookup, and the head of the same matrix. They share memory where they can."""
-    head = make_head(kernels, table := table.to(kernels.target.device))
+def lookup_in(head: Linear) -> Callable[[Tensor], Tensor] | None:
+    """A tied embedding's lookup, if the head's packed weights can serve as its table."""
     kernel = head.kernel(1)
     matmul = kernel.matmul if isinstance(kernel, Unfused) else None
     matmul = matmul.inner if isinstance(matmul, InFloat32) else matmul
-    if isinstance(matmul, ExactLinear):
-        return matmul.weight_rows, head
-    return partial(table.index_select, 0), head
+    return matmul.weight_rows if isinstance(matmul, ExactLinear) else None
 
 
 def make_soft_embedding(kernels: Kernels, table: Tensor) -> Linear:
     """[rows, vocab] probabilities -> [rows, hidden]."""
-    weight = convert(table.T, for_vocabulary(kernels.target))
-    return Linear(kernels, LinearSpec(weight, None, ALONE, kernels.target.dtype))
+    target = for_vocabulary(kernels.target)
+    spec = LinearSpec(convert(table.T, target), None, ALONE, target.dtype)
+    return Linear(kernels, spec, target.quantization)
 
 
-def _head_spec(weight: Matrix, target: Target) -> LinearSpec:
-    """It gives float32. Rounded to bfloat16, logits near 20 would tie within an eighth."""
-    return LinearSpec(convert(weight, for_vocabulary(target)), None, ALONE, torch.float32)
+class SideBySide(Matmul):
+    """The parts of a fused layer whose formats differ."""
 
-
-class _SideBySide(Matmul):
-    def __init__(self, parts: Sequence[Linear]) -> None:
-        self._parts = parts
+    def __init__(self, parts: Sequence[Linear], sizes: Sequence[int]) -> None:
+        self._parts = dict(zip(accumulate(sizes, initial=0), parts, strict=False))  # by first row
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.cat([part(x) for part in self._parts], 1)
+        return torch.cat([part(x) for part in self._parts.values()], 1)
+
+    def load(self, first: int, rows: Matrix) -> None:
+        self._parts[first].load(0, rows)

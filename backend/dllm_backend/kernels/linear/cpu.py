@@ -1,5 +1,7 @@
-"""float32 arithmetic on a CPU. Weights are packed once, for the kernel that will read them."""
+"""Matmuls on a CPU. Weights are packed once, in the order in which their kernel reads them."""
 
+import math
+import threading
 from abc import abstractmethod
 from ctypes import CDLL
 
@@ -10,75 +12,129 @@ from torch import Tensor
 
 from dllm_backend.kernels.cpu.library import constant
 from dllm_backend.kernels.linear.base import Matmul
-from dllm_backend.kernels.linear.quantized import INT8, Matrix, QuantizedWeight
-from dllm_backend.kernels.linear.rounding import MIN_PEAK
+from dllm_backend.kernels.linear.quantized import INT4, INT8, Matrix, QuantizedWeight
+from dllm_backend.kernels.linear.rounding import INT4_GROUP, MIN_PEAK
 
-BFLOAT16, FLOAT32, PAIRS = range(3)  # exact.c's kinds of product
-MAX_STACK_FLOATS = 1 << 16
+BFLOAT16, FLOAT32, PAIRS = range(3)  # exact.c's kinds of matmul
 
 
-class ExactLinear(Matmul):
-    """Weights that a C kernel multiplies by float32 inputs without rounding either."""
+class Panels:
+    """A matrix whose rows are interleaved in memory, a panel of them at a time."""
 
-    def __init__(self, c: CDLL, weight: Tensor, bias: Tensor | None) -> None:
-        self._c, self._bias, (self._outputs, self._inputs) = c, bias, weight.shape
+    def __init__(self, view: Tensor, row_axes: int) -> None:
+        """The view's first `row_axes` axes number the rows, and the very first the panels."""
+        self._view, self.address = view, view.data_ptr()
+        self._row_shape, self._column_shape = view.shape[:row_axes], view.shape[row_axes:]
+        view[-1] = 0  # it may have more rows than the matrix
+
+    @classmethod
+    def by_column(cls, rows: int, columns: int, dtype: torch.dtype, panel: int) -> "Panels":
+        """[panels, columns, panel], so that a vector holds one value of each row of its panel."""
+        return cls(torch.empty(-(-rows // panel), columns, panel, dtype=dtype).mT, row_axes=2)
+
+    def read(self, rows: Tensor) -> Tensor:
+        return self._view[np.unravel_index(rows.numpy(), self._row_shape)].flatten(1)
+
+    def write(self, first: int, rows: Tensor) -> None:
+        """The rows are padded with zeros, and then their bytes are taken as this matrix's type."""
+        view, panel = self._view, math.prod(self._row_shape[1:])
+        columns = math.prod(self._column_shape) * view.itemsize // rows.itemsize
+        if columns > rows.shape[1]:
+            rows = F.pad(rows, (0, columns - rows.shape[1]))
+        rows = rows.contiguous().view(view.dtype).unflatten(1, self._column_shape)
+        whole_panels = 0 if first % panel else len(rows) // panel
+        whole, rest = rows.tensor_split([whole_panels * panel])
+        view[first // panel :][:whole_panels] = whole.view(whole_panels, *view.shape[1:])
+        view[np.unravel_index(first + np.arange(len(whole), len(rows)), self._row_shape)] = rest
+
+
+class _Scratch(threading.local):
+    """Room for a kernel's copy of its inputs. A new tensor would take much of a small call."""
+
+    size = address = 0
+
+    def reserve(self, size: int) -> int:
+        if size > self.size:
+            self._memory = torch.empty(size, dtype=torch.uint8)
+            self.size, self.address = size, self._memory.data_ptr()
+        return self.address
+
+
+scratch = _Scratch()
+
+
+class PackedLinear(Matmul):
+    """A C kernel's matmul. A subclass allocates its panels before it calls this constructor."""
+
+    def __init__(self, c: CDLL, weight: Matrix, bias: Tensor | None) -> None:
+        self._c, self._bias = c, bias
+        self._outputs, self._inputs = weight.shape
+        self._cached_rows = constant(c, "cached_rows")  # a kernel takes this many at a time
+        self.load(0, weight)
 
     @abstractmethod
-    def weight_rows(self, outputs: Tensor) -> Tensor:
-        """[n] -> [n, in], of the matrix as it was given."""
-
-    @abstractmethod
-    def _run(self, x: Tensor, out: Tensor, adds: bool) -> None:
-        """Both tensors are contiguous."""
+    def _run(self, x: int, out: int, rows: int) -> None:
+        """Takes the addresses of contiguous float32 tensors."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._multiply(x, x.new_empty(x.shape[0], self._outputs), adds=False)
-
-    def add_to(self, residual: Tensor, x: Tensor) -> None:
-        assert residual.shape == (x.shape[0], self._outputs) and residual.is_contiguous()
-        self._multiply(x, residual, adds=True)
-
-    def _multiply(self, x: Tensor, out: Tensor, *, adds: bool) -> Tensor:
-        assert x.shape[1] == self._inputs and x.dtype is out.dtype is torch.float32
-        self._run(x.contiguous(), out, adds)
+        rows, inputs = x.shape
+        assert inputs == self._inputs and x.dtype is torch.float32
+        x = x.contiguous()
+        out = x.new_empty(rows, self._outputs)
+        self._run(x.data_ptr(), out.data_ptr(), rows)
         return out if self._bias is None else out.add_(self._bias)
 
 
-class PanelLinear(ExactLinear):
-    """bfloat16 or float32, with exact.c."""
+class ExactLinear(PackedLinear):
+    """Multiplies float32 inputs without rounding them or the weights."""
 
-    def __init__(self, c: CDLL, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__(c, weight, bias)
-        lanes, panel = constant(c, "lanes"), constant(c, "panel")
-        self._cached_rows = constant(c, "cached_rows")
-        self._kind = BFLOAT16 if weight.dtype == torch.bfloat16 else FLOAT32
-        count, in_word = -(-self._outputs // panel), 4 // weight.itemsize
-        vectors = panel // lanes // in_word
-        self._panels = weight.new_empty(count, self._inputs, vectors, lanes, in_word)
-        self._by_output = self._panels.permute(0, 2, 4, 3, 1)
-        # Only the last panel is padded: a padded copy of a head would set the peak of memory.
-        whole, last = weight.tensor_split([(count - 1) * panel])
-        shape = self._by_output.shape[1:]
-        self._by_output[:-1] = whole.view(-1, *shape)
-        self._by_output[-1] = F.pad(last, (0, 0, 0, panel - len(last))).view(shape)
+    _panels: Panels
+
+    @abstractmethod
+    def _run(self, x: int, out: int, rows: int, adds: bool = False) -> None: ...
+
+    def add_to(self, residual: Tensor, x: Tensor) -> None:
+        rows, inputs = x.shape
+        assert inputs == self._inputs and x.dtype is residual.dtype is torch.float32
+        assert residual.shape == (rows, self._outputs) and residual.is_contiguous()
+        x = x.contiguous()
+        self._run(x.data_ptr(), residual.data_ptr(), rows, True)
+        if self._bias is not None:
+            residual.add_(self._bias)
+
+    def load(self, first: int, rows: Matrix) -> None:
+        assert isinstance(rows, Tensor)
+        self._panels.write(first, rows)
+        self._dtype = rows.dtype
 
     def weight_rows(self, outputs: Tensor) -> Tensor:
-        return self._by_output[np.unravel_index(outputs.numpy(), self._by_output.shape[:-1])]
+        """[n] -> [n, in], of the matrix as it was given."""
+        return self._panels.read(outputs).view(self._dtype)
 
-    def _run(self, x: Tensor, out: Tensor, adds: bool) -> None:
-        rows, inputs = x.shape
-        # For a few rows, making a tensor would take a good part of the call's time.
-        is_small = rows * inputs <= MAX_STACK_FLOATS
-        scratch = None if is_small else x.new_empty(min(rows, self._cached_rows), inputs)
-        room = None if scratch is None else scratch.data_ptr()
-        addresses = x.data_ptr(), room, self._panels.data_ptr(), out.data_ptr()
-        self._c.exact_matmul(*addresses, rows, inputs, self._outputs, self._kind, adds)
+
+class PanelLinear(ExactLinear):
+    """bfloat16 or float32 weights, with exact.c."""
+
+    def __init__(self, c: CDLL, weight: Tensor, bias: Tensor | None) -> None:
+        lanes, panel = constant(c, "lanes"), constant(c, "panel")
+        outputs, inputs = weight.shape
+        per_word = 4 // weight.itemsize
+        shape = -(-outputs // panel), inputs, panel // lanes // per_word, lanes, per_word
+        self._panels = Panels(weight.new_empty(shape).permute(0, 2, 4, 3, 1), row_axes=4)
+        self._kind = BFLOAT16 if weight.dtype == torch.bfloat16 else FLOAT32
+        super().__init__(c, weight, bias)
+
+    def _run(self, x: int, out: int, rows: int, adds: bool = False) -> None:
+        room = scratch.reserve(4 * self._cached_rows * self._inputs)
+        self._c.exact_matmul(
+            x, room, self._panels.address, out, rows, self._inputs, self._outputs, self._kind, adds
+        )
 
 
 class PairedLinear(PanelLinear):
     """bfloat16 weights and inputs, which some processors multiply two at a time.
 
-    It is a float32 matrix to its parent, of half as many inputs.
+    To its parent it is a float32 matrix of half as many inputs.
     """
 
     @staticmethod
@@ -88,10 +144,7 @@ class PairedLinear(PanelLinear):
 
     def __init__(self, c: CDLL, weight: Tensor, bias: Tensor | None, gives: torch.dtype) -> None:
         super().__init__(c, weight.view(torch.float32), bias)
-        self._kind, self._gives = PAIRS, gives
-
-    def weight_rows(self, outputs: Tensor) -> Tensor:
-        return super().weight_rows(outputs).view(torch.bfloat16)
+        self._kind, self._dtype, self._gives = PAIRS, weight.dtype, gives
 
     def __call__(self, x: Tensor) -> Tensor:
         assert x.dtype is torch.bfloat16
@@ -104,13 +157,6 @@ class PairedLinear(PanelLinear):
 class Float16Linear(Matmul):
     """FBGEMM reads float16 weights and sums in float32: half the bytes of a memory-bound pass."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), bias)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        out: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(x, self._packed)
-        return out
-
     @staticmethod
     def can_hold(weight: Tensor) -> bool:
         # torch is retiring its quantized operators.
@@ -118,29 +164,100 @@ class Float16Linear(Matmul):
         has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm") and has_operator
         return weight.dtype == torch.float16 and has_fbgemm
 
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
+        self._bias = bias
 
-class Int8Linear(Matmul):
-    """Lossy, with int8.c: weights have a scale an output, and 16-bit inputs a scale a row."""
+    def __call__(self, x: Tensor) -> Tensor:
+        out: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(x, self._packed)
+        return out if self._bias is None else out.add_(self._bias)
 
-    def __init__(self, c: CDLL, weight: QuantizedWeight, bias: Tensor | None) -> None:
-        self._c, self._bias, (self._outputs, self._inputs) = c, bias, weight.shape
-        panel, self._tile = constant(c, "panel"), constant(c, "int8_tile")
-        self._steps = weight.scales[:, 0] * weight.row_scales
-        rounded = (weight.codes[:, : self._inputs] ^ INT8.middle).view(torch.int8)
-        # The padding is zeros, so whatever the scratch holds beside a row adds nothing.
-        padded = F.pad(rounded, (0, self._inputs % 2, 0, -self._outputs % panel))
-        self._panels = padded.view(-1, panel, padded.shape[1] // 2, 2).transpose(1, 2).contiguous()
+    def load(self, first: int, rows: Matrix) -> None:
+        """Its layout is FBGEMM's secret, so the whole matrix is packed again."""
+        weight, _ = torch.ops.quantized.linear_unpack_fp16(self._packed)
+        weight[first : first + len(rows)] = rows
+        self._packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
+
+
+class Int8Linear(PackedLinear):
+    """Lossy, with int8.c: inputs are rounded to 16 bits, with one scale per row."""
 
     @staticmethod
     def can_hold(weight: QuantizedWeight) -> bool:
-        is_by_row = weight.scales.shape[1] == 1 and weight.scales.is_floating_point()
-        return weight.code == INT8 and is_by_row and weight.zeros is None
+        is_per_row = weight.scales.shape[1] == 1 and weight.scales.is_floating_point()
+        return weight.code == INT8 and is_per_row and weight.zeros is None
+
+    def __init__(self, c: CDLL, weight: QuantizedWeight, bias: Tensor | None) -> None:
+        self._panels = self._allocate(c, *weight.shape)
+        self._scales = torch.empty(len(weight))
+        self._scratch_rows = constant(c, "cached_rows") + constant(c, "int8_tile")
+        super().__init__(c, weight, bias)
+
+    def load(self, first: int, rows: Matrix) -> None:
+        assert isinstance(rows, QuantizedWeight)
+        # The padding is zeros, so whatever the scratch holds beside a row adds nothing.
+        self._panels.write(first, rows.codes[:, : self._inputs] ^ INT8.middle)
+        self._scales[first : first + len(rows)] = rows.scales[:, 0] * rows.row_scales
+
+    def _allocate(self, c: CDLL, outputs: int, inputs: int) -> Panels:
+        return Panels.by_column(outputs, -(-inputs // 2), torch.int16, constant(c, "panel"))
+
+    def _run(self, x: int, out: int, rows: int) -> None:
+        room = scratch.reserve(2 * self._scratch_rows * (self._inputs + 1))
+        weights = self._panels.address, self._scales.data_ptr()
+        self._c.int8_matmul(x, room, *weights, out, rows, self._inputs, self._outputs, MIN_PEAK)
+
+
+class DequantizingLinear(PackedLinear):
+    """Any quantized format, with dequantizing.c: float32 arithmetic on its exact values."""
+
+    def __init__(self, c: CDLL, weight: QuantizedWeight, bias: Tensor | None) -> None:
+        panel = constant(c, "panel")
+        outputs, groups = weight.scales.shape
+        words = -(-weight.inputs // INT4_GROUP) * INT4_GROUP * weight.code.bits // 32
+        self._codes = Panels.by_column(outputs, words, torch.int32, panel)
+        self._scales = Panels.by_column(outputs, groups, weight.scales.dtype, panel)
+        self._zeros = None
+        if weight.zeros is not None:
+            self._zeros = Panels.by_column(outputs, groups, torch.uint8, panel)
+        self._row_scales = torch.empty(outputs)
+        self._format = words, weight.group, *weight.code, weight.scales.itemsize
+        super().__init__(c, weight, bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        x, (rows, inputs) = x.contiguous(), x.shape
-        assert inputs == self._inputs and x.dtype is torch.float32
-        out = x.new_empty(rows, self._outputs)
-        scratch = x.new_empty(rows + -rows % self._tile, inputs + inputs % 2, dtype=torch.int16)
-        addresses = (tensor.data_ptr() for tensor in (x, scratch, self._panels, self._steps, out))
-        self._c.int8_matmul(*addresses, rows, inputs, self._outputs, MIN_PEAK)
-        return out if self._bias is None else out.add_(self._bias)
+        if x.dtype is torch.float32:
+            return PackedLinear.__call__(self, x)
+        return PackedLinear.__call__(self, x.float()).to(x.dtype)
+
+    def load(self, first: int, rows: Matrix) -> None:
+        assert isinstance(rows, QuantizedWeight)
+        self._codes.write(first, rows.codes)
+        self._scales.write(first, rows.scales)
+        self._row_scales[first : first + len(rows)] = rows.row_scales
+        if self._zeros and rows.zeros is not None:
+            self._zeros.write(first, rows.zeros)
+
+    def _run(self, x: int, out: int, rows: int) -> None:
+        zeros = self._zeros.address if self._zeros else None
+        weights = self._codes.address, self._scales.address, zeros, self._row_scales.data_ptr()
+        sizes = rows, self._inputs, self._outputs
+        self._c.dequantizing_matmul(x, *weights, out, *sizes, *self._format)
+
+
+class Int4Linear(DequantizingLinear):
+    """Lossy, with int4.c: inputs are rounded to 8 bits, in the weights' groups."""
+
+    @staticmethod
+    def can_hold(weight: QuantizedWeight) -> bool:
+        is_plain = weight.zeros is None and weight.scales.dtype == torch.bfloat16
+        return (weight.code, weight.group) == (INT4, INT4_GROUP) and is_plain
+
+    def __init__(self, c: CDLL, weight: QuantizedWeight, bias: Tensor | None) -> None:
+        super().__init__(c, weight, bias)
+        groups = (self._cached_rows + constant(c, "int8_tile")) * weight.scales.shape[1]
+        self._scratch_bytes = groups * constant(c, "rounded_group_bytes")
+
+    def _run(self, x: int, out: int, rows: int) -> None:
+        room = scratch.reserve(self._scratch_bytes)
+        weights = self._codes.address, self._scales.address, self._row_scales.data_ptr()
+        self._c.int4_matmul(x, room, *weights, out, rows, self._inputs, self._outputs)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dllm_backend.kernels.cpu import library
-from dllm_backend.kernels.linear import amx, cpu, cpu_quantized
+from dllm_backend.kernels.linear import amx, cpu
 from dllm_backend.kernels.linear.base import InFloat32, LinearSpec, Matmul, Projection
 from dllm_backend.kernels.linear.quantized import QuantizedWeight
 from dllm_backend.kernels.operation import Candidate
@@ -57,9 +57,9 @@ def _quantized(
     c: CDLL, weight: QuantizedWeight, bias: Tensor | None, target: Target
 ) -> Iterator[Option]:
     """These take inputs of any type."""
-    if target.quantization == "int4" and cpu_quantized.Int4Linear.can_hold(weight):
-        yield "C-int4", partial(cpu_quantized.Int4Linear, c, weight, bias), INPUTS_IN_8_BITS
-    yield "C-dequantizing", partial(cpu_quantized.DequantizingLinear, c, weight, bias), 0
+    if target.quantization == "int4" and cpu.Int4Linear.can_hold(weight):
+        yield "C-int4", partial(cpu.Int4Linear, c, weight, bias), INPUTS_IN_8_BITS
+    yield "C-dequantizing", partial(cpu.DequantizingLinear, c, weight, bias), 0
 
 
 def _cast(build: Callable[[], Matmul]) -> Matmul:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dllm_backend.kernels.linear.base import LinearSpec, Matmul, Projection
-from dllm_backend.kernels.linear.quantized import FP8, INT4, QuantizedWeight
+from dllm_backend.kernels.linear.quantized import FP8, INT4, Matrix, QuantizedWeight
 from dllm_backend.kernels.operation import Candidate
 from dllm_backend.kernels.target import ADA, AMPERE, Target
 
@@ -94,18 +94,30 @@ class Int4PackMatmul(Matmul):
         return is_plain and is_aligned and is_bfloat16 and target.may_copy_weights
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None) -> None:
+        self._weight, self._bias = weight, bias
+        self._packed, self._scales_and_zeros = self._pack()
+        is_rehearsal = weight.codes.is_cpu
+        self._multiply = (
+            torch._weight_int4pack_mm_for_cpu if is_rehearsal else torch._weight_int4pack_mm
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        group = self._weight.group
+        out = self._multiply(x.contiguous(), self._packed, group, self._scales_and_zeros)
+        return out if self._bias is None else out.add_(self._bias)
+
+    def load(self, first: int, rows: Matrix) -> None:
+        """The shared weights have those rows by now."""
+        for held, new in zip((self._packed, self._scales_and_zeros), self._pack(), strict=True):
+            held.copy_(new)
+
+    def _pack(self) -> tuple[Tensor, Tensor]:
+        weight = self._weight
         scales = (weight.scales * weight.row_scales[:, None]).bfloat16().T
-        self._scales_and_zeros = F.pad(scales[..., None], (0, 1)).contiguous()
-        self._group, self._bias = weight.group, bias
         first, second = weight.codes & 15, weight.codes >> 4
         if weight.codes.is_cpu:  # where the CUDA path is rehearsed
             codes = torch.stack([first, second], 2).flatten(1).int()
-            self._packed = torch._convert_weight_to_int4pack_for_cpu(codes, 1)
-            self._multiply = torch._weight_int4pack_mm_for_cpu
+            packed = torch._convert_weight_to_int4pack_for_cpu(codes, 1)
         else:
-            self._packed = torch._convert_weight_to_int4pack(first << 4 | second, self.INNER_TILES)
-            self._multiply = torch._weight_int4pack_mm
-
-    def __call__(self, x: Tensor) -> Tensor:
-        out = self._multiply(x.contiguous(), self._packed, self._group, self._scales_and_zeros)
-        return out if self._bias is None else out.add_(self._bias)
+            packed = torch._convert_weight_to_int4pack(first << 4 | second, self.INNER_TILES)
+        return packed, F.pad(scales[..., None], (0, 1)).contiguous()

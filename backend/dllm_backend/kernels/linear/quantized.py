@@ -1,4 +1,4 @@
-"""A matrix of narrow codes and their scales. Every checkpoint's format is read into this one."""
+"""A quantized matrix: codes and their scales. Every checkpoint's format is read into this one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -79,6 +79,22 @@ class QuantizedWeight:
             scales = scales.view(torch.float8_e4m3fn).float()
         return values.mul_(self._by_column(scales)).mul_(self.row_scales[..., None])
 
+    def columns(self, start: int, end: int) -> "QuantizedWeight":
+        """Raises ValueError if the cut would split a byte, or a group of a row that has several."""
+        is_per_row = self.scales.shape[-1] == 1
+        unit = 8 if is_per_row else self.group
+        if start % unit or (end % unit and end != self.inputs):
+            raise ValueError(f"its quantized inputs can only be cut at multiples of {unit}")
+        groups = slice(None) if is_per_row else slice(start // unit, -(-end // unit))
+        return replace(
+            self,
+            inputs=end - start,
+            group=whole_row(end - start) if is_per_row else self.group,
+            codes=self.codes[..., start * self.code.bits // 8 : -(-end * self.code.bits // 8)],
+            scales=self.scales[..., groups],
+            zeros=None if self.zeros is None else self.zeros[..., groups],
+        )
+
     def to(self, device: torch.device) -> "QuantizedWeight":
         return _combine([self], lambda tensors: tensors[0].to(device).contiguous())
 
@@ -93,7 +109,7 @@ Matrix = Tensor | QuantizedWeight
 
 
 def whole_row(inputs: int) -> int:
-    """The group of a matrix that has one scale a row."""
+    """The group of a matrix that has one scale per row."""
     return inputs + -inputs % 128
 
 
@@ -105,6 +121,25 @@ def pack_nibbles(values: Tensor) -> Tensor:
 
 def dequantize(matrix: Matrix) -> Tensor:
     return matrix if isinstance(matrix, Tensor) else matrix.dequantize()
+
+
+def copy_rows(matrix: Matrix, first: int, rows: Matrix) -> None:
+    """In place. Both have the same format."""
+    own = matrix[first : first + len(rows)]
+    for target, source in zip(_tensors(own), _tensors(rows), strict=True):
+        target.copy_(source)
+
+
+def empty_like(matrix: Matrix) -> Matrix:
+    """Its format alone, which holds no memory."""
+    return matrix.to(torch.device("meta"))
+
+
+def _tensors(matrix: Matrix) -> list[Tensor]:
+    if isinstance(matrix, Tensor):
+        return [matrix]
+    zeros = [] if matrix.zeros is None else [matrix.zeros]
+    return [matrix.codes, matrix.scales, matrix.row_scales, *zeros]
 
 
 def describe(matrix: Matrix) -> str:
@@ -122,12 +157,12 @@ def _type_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def join_rows(parts: Sequence[Matrix]) -> Matrix | None:
-    """None if their formats differ."""
+def join_rows(parts: Sequence[Matrix], axis: int = -2) -> Matrix | None:
+    """None if their formats differ. Only plain tensors can be joined along another axis."""
     if len(parts) == 1:
         return parts[0]
     if all(isinstance(part, Tensor) for part in parts):
-        return torch.cat(list(map(dequantize, parts)))
+        return torch.cat(list(map(dequantize, parts)), axis)
     return _combine(alike, torch.cat) if (alike := _alike(parts)) else None
 
 

@@ -12,19 +12,18 @@ from dllm_backend.errors import StartupError
 from dllm_backend.layout import Layout
 from dllm_backend.models.config import Config, DecoderConfig, require
 from dllm_backend.models.decoder import Mlp
-from dllm_backend.models.experts import Experts
 from dllm_backend.models.family import Family
-from dllm_backend.models.layers import GatedMlp
+from dllm_backend.models.layers import Experts, GatedMlp
 from dllm_backend.models.weights import Weights
 
 
 class Mixture:
     def __init__(self, config: DecoderConfig, weights: Weights, name: str) -> None:
-        raw, hidden, device = config.raw, config.hidden_size, weights.precision.device
+        raw, hidden = config.raw, config.hidden_size
         count, size = raw["num_experts"], raw["moe_intermediate_size"]
         # float32 whatever the model computes in: near-tied scores decide which experts run.
-        self._router = weights.read(f"{name}.gate.weight", count, hidden).to(device, torch.float32)
-        self._bias = weights.read(f"{name}.gate.expert_bias", count).to(device, torch.float32)
+        self._router = weights.tensor(f"{name}.gate.weight", count, hidden, dtype=torch.float32)
+        self._bias = weights.tensor(f"{name}.gate.expert_bias", count, dtype=torch.float32)
         self._top_k, self._scale = raw["num_experts_per_tok"], raw["routed_scaling_factor"]
         self._experts = Experts(weights, f"{name}.experts", count, self._top_k, hidden, size)
         shared = size * raw["num_shared_experts"]

@@ -7,7 +7,7 @@ from dllm_backend.errors import StartupError
 from dllm_backend.layout import Layout
 from dllm_backend.models.config import Config, ModelConfig, require, size
 from dllm_backend.models.family import Family
-from dllm_backend.models.network import Network, Pass
+from dllm_backend.models.network import ModelInput, Network
 from dllm_backend.models.quantized.schemes import as_dequantized
 from dllm_backend.models.weights import Weights
 
@@ -33,10 +33,11 @@ class Encoder(Network):
         spare = [k for k in report["unexpected_keys"] if "pooler" not in k and "seq_rel" not in k]
         if spare:
             raise StartupError(f"the checkpoint has the unexpected tensor {min(spare)}")
-        self._body, self.head = model.to(precision.device).base_model, getattr(model, head)
+        weights.adopt(model.to(precision.device))
+        self._body, self.head = model.base_model, getattr(model, head)
         self._padding = model.config.pad_token_id or 0
 
-    def __call__(self, inputs: Pass) -> Tensor:
+    def __call__(self, inputs: ModelInput) -> Tensor:
         """Every pass holds whole sequences, which transformers wants as padded rows."""
         positions = inputs.positions
         sequence = (positions == 0).cumsum(0) - 1

@@ -8,9 +8,9 @@ from torch import Tensor
 from dllm_backend.layout import Layout
 from dllm_backend.models.config import DecoderConfig
 from dllm_backend.models.decoder import Mlp
-from dllm_backend.models.experts import Experts
 from dllm_backend.models.families.causal import QWEN3
 from dllm_backend.models.family import Family
+from dllm_backend.models.layers import Experts
 from dllm_backend.models.weights import Weights
 
 

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.attention.context import Rows
 from dllm_backend.kernels.target import Precision
 from dllm_backend.kernels.transfer import to_device
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import ModelInfo
+from dllm_backend.models.network import ModelInput
 from dllm_backend.settings import Settings
 from dllm_backend.workers import memory, tables
 from dllm_backend.workers.limits import resolve_limits
-from dllm_backend.workers.runner import ModelInput, make_kernels, make_vocabulary, report_death
+from dllm_backend.workers.runner import make_kernels, make_vocabulary, report_death
 from dllm_backend.workers.sglang.followers import Followers
 from dllm_backend.workers.sglang.launch import check_support, max_entries, plan_launch
 from dllm_backend.workers.sglang.rank import Entries, Rank
@@ -41,6 +41,7 @@ class SglangRunner:
     ) -> None:
         config = check_support(info, precision)
         self.device, self._death, self._width = precision.device, death, info.block_size
+        self.pool: list[Tensor] = []  # SGLang has its own
         self._is_parallel = settings.tensor_parallel_size > 1
         kv_heads = max(1, config.kv_heads // settings.tensor_parallel_size)
         token_bytes = 2 * config.layers * kv_heads * config.head_dim * precision.dtype.itemsize
@@ -73,8 +74,9 @@ class SglangRunner:
         if not self.blocks_share_a_pass:
             logger.warning("with this attention backend, a request gets one block a forward pass")
 
-    def run(self, rows: Rows, inputs: ModelInput, scored: Tensor) -> tuple[Tensor, None]:
-        first, tokens = np.arange(0, len(rows.positions), self._width), inputs.tokens
+    def run(self, inputs: ModelInput, scored: Tensor) -> tuple[Tensor, None]:
+        rows, tokens = inputs.context.rows, inputs.tokens
+        first = np.arange(0, len(rows.positions), self._width)
         positions = np.minimum(np.arange(rows.ends.max()), rows.ends[:, None] - 1)
         slots = rows.slots(np.arange(len(rows.ends))[:, None], positions)
         entries = Entries(slots, rows.segment[first], rows.positions[first], self._width)

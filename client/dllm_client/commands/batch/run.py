@@ -26,8 +26,8 @@ from dllm_client.commands.progress import progress_bar
 from dllm_client.commands.target import Target
 from dllm_client.commands.terminal import harmless
 from dllm_client.protocol.errors import DllmError, InvalidRequest, Unavailable, stops_any_request
+from dllm_client.protocol.requests import EXPECTED_FINGERPRINT, Inputs, identify_inputs, own_inputs
 from dllm_client.protocol.results import Completion, join
-from dllm_client.protocol.tensors import EXPECTED_FINGERPRINT, Inputs, identify_inputs, own_inputs
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Any
 from dllm_client.commands.batch.keys import AMBIGUOUS_KEYS, Keys
 from dllm_client.commands.batch.lines import Line
 from dllm_client.protocol.errors import InvalidRequest
-from dllm_client.protocol.tensors import Prompt
+from dllm_client.protocol.requests import Prompt
 
 PROMPT_KEYS = {"prompt": str, "text_input": str, "messages": list, "input_ids": list}
 ID_KEYS = ("id", "custom_id")

@@ -1,1 +1,0 @@
-"""Drafts: guesses at a canvas's next states, which run beside the true one."""
