@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -14,12 +15,15 @@ import pytest
 from packaging.requirements import Requirement
 
 from dllm_client import Client
+from dllm_client.protocol import limits
 from load.server import running
+from support import pictures
 from support.engine import user
 from support.faults import ENDLESS
 from support.server import COMMAND, ROOT, Server, eventually, free_ports
 
 DEPLOY, TOOLS = ROOT / "deploy", Path(sys.executable).parent
+MAX_BODY_BYTES = 64 << 20
 
 
 @pytest.mark.parametrize(
@@ -63,31 +67,60 @@ def test_the_health_check(server):
         assert (result.returncode == 0) == is_healthy
 
 
+@contextmanager
+def haproxy(*replicas):
+    """Yields the proxy's HTTP and gRPC addresses, and its port for the gateways."""
+    program, (http, grpc, openai) = shutil.which("haproxy") or "/usr/sbin/haproxy", free_ports(3)
+    environment = {"HTTP_BIND": f"127.0.0.1:{http}", "GRPC_BIND": f"127.0.0.1:{grpc}"}
+    environment["OPENAI_BIND"] = f"127.0.0.1:{openai}"
+    for number, replica in enumerate(replicas, 1):
+        environment[f"HOST_{number}"] = "127.0.0.1"
+        environment |= {
+            f"{e.upper()}_PORT_{number}": str(replica.ports[e]) for e in ("http", "grpc", "openai")
+        }
+    proxy = subprocess.Popen([program, "-db", "-f", DEPLOY / "haproxy.cfg"], env=environment)
+    try:
+        yield [f"http://127.0.0.1:{http}", f"grpc://127.0.0.1:{grpc}"], openai
+    finally:
+        proxy.terminate()
+        proxy.wait()
+
+
 def test_two_replicas_behind_haproxy(server):
-    haproxy, (http, grpc, openai) = shutil.which("haproxy") or "/usr/sbin/haproxy", free_ports(3)
-    urls = [f"http://127.0.0.1:{http}", f"grpc://127.0.0.1:{grpc}"]
-    with Server("--plugins=support.faults", "--shutdown-delay=3", openai=True) as second:
-        environment = {"HTTP_BIND": f"127.0.0.1:{http}", "GRPC_BIND": f"127.0.0.1:{grpc}"}
-        environment["OPENAI_BIND"] = f"127.0.0.1:{openai}"
-        for number, replica in enumerate((server, second), 1):
-            environment[f"HOST_{number}"] = "127.0.0.1"
-            environment |= {
-                f"{e.upper()}_PORT_{number}": str(replica.ports[e])
-                for e in ("http", "grpc", "openai")
-            }
-        proxy = subprocess.Popen([haproxy, "-db", "-f", DEPLOY / "haproxy.cfg"], env=environment)
-        try:
-            for url in urls:
-                check_balance_and_streaming(url, [server, second])
-            check_gateways(openai, urls)
-            route = f"{urls[0]}/v2/models/dllm/generate"
-            assert httpx.post(route, content=b" " * 5_000_000).status_code == 413
-            assert httpx.post(route, content=iter([b"{}"])).status_code == 411
-            assert httpx.post(f"{urls[0]}/v2/logging", json={}).status_code == 403
-            check_that_a_stop_loses_nothing(urls, second)
-        finally:
-            proxy.terminate()
-            proxy.wait()
+    with (
+        Server("--plugins=support.faults", "--shutdown-delay=3", openai=True) as second,
+        haproxy(server, second) as (urls, openai),
+    ):
+        for url in urls:
+            check_balance_and_streaming(url, [server, second])
+        check_gateways(openai, urls)
+        route = f"{urls[0]}/v2/models/dllm/generate"
+        assert httpx.post(route, content=b" " * (MAX_BODY_BYTES + 1)).status_code == 413
+        assert httpx.post(route, content=iter([b"{}"])).status_code == 411
+        assert httpx.post(f"{urls[0]}/v2/logging", json={}).status_code == 403
+        check_that_a_stop_loses_nothing(urls, second)
+
+
+def test_photos_pass_through_haproxy(tmp_path):
+    photo = pictures.saved(pictures.noise(4032, 3024), "JPEG", quality=96)
+    assert len(photo) > limits.INPUT_BYTES
+    options = {"max_tokens": 1, "steps": 1}
+    with (
+        Server("--model", pictures.gemma(tmp_path).folder, openai=True) as server,
+        haproxy(server, server) as (urls, openai),
+    ):
+        for url in urls:
+            with Client(url) as client:
+                eventually(client.is_ready)
+                assert client.generate("<|image|>", images=[photo], **options).num_input_tokens > 60
+        body = {"messages": pictures.shown(photo), **options}
+        chat = httpx.post(f"http://127.0.0.1:{openai}/v1/chat/completions", json=body, timeout=60)
+        assert chat.json()["usage"]["prompt_tokens"] > 60
+
+        # The largest body that the proxy takes reaches the model, whose own limit then applies.
+        largest = b'{"text_input": "<|image|>", "image": "'.ljust(MAX_BODY_BYTES - 2, b"A") + b'"}'
+        refusal = httpx.post(f"{urls[0]}/v2/models/dllm/generate", content=largest, timeout=60)
+        assert f"at most {limits.BYTES_WITH_IMAGES} are allowed" in refusal.text
 
 
 def check_gateways(port, urls):
