@@ -7,7 +7,7 @@ from dllm_backend.workers import graphs
 from load.standin import cuda_path
 from support import families
 from support.engine import Engine, ask
-from support.oracle import check_all, decode_layout, random_prompt
+from support.oracle import check_all, decode_layout, random_prompt, rerunnable
 
 PROMPTS = [random_prompt(length, length) for length in (1, 7, 16, 43)]
 BLOCK, LENGTH = 8, 21
@@ -15,7 +15,8 @@ OPTIONS = {"algorithm": "low_confidence", "threshold": 1, "diffusion_canvas_leng
 OPTIONS |= {"max_tokens": LENGTH, "ignore_eos": True}
 
 
-def stale_answer(model, prompt, cache, shift):
+@rerunnable
+def stale_answer(model, prompt, cache, shift, flipped=()):
     """A block's first pass is exact. Later ones keep its keys and values outside `fresh`."""
     first_pass, fresh = {}, None
 
@@ -34,13 +35,19 @@ def stale_answer(model, prompt, cache, shift):
         fresh = slice(start - shift, start + BLOCK if cache == "dual" else None)
         if len(logprobs) == 1 or cache == "none":
             fresh = None
-        answer.note_choice([row.max() for row in logprobs.values()])
-        return [max(logprobs, key=lambda position: logprobs[position].max())]
+        return [list(logprobs)[answer.argmax([row.max() for row in logprobs.values()])]]
 
     projections = [m for name, m in model.named_modules() if name.endswith(("k_proj", "v_proj"))]
     hooks = [projection.register_forward_hook(put_in) for projection in projections]
     answer = decode_layout(
-        model, prompt, LENGTH, block=BLOCK, context="full", choose=choose, shift=shift
+        model,
+        prompt,
+        LENGTH,
+        block=BLOCK,
+        context="full",
+        choose=choose,
+        shift=shift,
+        flipped=flipped,
     )
     for hook in hooks:
         hook.remove()

@@ -29,7 +29,9 @@ LENGTH = 21
 def surest(answer, logprobs, count, key=torch.max):
     order = sorted(logprobs, key=lambda p: -key(logprobs[p]))
     if 0 < count < len(order):
-        answer.note_choice([key(logprobs[p]) for p in order[count - 1 : count + 1]])
+        last_in, first_out = order[count - 1 : count + 1]
+        if answer.flips(key(logprobs[last_in]) - key(logprobs[first_out])):
+            order.remove(last_in)
     return order[:count]
 
 
@@ -122,7 +124,7 @@ CASES = [
 
 
 def check_logits(answer, sample):
-    """Log-probabilities are the logits less one number a row."""
+    """Log-probabilities are the logits less one number per row."""
     for entry, expected in zip(sample.logprobs[: answer.first_tie], answer.logprobs, strict=False):
         ids, values = map(list, zip(*entry.alternatives, strict=True))
         assert values == pytest.approx(expected[ids].tolist(), abs=1e-4)

@@ -1,6 +1,9 @@
 """The slow, obvious decoder: no cache, no batch, and transformers' model for every pass."""
 
+import functools
+import itertools
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -8,33 +11,77 @@ import torch
 from support.checkpoints import END, MASK, VOCAB
 
 NEAR_TIE = 1e-4
+MAX_RERUNS = 32
 
 
 @dataclass
 class Answer:
+    """One run of a decoder, which makes its choices through `exceeds` and `argmax`."""
+
     tokens: list[int] = field(default_factory=list)
     passes: int = 0
-    first_tie: int | None = None  # tokens from here on hang on a near-tie
-    logprobs: list[torch.Tensor] = field(default_factory=list)  # [vocab] a token, when it settled
+    logprobs: list[torch.Tensor] = field(default_factory=list)  # [vocab] per token, when it settled
     steps: list[int] = field(default_factory=list)
+    ties: list[int] = field(default_factory=list)  # how many tokens were final at each near-tie
+    flipped: tuple[int, ...] = ()  # the near-ties, by index, that this run decides the other way
+    rerun: Callable[..., "Answer"] | None = None
+
+    @property
+    def first_tie(self):
+        """Log-probabilities from this token on may differ even where the tokens agree."""
+        return self.ties[0] if self.ties else None
 
     def check(self, tokens):
-        assert tokens[: self.first_tie] == self.tokens[: self.first_tie]
+        """Every token must match a run of the decoder. Only a near-tie may go either way."""
+        reruns = itertools.islice(self._reruns_towards(tokens), MAX_RERUNS)
+        if tokens != self.tokens and not any(tokens == other.tokens for other in reruns):
+            assert tokens == self.tokens, f"near-ties at {self.ties} do not explain the difference"
 
-    def note_margin(self, margin):
-        if margin < NEAR_TIE and self.first_tie is None:
-            self.first_tie = len(self.tokens)
+    def _reruns_towards(self, tokens):
+        """Each flips one more near-tie, at or before the first token that differs."""
+        runs = [self]
+        for run in runs:
+            first_unflipped = run.flipped[-1] + 1 if run.flipped else 0
+            for index in reversed(range(first_unflipped, len(run.ties))):
+                if run.tokens[: run.ties[index]] == tokens[: run.ties[index]]:
+                    runs.append(self.rerun(flipped=(*run.flipped, index)))
+                    yield runs[-1]
 
-    def note_choice(self, values):
-        if len(values) > 1:
-            best, second = torch.as_tensor(values).topk(2).values.tolist()
-            self.note_margin(best - second)
+    def flips(self, margin):
+        """Whether a choice that was won by this margin goes the other way in this run."""
+        if margin < NEAR_TIE:
+            self.ties.append(len(self.tokens))
+            return len(self.ties) - 1 in self.flipped
+        return False
+
+    def exceeds(self, value, threshold):
+        return bool(value > threshold) != self.flips(abs(value - threshold))
+
+    def argmax(self, values):
+        values, order = torch.as_tensor(values).sort(descending=True, stable=True)
+        rank = 0
+        while rank + 1 < len(order) and self.flips(values[0] - values[rank + 1]):
+            rank += 1
+        return int(order[rank])
+
+
+def rerunnable(decoder):
+    """For a decoder that takes `flipped`, so that `Answer.check` can run it again."""
+
+    @functools.wraps(decoder)
+    def run(*arguments, **options):
+        answer = decoder(*arguments, **options)
+        answer.rerun = functools.partial(decoder, *arguments, **options)
+        return answer
+
+    return run
 
 
 def check_all(answers, outputs):
     for answer, tokens in zip(answers, outputs, strict=True):
         answer.check(tokens)
-    assert sum(answer.first_tie is not None for answer in answers) <= len(answers) // 4
+    # Callers compare log-probabilities only up to the first near-tie, so those must be rare.
+    assert sum(bool(answer.ties) for answer in answers) <= len(answers) // 4
 
 
 def random_prompt(length, seed):
@@ -52,6 +99,7 @@ def grid(length, block, offset=0):
     return blocks[None, :] <= blocks[:, None]
 
 
+@rerunnable
 def decode(
     model,
     prompt,
@@ -69,9 +117,11 @@ def decode(
     edit_threshold=None,
     max_post_edit_steps=16,
     steer=None,
+    flipped=(),
 ):
     """`low_confidence` on a grid, or `joint_threshold` if there is an edit threshold."""
-    answer, first = Answer(), len(prompt)
+    answer = Answer(flipped=flipped)
+    first = len(prompt)
     while len(answer.tokens) < max_tokens:
         tokens = prompt + answer.tokens
         reach = first + len(seed) if read_only and seed else len(tokens) + 1
@@ -99,22 +149,19 @@ def decode(
             for p in slots if step == 1 else ():
                 settled[p] = (logprobs[p], 0)
 
-            chosen = {p for p in is_open if best_logprob[p].exp() > threshold}
-            for p in is_open:
-                answer.note_margin(abs(best_logprob[p].exp() - threshold))
+            waiting = sorted(is_open)
+            chosen = {p for p in waiting if answer.exceeds(best_logprob[p].exp(), threshold)}
             if step == max_steps:
                 chosen = set(is_open)
             elif is_open and not chosen:
-                answer.note_choice([best_logprob[p] for p in is_open])
-                chosen = {max(sorted(is_open), key=lambda p: best_logprob[p])}
+                chosen = {waiting[answer.argmax(best_logprob[waiting])]}
             if edit_threshold is not None and full_passes <= max_post_edit_steps:
                 for p in set(slots) - is_open:
-                    if p - first not in pinned and best[p] != tokens[p]:
-                        answer.note_margin(abs(best_logprob[p].exp() - edit_threshold))
-                        chosen |= {p} if best_logprob[p].exp() > edit_threshold else set()
+                    would_change = p - first not in pinned and best[p] != tokens[p]
+                    if would_change and answer.exceeds(best_logprob[p].exp(), edit_threshold):
+                        chosen.add(p)
             for p in chosen:
-                answer.note_choice(logprobs[p])
-                tokens[p], settled[p] = int(best[p]), (logprobs[p], step)
+                tokens[p], settled[p] = answer.argmax(logprobs[p]), (logprobs[p], step)
             is_open -= chosen
             if step == max_steps or not (is_open if edit_threshold is None else chosen):
                 break
@@ -131,13 +178,25 @@ def decode(
     return answer
 
 
+@rerunnable
 def decode_layout(
-    model, prompt, max_tokens, *, block, context, choose, shift=False, seeded=False, offset=0
+    model,
+    prompt,
+    max_tokens,
+    *,
+    block,
+    context,
+    choose,
+    shift=False,
+    seeded=False,
+    offset=0,
+    flipped=(),
 ):
     """The other layouts. `choose` takes the open slots' log-probabilities by position, the step
     and the number of masks that the canvas began with, and names the slots to settle.
     """
-    answer, total = Answer(), len(prompt) + max_tokens
+    answer = Answer(flipped=flipped)
+    total = len(prompt) + max_tokens
     while len(answer.tokens) < max_tokens:
         tokens = prompt + answer.tokens
         start = len(tokens)
@@ -147,8 +206,7 @@ def decode_layout(
         if seeded and (context == "causal" or start % block == 0):
             sees = grid(start, block if context == "grid" else 1)
             settled[start] = _logprobs(model, tokens, sees)[-1]
-            answer.note_choice(settled[start])
-            tokens.append(int(settled[start].argmax()))
+            tokens.append(answer.argmax(settled[start]))
         masks = end - len(tokens)
         tokens += [MASK] * ((total if context == "full" else end) - len(tokens))
         sees = grid(len(tokens), {"grid": block, "causal": 1, "full": 10**6}[context], offset)
@@ -158,8 +216,7 @@ def decode_layout(
             logprobs = _logprobs(model, tokens, sees)
             for p in choose(answer, {p: logprobs[p - shift] for p in is_open}, step, masks):
                 settled[p] = logprobs[p - shift]
-                answer.note_choice(settled[p])
-                tokens[p] = int(settled[p].argmax())
+                tokens[p] = answer.argmax(settled[p])
             step += 1
         answer.tokens += tokens[start : min(end, total)]
         answer.logprobs += [settled[p] for p in range(start, min(end, total))]
@@ -171,19 +228,24 @@ def _logprobs(model, tokens, sees):
     return logprobs.index_fill(1, torch.tensor(MASK), -torch.inf)
 
 
-def decode_causal(model, prompt, max_tokens, **options):
+@rerunnable
+def decode_causal(model, prompt, max_tokens, flipped=(), **options):
+    answer = Answer(flipped=flipped)
+
+    def choose(_, scores):
+        answer.tokens.append(token := answer.argmax(scores[0]))
+        return scores.index_fill(1, torch.tensor(token), torch.inf)
+
     output = model.generate(
         torch.tensor([prompt]),
         max_new_tokens=max_tokens,
         do_sample=False,
+        logits_processor=[choose],
         output_logits=True,
         return_dict_in_generate=True,
         attention_mask=torch.ones(1, len(prompt)),
         **options,
     )
-    answer = Answer()
-    for token, logits in zip(output.sequences[0, len(prompt) :], output.logits, strict=True):
-        answer.note_choice(logits[0])
-        answer.tokens.append(int(token))
-        answer.logprobs.append(logits[0].log_softmax(-1))
+    assert answer.tokens == output.sequences[0, len(prompt) :].tolist()
+    answer.logprobs = [logits[0].log_softmax(-1) for logits in output.logits]
     return answer
