@@ -60,7 +60,7 @@ def bundled():
 @pytest.fixture(scope="session")
 def server():
     """The bundled model, with the gateway and the `faulty` algorithm."""
-    with Server("--plugins", "support.faults", openai=True) as server:
+    with Server("--plugins", "load.faulty_plugin", openai=True) as server:
         yield server
 
 

@@ -20,7 +20,7 @@ BAD: list[dict[str, Any]] = [
     {"x": 1},
     {"diffusion_pinned": [-1] * 5000},
 ]
-# Of the tests' plugin. The first three break the pass that they share with others.
+# These use load.faulty_plugin. The first three break the pass that they share with others.
 FAULTS: list[dict[str, Any]] = [
     *({"algorithm": "faulty", "fault": fault} for fault in ("exception", "memory", "nan")),
     {"input_processor": "broken"},

@@ -25,7 +25,7 @@ from load.soak.reloads import Reloads
 
 CALLERS = 32
 MEMORY_GROWTH = 0.03  # of the last quarter over the second
-FLAGS = ["--overlap", "--schedule-policy=lpm", "--plugins=support.faults"]
+FLAGS = ["--overlap", "--schedule-policy=lpm", "--plugins=load.faulty_plugin"]
 EXPLICIT = ["--", "--model-control-mode=explicit", "--load-model=*"]
 BUNDLED = [f"--max-total-tokens={POOL_TOKENS}", "--chunked-prefill-size=64"]
 
@@ -118,7 +118,7 @@ def soak(
     """Returns what went wrong."""
     (port,) = free_ports(1)
     with (
-        mock.patch.dict(os.environ, PYTHONPATH=str(ROOT / "tests")),
+        mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)),
         _exported(flags) as repository,
         serve(
             "--model-repository", repository, "--openai-port", port, *EXPLICIT, may_fail=True

@@ -8,8 +8,8 @@ import pytest
 
 import dllm_client
 from dllm_client import AsyncClient, Client
+from load.faulty_plugin import ENDLESS
 from support.engine import user
-from support.faults import ENDLESS
 from support.server import ROOT, Server, dead_proxy, eventually, free_ports, run_cli
 
 PROMPT, WORDS = user("spell 123456"), "one hundred twenty three thousand four hundred fifty six"

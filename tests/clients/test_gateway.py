@@ -6,8 +6,8 @@ import httpx
 import openai
 import pytest
 
+from load.faulty_plugin import ENDLESS
 from support.engine import user
-from support.faults import ENDLESS
 from support.server import COMMAND, Server, dead_proxy, eventually, free_ports, run_cli
 
 CHAT = {"model": "dllm", "messages": user("spell 123456")}

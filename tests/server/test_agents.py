@@ -14,10 +14,10 @@ from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from dllm_client import Client
+from load.faulty_plugin import ENDLESS
 from support import agents
 from support.agents import ARITHMETIC
 from support.engine import user
-from support.faults import ENDLESS
 
 ASKED, ARGUMENTS = "add 12 and 30", {"a": 12, "b": 30}
 FLAT = [{"type": "function", **tool["function"]} for tool in ARITHMETIC]

@@ -13,8 +13,8 @@ from tritonclient.utils import InferenceServerException
 
 from dllm_client import Client, InvalidRequest
 from dllm_client.gateway.catalog import Catalog
+from load.faulty_plugin import ENDLESS
 from support.engine import user
-from support.faults import ENDLESS
 from support.server import Server, eventually, run_cli
 from support.wire import SPELL, WORDS, grpc_stream, tensors
 
@@ -27,7 +27,7 @@ CHAT = {"messages": user("spell 1207")}
 @pytest.fixture(scope="module")
 def guarded():
     """Triton logs all that it can."""
-    flags = ["--plugins=support.faults", "--log-requests", "--open-api=trace", *EXPLICIT]
+    flags = ["--plugins=load.faulty_plugin", "--log-requests", "--open-api=trace", *EXPLICIT]
     variables = {"DLLM_API_KEY": f"{OTHER}\n"}  # as a secret made from a file is
     with Server(*flags, "--log-verbose=2", "--log-info=1", env=variables, openai=True) as server:
         yield server

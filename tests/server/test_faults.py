@@ -18,8 +18,8 @@ from dllm_backend import errors as backend_errors
 from dllm_backend.wire import credentials
 from dllm_backend.wire.inputs import CALLERS_PARAMETERS, FORWARDERS_SECRET
 from dllm_client import AsyncClient, Cancelled, Client, ServerError, Unavailable
+from load.faulty_plugin import ENDLESS
 from support.engine import user
-from support.faults import ENDLESS
 from support.server import Server, eventually
 from support.wire import grpc_stream, tensors, with_parameters
 
@@ -107,7 +107,7 @@ def test_an_abort_ends_only_the_request_with_its_key(server, model):
 
 @pytest.fixture
 def verbose_server():
-    with Server("--plugins=support.faults", "--", "--log-verbose=1") as server:
+    with Server("--plugins=load.faulty_plugin", "--", "--log-verbose=1") as server:
         yield server
 
 
@@ -283,7 +283,7 @@ def test_overload_is_refused_at_once_and_deadlines_fire_in_the_queue():
             return errors, gateway, plain
 
     limits = ["--max-running-requests=2", "--max-waiting-requests=3"]
-    with Server("--plugins=support.faults", *limits, openai=True) as small:
+    with Server("--plugins=load.faulty_plugin", *limits, openai=True) as small:
         errors, gateway, plain = asyncio.run(run(small))
     assert errors == ["queue_full"] * 10 + ["deadline"] * 3
     assert (gateway.status_code, gateway.headers["retry-after"]) == (429, "1")

@@ -13,12 +13,12 @@ import psutil
 import pytest
 
 from dllm_client import Client, Unavailable
+from load.faulty_plugin import ENDLESS
 from load.server import shared_regions
-from support.faults import ENDLESS
 from support.server import COMMAND, ROOT, Server, eventually, free_ports, is_alive, run_cli
 from support.wire import BAD_INPUT, SPELL, WORDS
 
-FAULTY = "--plugins=support.faults"
+FAULTY = "--plugins=load.faulty_plugin"
 
 
 @contextmanager
@@ -186,7 +186,7 @@ def test_a_taken_port_is_named():
 
 
 def test_the_checked_in_repository_under_a_plain_tritonserver_even_once_its_engine_dies():
-    environment = {"DLLM_PLUGINS": "support.faults"}
+    environment = {"DLLM_PLUGINS": "load.faulty_plugin"}
     with Server(repository=ROOT / "model_repository", env=environment) as server:
         for model in ("dllm", "dllm_sync"):
             assert server.post(model=model, messages=SPELL).json()["text_output"] == WORDS

@@ -15,8 +15,8 @@ import pytest
 
 from dllm_backend import LLM, StartupError
 from dllm_client import Client, InvalidRequest, ServerError, Unavailable
+from load.faulty_plugin import ENDLESS
 from support.engine import user
-from support.faults import ENDLESS
 from support.server import eventually, run_cli
 
 PROMPTS = [user("spell 123456"), "<|user|>sort c a b<|assistant|>", [5, 6, 7]]
@@ -24,7 +24,7 @@ PROMPTS = [user("spell 123456"), "<|user|>sort c a b<|assistant|>", [5, 6, 7]]
 
 @pytest.fixture(scope="module")
 def llm():
-    with LLM(plugins="support.faults", max_total_tokens=8192, max_running_requests=32) as llm:
+    with LLM(plugins="load.faulty_plugin", max_total_tokens=8192, max_running_requests=32) as llm:
         yield llm
 
 
@@ -127,7 +127,7 @@ def test_ctrl_c_and_leaving_a_stream_cancel_and_leave_it_usable(llm):
 
 
 def test_a_dead_engine_and_a_closed_one_say_so_and_closing_frees_the_weights():
-    with LLM(plugins="support.faults", max_total_tokens=8192) as llm:
+    with LLM(plugins="load.faulty_plugin", max_total_tokens=8192) as llm:
         worker = weakref.ref(llm._engine.session._scheduler._loop._worker)
         logging.disable()  # a record would hold the traceback, and so the worker
         for parameters in (ENDLESS | {"fault": "scheduler"}, {}):

@@ -10,9 +10,9 @@ import httpx
 import pytest
 
 from dllm_client import AsyncClient, Client, InvalidRequest
+from load.faulty_plugin import ENDLESS
 from support import agents, pictures
 from support.engine import user
-from support.faults import ENDLESS
 from support.server import Server, eventually, run_cli
 
 SAMPLES = {"n": 128, "temperature": 2, "seed": 1, "max_tokens": 64, "ignore_eos": True}
@@ -23,7 +23,7 @@ TEXTS = [f"{number} " * 12 for number in range(2048)]
 @pytest.fixture(scope="module")
 def small():
     limits = ["--max-running-requests=64", "--max-waiting-requests=100"]
-    with Server("--plugins=support.faults", *limits) as server:
+    with Server("--plugins=load.faulty_plugin", *limits) as server:
         yield server
 
 
@@ -118,6 +118,8 @@ def test_a_request_that_is_slow_to_build_waits_for_no_slower_kind_and_by_priorit
             calls.create_task(call("tools", user("add 1 and 2"), tools=agents.ARITHMETIC))
         return ended
 
-    with Server("--model", pictures.gemma(tmp_path).folder, "--plugins=support.faults") as server:
+    with Server(
+        "--model", pictures.gemma(tmp_path).folder, "--plugins=load.faulty_plugin"
+    ) as server:
         ended = asyncio.run(run())
     assert ended[0] == "tools" and ended.index("urgent") <= 5

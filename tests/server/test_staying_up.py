@@ -41,7 +41,7 @@ def test_reloads_under_load_fail_no_request_and_keep_the_metrics(tmp_path, mode)
                 assert loads()
                 time.sleep(0.05)
 
-    run_cli("export", tmp_path, "--plugins=support.faults", "--max-total-tokens=4096")
+    run_cli("export", tmp_path, "--plugins=load.faulty_plugin", "--max-total-tokens=4096")
     own = {"explicit": "--load-model=*", "poll": "--repository-poll-secs=1"}[mode]
     flags, done = ["--model-repository", tmp_path, "--", f"--model-control-mode={mode}", own], False
     with Server(*flags) as server, ThreadPoolExecutor() as threads:
@@ -68,7 +68,7 @@ def test_reloads_under_load_fail_no_request_and_keep_the_metrics(tmp_path, mode)
 def short_of_files():
     raise_file_limit()
     command = ["bash", "-c", 'ulimit -n 1024; exec "$@"', "bash", COMMAND, "serve"]
-    with Server("--plugins=support.faults", command=command, openai=True) as server:
+    with Server("--plugins=load.faulty_plugin", command=command, openai=True) as server:
         yield server
 
 

@@ -11,12 +11,12 @@ from dllm_backend.scheduler.fairness import Fairness
 from dllm_client import Completion, Sample, TokenChoice, TokenLogprob
 from load.bench import step
 from load.faults import without_faults
+from load.faulty_plugin import ENDLESS
 from load.server import serve
 from load.soak.cases import Case
 from load.soak.run import soak
 from support import families, pictures
 from support.engine import Engine, ask
-from support.faults import ENDLESS
 from support.server import ROOT, eventually
 
 # A soak ends after a count of requests, which takes minutes on a slow and busy machine.
@@ -158,10 +158,10 @@ def test_a_benchmark_in_which_a_pass_fails_gives_no_figure(monkeypatch):
 
     def fails_in_a_server():
         body = {"text_input": "x", "algorithm": "faulty", "fault": "exception"}
-        with serve("--plugins=support.faults") as server:
+        with serve("--plugins=load.faulty_plugin") as server:
             httpx.post(f"{server.http}/v2/models/dllm/generate", json=body)
 
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     for part in (fails_once_and_answers, fails_in_a_server):
         with pytest.raises(RuntimeError, match="passes or requests failed"):
             without_faults(part)

@@ -74,7 +74,8 @@ class Server:
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name, "log")
         self._web = httpx.Client(timeout=60, verify=False)
-        environment, env = dict(os.environ), {"PYTHONPATH": str(ROOT / "tests")} | (env or {})
+        environment = dict(os.environ)
+        env = {"PYTHONPATH": f"{ROOT / 'tests'}{os.pathsep}{ROOT}"} | (env or {})  # for plugins
         if repository:
             triton = find_tritonserver(Path(self._scratch.name))
             command, environment = triton.command, triton.environment

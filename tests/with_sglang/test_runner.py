@@ -5,9 +5,9 @@ import pytest
 
 from dllm_backend import RequestError, Settings, StartupError, load
 from dllm_client import Client, Unavailable
+from load.faulty_plugin import ENDLESS
 from support import checkpoints, families
 from support.engine import Engine, ask, user
-from support.faults import ENDLESS
 from support.oracle import check_all, decode, random_prompt
 from support.server import Server, eventually, is_alive
 
@@ -86,7 +86,7 @@ def test_what_it_cannot_load_stops_the_start(tmp_path, sdar, monkeypatch):
 
 
 def test_two_ranks_agree_listen_on_loopback_and_fail_together():
-    flags = ["--worker=sglang", "--tensor-parallel-size=2", "--plugins=support.faults"]
+    flags = ["--worker=sglang", "--tensor-parallel-size=2", "--plugins=load.faulty_plugin"]
     with Server(*flags) as server, Client(server.grpc) as client:
         assert client.generate(user("spell 123456")).text.endswith(
             "thousand four hundred fifty six"

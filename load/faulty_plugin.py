@@ -1,5 +1,7 @@
 """A plugin that lets a request slow down or break the pass that it is in."""
 
+# mypy: allow-untyped-defs
+
 import time
 from typing import Literal
 
