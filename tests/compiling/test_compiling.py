@@ -56,8 +56,9 @@ def races(kernel):
     return hazards.racing_writes(instructions)
 
 
-def check(kernels, count):
-    assert len(kernels) == count
+def check(kernels, num_launches):
+    """The count shows that no call of the test went to torch, and so escaped these checks."""
+    assert len(kernels) == num_launches
     for kernel in kernels:
         assert f"sm_{kernel.capability}" in kernel.asm["ptx"]
         assert kernel.shared_bytes <= SHARED_BYTES[kernel.capability], kernel.name
@@ -84,8 +85,11 @@ def ours(operation, rows, every):
 
 
 def run_trial(operation, every=False):
-    for kernel in ours(operation, 1, every):
+    """Returns how many candidates it ran."""
+    candidates = ours(operation, 1, every)
+    for kernel in candidates:
         operation.trials(operation.row_classes[0])[0].run(kernel)
+    return len(candidates)
 
 
 @pytest.mark.parametrize("family", HEADS)
@@ -94,8 +98,9 @@ def test_attention_and_rotation(compiled, request, family):
     gain = None if "Gemma" in family else torch.ones(heads + kv_heads, size).bfloat16()
     own = Heads(heads, kv_heads, size, size // 2, 0.1, 1024 * ("sliding" in family), gain)
     every = request.node.callspec.params["compiled"] == 90
-    run_trial(Attention(gpu(), 0, own), every)
-    check(compiled, 4 if every else 2)
+    num_candidates = run_trial(Attention(gpu(), 0, own), every)
+    assert num_candidates >= (2 if every else 1)
+    check(compiled, 2 * num_candidates)  # each rotates, and then attends
 
 
 def norm_of(size):
@@ -186,11 +191,14 @@ def test_the_largest_narrow_tiles_fit_the_smallest_shared_memory(layout):
         layer = make_linear(
             gpu(), random_weight(layout, 2048, 3072), None, Neighbours(norm_of(3072))
         )
+        num_launches = 0
         for rows in (8, 16):
-            for name, kernel in built(layer, rows).items():
-                if name.startswith("fused"):
-                    kernel(half(rows, 3072))
-    check(kernels, 4)
+            fused = [own for name, own in built(layer, rows).items() if name.startswith("fused")]
+            assert len(fused) > 1
+            for kernel in fused:
+                kernel(half(rows, 3072))
+            num_launches += len(fused)
+    check(kernels, num_launches)
 
 
 @pytest.mark.parametrize("capability", [89, 90])

@@ -7,6 +7,8 @@ import time
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn.modules.module import register_module_forward_hook
+from transformers import Gemma4VisionModel
 from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 
 from dllm_backend import RequestError
@@ -104,12 +106,23 @@ def test_preemption_changes_no_answer(gemma):
     assert len(set(map(tuple, crowded))) == 5
 
 
+def after_each(kind, call):
+    """A context in which `call` follows the forward pass of any torch module of this class."""
+
+    def hook(module, *_):
+        if isinstance(module, kind):
+            call(module)
+
+    return register_module_forward_hook(hook)
+
+
 def test_an_image_is_encoded_once_while_the_cache_has_room(gemma, monkeypatch):
     monkeypatch.setattr(encoder, "CACHE_BYTES", 2 * 64 * 64 * 4)  # two squares
-    with Engine(gemma.folder, prefix_cache=False) as engine:
-        runs = []
-        engine.worker.runner.tower._module.register_forward_hook(lambda *_: runs.append(1))
-        counts = []
+    runs, counts = [], []
+    with (
+        Engine(gemma.folder, prefix_cache=False) as engine,
+        after_each(Gemma4VisionModel, runs.append),
+    ):
         for images in ([SQUARE, SQUARE], [OTHER], [SQUARE], [noise(50, 50, 2)], [SQUARE], [OTHER]):
             engine.tokens([request(images, **READ)])
             counts.append(len(runs))
@@ -117,24 +130,25 @@ def test_an_image_is_encoded_once_while_the_cache_has_room(gemma, monkeypatch):
 
 
 def test_text_is_served_within_an_encoding_and_cancelling_ends_it(gemma):
-    with Engine(gemma.folder) as engine:
-        products, is_slow = [], threading.Event()
-        is_slow.set()
-        for part in engine.worker.runner.tower._module.modules():
-            if isinstance(part, torch.nn.Linear):
-                part.register_forward_hook(
-                    lambda *_: products.append(time.sleep(0.5 * is_slow.is_set()))
-                )
+    matmuls, is_slow = [], threading.Event()
+    is_slow.set()
+
+    def count_and_delay(layer):
+        time.sleep(0.5 * is_slow.is_set())
+        matmuls.append(layer)
+
+    # Only the vision tower is made of torch's own layers.
+    with Engine(gemma.folder) as engine, after_each(torch.nn.Linear, count_and_delay):
         (slow,) = engine.submit([request([SQUARE], **READ)])
-        eventually(lambda: products)
+        eventually(lambda: matmuls)
         assert len(engine.one([5], **READ).samples[0].token_ids) == 6
         engine.scheduler.abort(slow)
         assert engine.wait([slow])[0].code == "CANCELLED"
         is_slow.clear()
         engine.tokens([request([OTHER], **READ)])
-        both = len(products)
+        both = len(matmuls)
         engine.tokens([request([SQUARE], **READ)])
-    whole = len(products) - both
+    whole = len(matmuls) - both
     assert 0 < both - whole < whole
 
 
@@ -218,9 +232,8 @@ def test_an_image_that_no_pass_holds_is_refused(gemma):
 
 
 def test_only_requests_with_one_salt_share_an_images_rows(gemma):
-    with Engine(gemma.folder) as engine:
-        runs, seen = [], []
-        engine.worker.runner.tower._module.register_forward_hook(lambda *_: runs.append(1))
+    runs, seen = [], []
+    with Engine(gemma.folder) as engine, after_each(Gemma4VisionModel, runs.append):
         for salt in ("a", "b", None, "a"):
             (output,) = engine.run([request([SQUARE], cache_salt=salt, **READ)])
             seen.append((len(runs), output.stats.cached_tokens > 0))

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from dataclasses import replace
 
 import pytest
@@ -26,6 +27,8 @@ from support.oracle import check_all, decode, random_prompt
 CUDA = torch.device("cuda")
 SDAR_8B = Shape(36, 4096, 32, 8, 128, 12288, 151936)
 TOKEN_BYTES = 2 * 2 * SDAR_8B.layers * SDAR_8B.kv_heads * SDAR_8B.head_dim
+WEIGHT_BYTES = 2 * (sum(a * b for a, b in SDAR_8B.products()) + SDAR_8B.vocab * SDAR_8B.hidden)
+FREE_BYTES = (22 << 30) - WEIGHT_BYTES
 
 
 def info_of(folder, settings):
@@ -43,20 +46,25 @@ def plan_8b(tmp_path):
     def plan(**options):
         info = info_of(tmp_path, settings := Settings(**options))
         limits = resolve_limits(info, settings, CUDA)
-        weights = 2 * (sum(a * b for a, b in SDAR_8B.products()) + SDAR_8B.vocab * SDAR_8B.hidden)
         # Twice, as with graphs. The estimate stands in for the measurement, and is larger.
         step = 2 * memory.estimate_step(info, limits, memory.max_scored_rows(info, limits))
-        return memory.MemoryPlan(CUDA, (22 << 30) - weights, step, TOKEN_BYTES).fit_pool(
-            limits, settings
-        )
+        return memory.MemoryPlan(CUDA, FREE_BYTES, step, TOKEN_BYTES).fit_pool(limits, settings)
 
     return plan
 
 
-def test_sdar_8b_is_usable_on_24_gb(plan_8b, caplog):
+def test_sdar_8b_is_usable_on_24_gb_and_the_log_says_what_would_fit(plan_8b, caplog):
     caplog.set_level(logging.INFO)
-    assert plan_8b().total_tokens > 20_000
-    assert "memory plan: 6906 MiB are free, and a step needs 3025 MiB" in caplog.text
+    tokens = plan_8b().total_tokens
+    assert tokens > 20_000
+    (line,) = [message for message in caplog.messages if "memory plan" in message]
+    free, step, pool = map(int, re.findall(r"(\d+) MiB", line))
+    assert (free, pool) == (FREE_BYTES >> 20, tokens * TOKEN_BYTES >> 20)
+    assert step + pool <= free
+    # The logged figures are rounded down to whole MiB.
+    plan_8b(max_total_tokens=((free - step - 1) << 20) // TOKEN_BYTES)
+    with pytest.raises(StartupError, match="free memory holds"):
+        plan_8b(max_total_tokens=((free - step + 1) << 20) // TOKEN_BYTES + 1)
 
 
 def test_a_pool_that_leaves_no_room_for_a_step_is_refused(plan_8b):

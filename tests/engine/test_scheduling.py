@@ -69,15 +69,18 @@ def test_a_pool_of_a_tenth_of_the_demand(sdar, expected, policy, batching, overl
     settings = {"schedule_policy": policy, "batching": batching, "overlap": overlap}
     settings |= {"max_total_tokens": demand // 10, "chunked_prefill_size": 16}
     with Engine(sdar.folder, prepare=poison, **settings) as engine:
-        cache, evicted, batches = engine.scheduler._loop.admission.kv_cache.prefix_cache, [], []
-        evict = cache.evict
-        cache.evict = lambda: (evicted.append(1), evict())[1]
+
+        def is_cached():
+            return engine.one(random_prompt(20, 99), max_tokens=4).stats.cached_tokens > 0
+
+        assert [is_cached(), is_cached()] == [False, True]
+        batches = []
         spy_on(engine, batches.append)
         check_all(expected, engine.tokens(requests))
         eventually(lambda: engine.stats.kv_tokens_in_use == 0)
-    assert engine.stats.preemptions_total > 0
-    assert evicted
-    looked_ahead = any(s.next_canvas for batch in batches for s in batch)
+        assert engine.stats.preemptions_total > 0
+        looked_ahead = any(s.next_canvas for batch in batches for s in batch)
+        assert not is_cached()  # the workload has evicted it
     assert looked_ahead == (overlap and batching == "fdfo")
 
 
@@ -242,7 +245,12 @@ def test_a_huge_max_tokens_does_not_idle_the_pool():
 def test_queue_limit_deadline_and_abort(sdar):
     release = threading.Event()
     with Engine(sdar.folder, max_running_requests=1, max_waiting_requests=2) as engine:
-        engine.worker._thread.submit(release.wait)  # a pass that takes as long as we like
+
+        def held_back(*arguments, launch=engine.worker.launch):
+            release.wait()
+            return launch(*arguments)
+
+        engine.worker.launch = held_back
         options = [{}, {"timeout_s": 0.2}, {}, {}]
         running, late, waiting, extra = engine.submit(
             [ask([5], max_tokens=4, **o) for o in options]

@@ -33,6 +33,23 @@ def activity(monkeypatch):
         yield activity
 
 
+@pytest.fixture
+def recorders(monkeypatch):
+    """Every recorder that is made."""
+    made = []
+
+    def note(recorder, *arguments, initialize=ReplayRecorder.__init__):
+        initialize(recorder, *arguments)
+        made.append(recorder)
+
+    monkeypatch.setattr(ReplayRecorder, "__init__", note)
+    return made
+
+
+def count_graphs(recorders):
+    return sum(recorder.num_graphs for recorder in recorders)
+
+
 def check_answer(engine, sdar, width=4, prompt=(5,)):
     output = engine.one(list(prompt), max_tokens=6, diffusion_canvas_length=width)
     decode(sdar.model, list(prompt), 6, block=width).check(output.samples[0].token_ids)
@@ -49,15 +66,17 @@ def test_the_stand_in_fails_if_a_graph_is_destroyed_while_others_live():
         first()
 
 
-def test_when_there_are_too_many_all_go_together_and_capturing_goes_on(sdar, activity, monkeypatch):
+def test_when_there_are_too_many_all_go_together_and_capturing_goes_on(
+    sdar, recorders, activity, monkeypatch
+):
     with Engine(sdar.folder, block_size=32, **SMALL) as engine:
         held = engine.worker.executor.graphs
-        monkeypatch.setattr(graphs, "MAX_GRAPHS", most := len(held.replays) + 3)
+        monkeypatch.setattr(graphs, "MAX_GRAPHS", max_graphs := len(held.replays) + 3)
         for width in [*range(1, 14), 32]:
             replays, passes = activity.replays, engine.stats.forward_passes_total
             check_answer(engine, sdar, width)
             assert activity.replays - replays == engine.stats.forward_passes_total - passes
-            assert held._recorder.num_graphs <= most
+            assert 0 < count_graphs(recorders) <= max_graphs
 
 
 def test_only_shapes_without_prompt_rows_are_captured_while_serving(sdar, activity):
@@ -104,12 +123,10 @@ def test_a_replay_that_differs_from_the_eager_step_ends_graphs(sdar, activity, m
     assert activity.replays == replays and "without CUDA graphs, since a replay" in caplog.text
 
 
-def test_closing_an_llm_frees_its_graphs(sdar, activity):
-    with LLM(sdar.folder, kernels="untuned", **SMALL) as llm:
-        worker = llm._engine.worker
-        recorder = worker.executor.graphs._recorder
-        assert recorder.num_graphs
-    assert not recorder.num_graphs
+def test_closing_an_llm_frees_its_graphs(sdar, recorders, activity):
+    with LLM(sdar.folder, kernels="untuned", **SMALL):
+        assert count_graphs(recorders)
+    assert not count_graphs(recorders)
 
 
 def test_the_warm_up_has_the_users_stall_timeout_and_capturing_has_none(activity, monkeypatch):
@@ -118,7 +135,9 @@ def test_the_warm_up_has_the_users_stall_timeout_and_capturing_has_none(activity
 
     settings = Settings(stall_timeout=1, request_timeout=0.001, kernels="untuned", **SMALL)
     monkeypatch.setattr(
-        padded.PaddedExecutor, "_usual_shapes", slowly(padded.PaddedExecutor._usual_shapes)
+        padded.PaddedExecutor,
+        "capture_usual_shapes",
+        slowly(padded.PaddedExecutor.capture_usual_shapes),
     )
     assert load(settings)[0].executor.graphs.replays
     # It launches nothing, which would then run beside the next test.

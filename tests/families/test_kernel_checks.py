@@ -82,12 +82,23 @@ def check_answers(engine, sdar):
     check_all([decode(sdar.model, prompt, 16, threshold=0.3) for prompt in PROMPTS], outputs)
 
 
+@pytest.fixture(scope="module")
+def matmul_shapes(sdar):
+    with Engine(sdar.folder) as engine:
+        choices = engine.worker.runner.kernels.choices
+    shapes = {choice.shape for choice in choices if choice.kind == "matmul"}
+    assert len(shapes) > 1
+    return shapes
+
+
 @pytest.mark.parametrize("message", FAULTS)
 @pytest.mark.parametrize("kind", C_KERNELS)
-def test_a_faulty_c_kernel_is_logged_counted_and_replaced(sdar, monkeypatch, caplog, kind, message):
+def test_a_faulty_c_kernel_is_logged_counted_and_replaced(
+    sdar, matmul_shapes, monkeypatch, caplog, kind, message
+):
     spoil(monkeypatch, kind, FAULTS[message]())
-    # An exception is about one shape, and a model has five of matmul. A wrong result is about all.
-    count = 5 if kind == "matmul" and "raised" in message else 1
+    # An exception replaces the kernel for one shape. A wrong result replaces it for all at once.
+    count = len(matmul_shapes) if kind == "matmul" and "raised" in message else 1
     with Engine(sdar.folder, fallbacks=count) as engine:
         check_answers(engine, sdar)
     assert caplog.text.count(message) == count == engine.stats.kernel_fallbacks_total

@@ -12,8 +12,11 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from dllm_backend import LLM, StartupError
+from dllm_backend.workers.torch_runner import TorchRunner
+from dllm_backend.workers.worker import ThreadedWorker
 from dllm_client import Client, InvalidRequest, ServerError, Unavailable
 from load.faulty_plugin import ENDLESS
 from support.engine import user
@@ -26,6 +29,18 @@ PROMPTS = [user("spell 123456"), "<|user|>sort c a b<|assistant|>", [5, 6, 7]]
 def llm():
     with LLM(plugins="load.faulty_plugin", max_total_tokens=8192, max_running_requests=32) as llm:
         yield llm
+
+
+def live(*kinds):
+    return [own for own in gc.get_objects() if issubclass(type(own), kinds)]
+
+
+def made_since(earlier, kind):
+    """Weak references to the objects of this class that are not among the earlier ones."""
+    known = set(map(id, earlier))
+    made = [weakref.ref(own) for own in live(kind) if id(own) not in known]
+    assert made
+    return made
 
 
 def stats(llm):
@@ -127,8 +142,9 @@ def test_ctrl_c_and_leaving_a_stream_cancel_and_leave_it_usable(llm):
 
 
 def test_a_dead_engine_and_a_closed_one_say_so_and_closing_frees_the_weights():
+    earlier = live(ThreadedWorker)
     with LLM(plugins="load.faulty_plugin", max_total_tokens=8192) as llm:
-        worker = weakref.ref(llm._engine.session._scheduler._loop._worker)
+        (worker,) = made_since(earlier, ThreadedWorker)
         logging.disable()  # a record would hold the traceback, and so the worker
         for parameters in (ENDLESS | {"fault": "scheduler"}, {}):
             with pytest.raises(Unavailable, match="engine_down"):
@@ -150,13 +166,14 @@ def test_the_command_needs_no_server():
 
 
 def test_closing_frees_the_weights_and_the_pool_with_no_help_from_the_collector():
+    kinds = (TorchRunner, torch.Tensor)
+    earlier = live(*kinds)
     gc.disable()
     try:
         with LLM(max_total_tokens=8192) as llm:
             next(unfinished := llm.stream(user("spell 123456789")))
-            runner = weakref.ref(llm._engine.worker.runner)
-            parts = [weakref.ref(runner().pool[0]), weakref.ref(runner().network)]
-        assert [own() for own in (runner, *parts)] == [None] * 3
+            parts = [part for kind in kinds for part in made_since(earlier, kind)]
+        assert [own for part in parts if (own := part()) is not None] == []
         unfinished.close()
     finally:
         gc.enable()

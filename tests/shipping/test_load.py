@@ -152,8 +152,14 @@ def test_a_soak_with_an_approximate_cache(tmp_path, cache):
 def test_a_benchmark_in_which_a_pass_fails_gives_no_figure(monkeypatch):
     def fails_once_and_answers():
         with Engine() as engine:
-            failure, launch = [ValueError()], engine.worker._launch
-            engine.worker._launch = lambda batch: int(failure.pop()) if failure else launch(batch)
+            failures = [ValueError()]
+
+            def fails_once(*arguments, launch=engine.worker.launch):
+                if failures:
+                    raise failures.pop()
+                return launch(*arguments)
+
+            engine.worker.launch = fails_once
             assert all(engine.tokens([ask("a", max_tokens=1), ask("b", max_tokens=1)]))
 
     def fails_in_a_server():

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -67,9 +68,11 @@ def test_workarounds_apply_to_2_51_alone(triton, has_parameters, variables, appl
     own_serializer, kept = triton.serialize_byte_tensor, workarounds.KeptResponses()
     workarounds.speed_up_serializer()
     workarounds.reserve_shared_memory({"x": np.zeros(1 << 20)}, [])
-    kept.add([])
+    response = triton.InferenceResponse()
+    kept.add([response])
+    response = weakref.ref(response)
     assert (triton.serialize_byte_tensor is not own_serializer) == applies
-    assert triton.InferenceRequest().exec.called == bool(kept._kept) == applies
+    assert triton.InferenceRequest().exec.called == (response() is not None) == applies
 
 
 def test_a_grpc_server_that_is_shutting_down_is_503():
