@@ -27,8 +27,9 @@ class Shape:
     experts: int = 0  # with 8 chosen, each of width `mlp`
 
     def products(self) -> list[tuple[int, int]]:
-        """[out, in] of a dense model's matrices, QKV and gate/up each fused, the head last."""
-        inner, fused = self.heads * self.head_dim, (self.heads + 2 * self.kv_heads) * self.head_dim
+        """[out, in] of a dense model's matmuls. QKV and gate/up are fused; the head is last."""
+        inner = self.heads * self.head_dim
+        fused = (self.heads + 2 * self.kv_heads) * self.head_dim
         hidden = self.hidden
         layer = [(fused, hidden), (hidden, inner), (2 * self.mlp, hidden), (hidden, self.mlp)]
         return [*layer * self.layers, (self.vocab, hidden)]
@@ -40,7 +41,8 @@ SDAR_1_7B = Shape(28, 2048, 16, 8, 128, 6144, 151936)
 
 
 def write(shape: Shape, folder: Path, device: str = "cpu") -> Path:
-    generator, hidden = torch.Generator(device).manual_seed(0), shape.hidden
+    generator = torch.Generator(device).manual_seed(0)
+    hidden = shape.hidden
     tensors = {}
 
     def matrix(name: str, outputs: int, inputs: int, gain: float = 1.0) -> None:

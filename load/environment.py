@@ -16,10 +16,8 @@ COMMAND = "import sys\nfrom dllm_backend.launch.cli import main\nsys.exit(main()
 def make_environment(folder: Path, root: Path, archive: Path | None = None) -> Path:
     """Returns its interpreter. tritonserver ignores PYTHONPATH, so that would not do."""
     venv.create(folder, symlinks=True)
-    python, packages = (
-        folder / "bin/python",
-        Path(sysconfig.get_path("purelib", "venv", {"base": folder})),
-    )
+    python = folder / "bin/python"
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     if archive:
         with tarfile.open(archive) as files:
             files.extractall(packages, filter="data")

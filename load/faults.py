@@ -9,7 +9,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# As the engine logs them.
+# This matches the lines that the engine logs for a failure.
 FAULT = re.compile(r'a pass over \d+ sequences failed|out of memory at \d+ rows|"outcome": "error"')
 
 
@@ -19,7 +19,7 @@ def refuse_faults(log: str) -> None:
 
 
 def without_faults(work: Callable[..., T], *arguments: object) -> T:
-    """For engines in this process."""
+    """Runs the work, and raises if an engine in this process logs a failure meanwhile."""
     with _engines_log() as records:
         result = work(*arguments)
     refuse_faults("\n".join(record.getMessage() for record in records))
@@ -28,10 +28,8 @@ def without_faults(work: Callable[..., T], *arguments: object) -> T:
 
 @contextlib.contextmanager
 def _engines_log() -> Iterator[list[logging.LogRecord]]:
-    logger, handler = (
-        logging.getLogger("dllm_backend"),
-        logging.handlers.BufferingHandler(sys.maxsize),
-    )
+    logger = logging.getLogger("dllm_backend")
+    handler = logging.handlers.BufferingHandler(sys.maxsize)
     handler.setLevel(logging.WARNING)
     shown = logging.StreamHandler() if not logger.handlers else logging.NullHandler()
     logger.handlers += [handler, shown]

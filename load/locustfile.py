@@ -14,7 +14,7 @@ import grpc.experimental.gevent
 from locust import User, constant, events, task
 from locust.env import Environment
 
-# Before any channel exists. Without it, one user's stream blocks all the others.
+# This must run before any channel exists. Without it, one user's stream blocks all the others.
 grpc.experimental.gevent.init_gevent()
 
 import httpx  # noqa: E402
@@ -37,10 +37,12 @@ def add_arguments(parser: Any) -> None:
 
 
 def apply_thresholds(environment: Environment, **_: object) -> None:
-    options, entries = environment.parsed_options, list(environment.stats.entries.values())
+    options = environment.parsed_options
+    entries = list(environment.stats.entries.values())
     assert options
     calls = [entry for entry in entries if entry.method != "figure"]
-    count, failures = sum(e.num_requests for e in calls), sum(e.num_failures for e in calls)
+    count = sum(e.num_requests for e in calls)
+    failures = sum(e.num_failures for e in calls)
     first_token = environment.stats.get(FIRST_TOKEN, "figure").get_response_time_percentile(0.95)
     is_good = count and failures / count <= options.max_failure_ratio
     environment.process_exit_code = int(not is_good or first_token > options.max_first_token_p95_ms)
@@ -68,7 +70,7 @@ class Caller(User):
         )
 
     def note_figure(self, name: str, value: float) -> None:
-        """In a row of its own, and not in the totals, since it is no request."""
+        """A figure is no request, so it gets its own row and stays out of the totals."""
         self.environment.stats.get(name, "figure").log(value, 0)
 
 
@@ -110,16 +112,16 @@ class Streamer(Caller):
 
     def follow(self, name: str, stream: Generator[Completion], blocks: int | None = None) -> str:
         started = last = time.perf_counter()
-        text, tokens, failure = "", 0, None
+        text = ""
+        tokens = 0
+        failure = None
         try:
             for block, chunk in enumerate(stream, 1):
                 figure = FIRST_TOKEN if block == 1 else "time between blocks"
                 self.note_figure(figure, 1000 * (time.perf_counter() - last))
-                text, tokens, last = (
-                    text + chunk.text,
-                    tokens + len(chunk.token_ids),
-                    time.perf_counter(),
-                )
+                text += chunk.text
+                tokens += len(chunk.token_ids)
+                last = time.perf_counter()
                 if block == blocks:
                     break
             self.note_figure("tokens/s", tokens / (last - started))
@@ -156,7 +158,8 @@ class SyncUser(Caller):
             {"name": name, "datatype": "BYTES", "shape": [1], "data": [json.dumps(value)]}
             for name, value in values.items()
         ]
-        started, failure = time.perf_counter(), None
+        started = time.perf_counter()
+        failure = None
         try:
             self.web.post("/v2/models/dllm_sync/infer", json={"inputs": inputs}).raise_for_status()
         except httpx.HTTPError as error:

@@ -39,7 +39,7 @@ def family(process: psutil.Process) -> list[psutil.Process]:
 
 
 def resident_bytes(process: psutil.Process) -> int:
-    """RSS, because a process's share of common pages moves with what else is running."""
+    """Uses RSS, because a process's share of common pages moves with what else is running."""
     return sum(member.memory_info().rss for member in family(process))
 
 
@@ -49,7 +49,7 @@ def shared_regions(process: psutil.Process) -> set[str]:
 
 
 def free_ports(count: int) -> list[int]:
-    """From below 32768, where the kernel gives none to other sockets while a server starts."""
+    """Picks ports below 32768, which the kernel won't hand out while a server starts."""
     ports: list[int] = []
     for port in random.SystemRandom().sample(range(10000, 32768), 1000):
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
@@ -92,10 +92,12 @@ def running(
 def serve(*flags: object, command: Path = COMMAND, may_fail: bool = False) -> Iterator[Server]:
     http, grpc, metrics = free_ports(3)
     ports = ["--http-port", http, "--grpc-port", grpc, "--metrics-port", metrics]
-    url, started = f"http://127.0.0.1:{http}", time.monotonic()
+    url = f"http://127.0.0.1:{http}"
+    started = time.monotonic()
     arguments = [command, "serve", *ports, *flags]
     with running(arguments, f"{url}/v2/health/ready", may_fail=may_fail) as process:
-        metrics_url, seconds = f"http://127.0.0.1:{metrics}/metrics", time.monotonic() - started
+        metrics_url = f"http://127.0.0.1:{metrics}/metrics"
+        seconds = time.monotonic() - started
         yield Server(process, url, f"grpc://127.0.0.1:{grpc}", metrics_url, seconds)
 
 

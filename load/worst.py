@@ -62,7 +62,7 @@ def chatting(content: Any, turns: int = 1, **parameters: Any) -> Body:
 
 
 def _letters(count: int) -> str:
-    """Other ones for each count, so that the prefix cache has none of them from another size."""
+    """Each count gets different letters, so that no size finds another's in the prefix cache."""
     return "".join(random.Random(count).choices("xzjq", k=count))
 
 
@@ -169,10 +169,10 @@ TEXT = [
     ),
     Worst("1,024 long choices", _choices, 1024),
     Worst("512 tools, one required", _tools, 512),
-    Worst("the most logprobs, streamed", lambda n: _with_logprobs(32, n, stream=True), 128),
-    Worst("the most logprobs, at once", lambda n: _with_logprobs(n, 1, stream=False), 4000),
+    Worst("max logprobs, streamed", lambda n: _with_logprobs(32, n, stream=True), 128),
+    Worst("max logprobs, at once", lambda n: _with_logprobs(n, 1, stream=False), 4000),
     Worst(
-        "a prompt scored with the most logprobs",
+        "a prompt scored with max logprobs",
         lambda n: asking(_letters(n), prompt_logprobs=256) | {"return_prompt_logprobs": True},
         4096,
     ),
@@ -185,7 +185,7 @@ TEXT = [
         128,
     ),
     Worst(
-        "the most stop strings",
+        "max stop strings",
         lambda n: (
             asking(
                 stop=[f"{i}" + "<|end|>" * 140 for i in range(64)],
@@ -217,7 +217,7 @@ GATEWAY = [
         CHAT,
     ),
     Worst(
-        "gateway: the most logprobs",
+        "gateway: max logprobs",
         lambda n: (
             {"messages": [{"role": "user", "content": "x"}], "logprobs": True}
             | {"top_logprobs": 256, "n": n, "max_tokens": 32, "ignore_eos": True, "threshold": 0}
@@ -226,7 +226,7 @@ GATEWAY = [
         route=CHAT,
     ),
     Worst(
-        "gateway: a prompt scored with the most logprobs",
+        "gateway: a prompt scored with max logprobs",
         lambda n: {"prompt": _letters(n), "echo": True, "logprobs": 256, "max_tokens": 0},
         4000,
         route=COMPLETIONS,

@@ -67,7 +67,7 @@ def main() -> None:
         parser.error(f"{name} is not one of {', '.join(parts)}")
     args.output.mkdir(parents=True, exist_ok=True)
     for name in args.parts or parts:
-        # A process each, so that no part's threads are left to slow the next.
+        # Each part has its own process, so that no part's threads are left to slow the next.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
             result = child.submit(without_faults, parts[name]).result()
         (args.output / f"{name}.json").write_text(json.dumps(result, indent=1), "utf-8")
@@ -77,7 +77,7 @@ def main() -> None:
 def _show(name: str, result: Any, folder: Path) -> None:
     if name == "speed":
         report.plot_speed(result, folder / "speed.png")
-        lines = [*report.table(result), "", *report.wide_bars(result), ""]
+        lines = [*report.table(result), "", *report.speed_bars(result), ""]
         lines += [f"Resident MB: {result['resident_mb']}", f"Answers: {result['agreement']}"]
     elif name == "close":
         lines = list(report.close_bars(result))

@@ -24,7 +24,8 @@ CACHES = ("none", "prefix", "dual")
 FULL: dict[str, Any] = {"family": "a2d-mdlm", "max_total_tokens": 16384}  # Qwen3 that sees it all
 SHAPE = replace(BENCH, layers=5, vocab=BENCH.vocab // 6)  # a sixth, or a run takes minutes
 WORKLOAD = Workload("512 tokens in and 256 out", 1, 512, 256)
-ANSWER, TRAINING_STEPS = 24, 1000
+ANSWER = 24
+TRAINING_STEPS = 1000
 
 
 def measure(repeats: int) -> dict[str, Any]:
@@ -36,8 +37,8 @@ def measure(repeats: int) -> dict[str, Any]:
 def _speed(model: Path, repeats: int) -> dict[str, str]:
     systems = {c: Direct(model, approximate_cache=c, block_size=32, **FULL) for c in CACHES}
     ratios = defaultdict(list)
-    for turn in range(repeats):
-        prompts = WORKLOAD.prompts(turn, SHAPE.vocab)
+    for round_index in range(repeats):
+        prompts = WORKLOAD.prompts(round_index, SHAPE.vocab)
         speeds = {
             cache: figures(system.run(prompts, WORKLOAD.answer))["tokens_per_s"]
             for cache, system in systems.items()
@@ -48,7 +49,9 @@ def _speed(model: Path, repeats: int) -> dict[str, str]:
 
 
 def _drift(model: Path) -> dict[str, dict[str, int]]:
-    examples, tokens, rows = unseen_examples(500), {}, {}
+    examples = unseen_examples(500)
+    tokens = {}
+    rows = {}
     requests = [chat(prompt, max_tokens=ANSWER) for prompt in examples]
     for cache in CACHES:
         loaded = loading.load(Settings(model=str(model), approximate_cache=cache, **FULL))
@@ -64,15 +67,14 @@ def _drift(model: Path) -> dict[str, dict[str, int]]:
 
 def _teach_full_attention(folder: Path) -> Path:
     """The bundled model, trained on until it denoises a whole answer that it sees all of."""
-    tokenizer, rng = train.build_tokenizer(), random.Random(0)
+    tokenizer = train.build_tokenizer()
+    rng = random.Random(0)
 
     def draw() -> train.Sample:
         question, answer = (tokenizer.encode(x).ids for x in draw_example(rng, held_out=False))
-        prompt, sample, share = (
-            [train.USER, *question, train.ASSISTANT],
-            train.Sample(),
-            rng.random(),
-        )
+        prompt = [train.USER, *question, train.ASSISTANT]
+        sample = train.Sample()
+        share = rng.random()
         first_open = len(prompt) + rng.randrange(len(answer) + 1) // train.BLOCK * train.BLOCK
         for position, token in enumerate(prompt + (answer + [train.END] * ANSWER)[:ANSWER]):
             # As when it decodes, blocks before the canvas are whole and those after it are masks.

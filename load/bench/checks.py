@@ -24,12 +24,12 @@ def measure(repeats: int) -> dict[str, Any]:
 def _measure(model: Path, repeats: int, scratch: Path) -> dict[str, str]:
     checking, tuning, ratios = [], [], []
     plain = Direct(model, kernels="plain", max_total_tokens=1024)
-    for turn in range(repeats):
+    for round_index in range(repeats):
         with mock.patch.dict(os.environ, XDG_CACHE_HOME=tempfile.mkdtemp(dir=scratch)):
             ours = Direct(model, max_total_tokens=1024)
         checking.append(ours.worker.runner.kernels.checking_s)
         tuning.append(ours.worker.runner.kernels.timing_s)
-        prompts = ONE.prompts(turn, vocab=300)
+        prompts = ONE.prompts(round_index, vocab=300)
         fast, slow = (
             figures(own.run(prompts, ONE.answer))["tokens_per_s"] for own in (ours, plain)
         )

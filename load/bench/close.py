@@ -1,4 +1,4 @@
-"""The comparisons that a machine's drift could decide. They get more turns, in shuffled order."""
+"""The comparisons that a machine's drift could decide. They get more rounds, in shuffled order."""
 
 import contextlib
 import random
@@ -35,9 +35,9 @@ def measure(repeats: int) -> dict[str, Any]:
         }
         for system in systems.values():
             system.run(ONE.prompts(-1), 2 * BLOCK)
-        for turn in range(ROUNDS_PER_REPEAT * repeats):
+        for round_index in range(ROUNDS_PER_REPEAT * repeats):
             for workload, names in PLAN.items():
                 for name in random.sample(names, len(names)):
-                    answers = systems[name].run(workload.prompts(turn), workload.answer)
+                    answers = systems[name].run(workload.prompts(round_index), workload.answer)
                     runs[workload.name][name].append(figures(answers))
     return {"runs": runs}

@@ -18,12 +18,12 @@ from load.bench.workload import Workload
 from load.checkpoints import BENCH, write
 from training.tasks import unseen_examples
 
-RULES: dict[str, dict[str, Any]] = {
+ALGORITHMS: dict[str, dict[str, Any]] = {
     "fixed_steps": {"algorithm": "fixed_steps"},
     "threshold 0.9999": {"threshold": 0.9999},
     "threshold 0.95": {},
 }
-BUNDLED_VOCAB = 300  # at least
+BUNDLED_VOCAB = 300  # its vocabulary has at least this many tokens
 
 
 def measure(repeats: int) -> dict[str, Any]:
@@ -35,12 +35,16 @@ def measure(repeats: int) -> dict[str, Any]:
 
 def _alone(repeats: int) -> dict[str, dict[str, Any]]:
     """The bundled model answers 100 unseen prompts, one at a time."""
-    loaded, prompts, rows = loading.load(Settings()), unseen_examples(100), {}
-    for name, rule in RULES.items():
-        passes, seconds, answers = {}, defaultdict(list), []
+    loaded = loading.load(Settings())
+    prompts = unseen_examples(100)
+    rows = {}
+    for name, parameters in ALGORITHMS.items():
+        passes = {}
+        seconds = defaultdict(list)
+        answers = []
         for drafts in [0, 1, 3, 7, 16] * repeats:
             started = time.perf_counter()
-            requests = [chat(prompt, draft_states=drafts, **rule) for prompt in prompts]
+            requests = [chat(prompt, draft_states=drafts, **parameters) for prompt in prompts]
             outputs = loading.answer(*loaded, requests, Settings(max_running_requests=1))
             seconds[drafts].append(time.perf_counter() - started)
             passes[drafts] = sum(output.stats.passes for output in outputs if output.stats)
@@ -53,22 +57,27 @@ def _alone(repeats: int) -> dict[str, dict[str, Any]]:
     return rows
 
 
-def _auto_over_none(model: Path, lengths: dict[int, int], turns: int) -> dict[int, str]:
+def _auto_over_none(model: Path, lengths: dict[int, int], num_rounds: int) -> dict[int, str]:
     """`lengths` has the answers' length for each number of requests.
 
-    The ratio is of the total times, since a median would leave out the few turns with a trial.
+    The ratio is of the total times, since a median would leave out the few rounds with a trial.
     """
-    system, ratios = Direct(model, max_total_tokens=16384), {}
+    system = Direct(model, max_total_tokens=16384)
+    ratios = {}
     for count, length in lengths.items():
-        workload, seconds = Workload(f"{count} at once", count, 4, length), defaultdict(list)
-        for turn in range(-1, turns):  # the first warms up
-            prompts = workload.prompts(turn + 1, BUNDLED_VOCAB)
-            for drafts in (0, "auto") if turn % 2 else ("auto", 0):
-                options = {"algorithm": "fixed_steps", "draft_states": drafts if turn >= 0 else 0}
+        workload = Workload(f"{count} at once", count, 4, length)
+        seconds = defaultdict(list)
+        for round_index in range(-1, num_rounds):  # the first round warms up
+            prompts = workload.prompts(round_index + 1, BUNDLED_VOCAB)
+            for drafts in (0, "auto") if round_index % 2 else ("auto", 0):
+                options = {
+                    "algorithm": "fixed_steps",
+                    "draft_states": drafts if round_index >= 0 else 0,
+                }
                 answers = system.run(prompts, length, **options)
                 seconds[drafts].append(max(answer.times[-1] for answer in answers))
         plain, auto = np.array(seconds[0][1:]), np.array(seconds["auto"][1:])
         ratio = plain.sum() / auto.sum()
-        error = (plain - ratio * auto).std(ddof=1) / auto.mean() / turns**0.5
+        error = (plain - ratio * auto).std(ddof=1) / auto.mean() / num_rounds**0.5
         ratios[count] = f"{ratio:.3f}, with a standard error of {error:.3f}"
     return ratios

@@ -18,7 +18,7 @@ def measure() -> dict[str, float]:
 
 
 def _peak_memory() -> dict[str, float]:
-    """Of all its processes, sampled while the bench shape answers 32 requests."""
+    """Samples all the server's processes while the benchmark's model answers 32 requests."""
     resident, kv_tokens = [], []
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -35,18 +35,20 @@ def _peak_memory() -> dict[str, float]:
             kv_tokens.append(server.metric("kv_tokens_(?:in_use|cached)"))
         for call in calls:
             call.result()
-    peak, weights, kv = max(resident), _held_weight_bytes(), max(kv_tokens) * KV_BYTES_PER_TOKEN
+    peak = max(resident)
+    weights = _held_weight_bytes()
+    kv = max(kv_tokens) * KV_BYTES_PER_TOKEN
     parts = {"resident": peak, "weights": weights, "kv": kv, "rest": peak - weights - kv}
     return {f"{name}_mb": size / 1e6 for name, size in parts.items()}
 
 
 def _held_weight_bytes() -> int:
-    products = sum(outputs * inputs for outputs, inputs in BENCH.products())
-    return 2 * (products + BENCH.vocab * BENCH.hidden)
+    matmul_weights = sum(outputs * inputs for outputs, inputs in BENCH.products())
+    return 2 * (matmul_weights + BENCH.vocab * BENCH.hidden)
 
 
 def _start_and_idle() -> dict[str, float]:
-    """On the bundled model."""
+    """Measures the bundled model's time to start, and its CPU use when idle."""
     with serve() as server:
 
         def cpu_s() -> float:

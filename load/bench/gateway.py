@@ -9,8 +9,9 @@ import psutil
 from load.bench.report import spread
 from load.server import COMMAND, free_ports, running, serve
 
-CHUNKS, ANSWERS = 256, 4
-# One token a chunk, and a letter, so that each has text to send.
+CHUNKS = 256
+ANSWERS = 4
+# Each chunk is one token, which is a letter, so that every chunk has text to send.
 PARAMETERS = {
     "stream": True,
     "diffusion_canvas_length": 1,
@@ -27,9 +28,10 @@ BODIES: dict[str, dict[str, Any]] = {
 
 
 def measure(repeats: int) -> dict[str, str]:
-    """In milliseconds, over all its threads, with reading the chunk from Triton."""
+    """Returns milliseconds per chunk, over all threads and including the read from Triton."""
     (port,) = free_ports(1)
-    base, times = f"http://127.0.0.1:{port}", {route: list[float]() for route in BODIES}
+    base = f"http://127.0.0.1:{port}"
+    times = {route: list[float]() for route in BODIES}
     with (
         serve() as server,
         running(

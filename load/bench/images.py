@@ -1,4 +1,4 @@
-"""A first and a second question about a picture, and a stream of text beside the first."""
+"""Times a first and a second question about an image, and a text stream beside the first."""
 
 import io
 import itertools
@@ -20,30 +20,30 @@ STRIP = 800, 200  # five tiles
 def measure(repeats: int) -> dict[str, str]:
     runs = defaultdict(list)
     with serve("--model", SMOLVLM) as server, Client(server.grpc) as client:
-        for turn in range(repeats):
-            picture, other = _picture(2 * turn), _picture(2 * turn + 1)
-            first = _first_token_s(client, picture, "What is this?")
-            second = _first_token_s(client, picture, "Which colors does it have?")
+        for round_index in range(repeats):
+            image, other = _random_image(2 * round_index), _random_image(2 * round_index + 1)
+            first = _first_token_s(client, image, "What is this?")
+            second = _first_token_s(client, image, "Which colors does it have?")
             with ThreadPoolExecutor(1) as thread:
                 usual = _gaps(client, thread.submit(time.sleep, 2))
                 beside = _gaps(client, thread.submit(_first_token_s, client, other, "And this?"))
             figures = {"first_s": first, "second_s": second, "ratio": first / second}
-            figures |= {"usual_gap_s": sum(usual) / len(usual), "longest_gap_s": max(beside)}
+            figures |= {"usual_gap_s": sum(usual) / len(usual), "max_gap_s": max(beside)}
             figures["mean_gap_s"] = sum(beside) / len(beside)
             for name, value in figures.items():
                 runs[name].append(value)
     return {name: spread(values) for name, values in runs.items()}
 
 
-def _picture(seed: int) -> bytes:
+def _random_image(seed: int) -> bytes:
     pixels = random.Random(seed).randbytes(3 * STRIP[0] * STRIP[1])
     Image.frombytes("RGB", STRIP, pixels).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 
-def _first_token_s(client: Client, picture: bytes, question: str) -> float:
+def _first_token_s(client: Client, image: bytes, question: str) -> float:
     started = time.perf_counter()
-    client.generate([{"role": "user", "content": question}], images=[picture], max_tokens=1)
+    client.generate([{"role": "user", "content": question}], images=[image], max_tokens=1)
     return time.perf_counter() - started
 
 

@@ -23,8 +23,12 @@ from load.bench.images import SMOLVLM
 from load.server import Server, family, free_ports, serve
 
 MEMORY_CAP = 6 << 30  # over all its processes; past it, the server is killed
-LONGEST_GAP_S, PASSES_A_GAP, REFUSAL_S, REFUSAL_BYTES = 0.25, 3, 0.5, 300e6
-# Through the gateway, so that a stall in either process shows. One token a pass, and each a letter.
+MAX_GAP_S = 0.25
+MAX_PASSES_PER_GAP = 3
+MAX_REFUSAL_S = 0.5
+MAX_REFUSAL_BYTES = 300e6
+# The stream goes through the gateway, so that a stall in either process shows. It writes one token
+# per pass, and every token is a letter.
 STREAM = {"prompt": "x", "stream": True, "max_tokens": 8000, "diffusion_canvas_length": 1}
 STREAM |= {"ignore_eos": True, "logit_bias": {70: 100}}
 
@@ -34,7 +38,7 @@ class Cost:
     seconds: float
     added_bytes: int
     usual_gap_s: float
-    longest_gap_s: float
+    max_gap_s: float
 
 
 def measure(only: str = "") -> dict[str, dict[str, Any]]:
@@ -54,19 +58,19 @@ def measure(only: str = "") -> dict[str, dict[str, Any]]:
 
 def _row(server: Server, gateway: str, case: worst.Worst) -> dict[str, Any]:
     cost = _cost(server, gateway, case, case.size)
-    is_met = cost.longest_gap_s <= max(LONGEST_GAP_S, PASSES_A_GAP * cost.usual_gap_s)
+    is_met = cost.max_gap_s <= max(MAX_GAP_S, MAX_PASSES_PER_GAP * cost.usual_gap_s)
     row: dict[str, Any] = {
         "usual_gap_ms": round(1000 * cost.usual_gap_s),
-        "longest_gap_ms": round(1000 * cost.longest_gap_s),
+        "max_gap_ms": round(1000 * cost.max_gap_s),
         "seconds": round(cost.seconds, 2),
         "added_mb": round(cost.added_bytes / 1e6),
     }
     if case.refusal:
-        is_met &= cost.seconds <= REFUSAL_S and cost.added_bytes <= REFUSAL_BYTES
+        is_met &= cost.seconds <= MAX_REFUSAL_S and cost.added_bytes <= MAX_REFUSAL_BYTES
     else:
         tenth = _cost(server, gateway, case, round(case.size / 10))
-        row["times_a_tenth"] = round(cost.seconds / tenth.seconds, 1)
-        row["a_tenth_added_mb"] = round(tenth.added_bytes / 1e6)
+        row["time_relative_to_tenth_size"] = round(cost.seconds / tenth.seconds, 1)
+        row["tenth_size_added_mb"] = round(tenth.added_bytes / 1e6)
     return row | {"met": is_met}
 
 
@@ -86,14 +90,15 @@ def _cost(server: Server, gateway: str, case: worst.Worst, size: int) -> Cost:
         raise RuntimeError(f"{case.name}: {first!r}")
     gaps = [(later, later - earlier) for earlier, later in itertools.pairwise(times)]
     usual = statistics.median(gap for at, gap in gaps if at < started)
-    longest = max(gap for at, gap in gaps if at >= started)
-    return Cost(ended - started, max(sizes) - sizes[0], usual, longest)
+    max_gap = max(gap for at, gap in gaps if at >= started)
+    return Cost(ended - started, max(sizes) - sizes[0], usual, max_gap)
 
 
 @contextlib.contextmanager
 def _stream(gateway: str) -> Iterator[list[float]]:
-    """The time of each chunk."""
-    times, is_over = list[float](), threading.Event()
+    """Yields a list that gets the arrival time of each chunk."""
+    times = list[float]()
+    is_over = threading.Event()
 
     def follow() -> None:
         with httpx.Client(trust_env=False, timeout=300) as web:
@@ -125,8 +130,9 @@ def _is_listening(gateway: str) -> bool:
 
 @contextlib.contextmanager
 def watching_memory(server: psutil.Process) -> Iterator[list[int]]:
-    """Resident bytes, every 10 ms."""
-    members, is_over = family(server), threading.Event()
+    """Yields a list that gets the server's resident bytes every 10 ms."""
+    members = family(server)
+    is_over = threading.Event()
 
     def resident() -> int:
         return sum(member.memory_info().rss for member in members)

@@ -1,4 +1,4 @@
-"""What this machine's memory and multipliers can do at most, on all of its cores."""
+"""Measures this machine's peak memory bandwidth and arithmetic rate, on all of its cores."""
 
 import ctypes
 import subprocess
@@ -11,7 +11,9 @@ import torch
 
 from dllm_backend.kernels.cpu import library
 
-TURNS, SUMS, STRETCHES = 50_000_000, 12, 8
+ITERATIONS = 50_000_000
+SUMS = 12
+STRETCHES = 8
 # Independent sums that never leave the registers, and a read of several stretches side by side.
 SOURCE = f"""
 #include "common.h"
@@ -21,8 +23,8 @@ double multiply(float x) {{
     {{
         Lanes sums[{SUMS}];
         EACH(j, {SUMS}) sums[j] = (Lanes){{0}} + x * j;
-        EACH(i, {TURNS}) EACH(j, {SUMS}) sums[j] = sums[j] * x + x;
-        EACH(j, {SUMS}) operations += sums[j][0] >= 0 ? 2.0 * LANES * {TURNS} : 0;
+        EACH(i, {ITERATIONS}) EACH(j, {SUMS}) sums[j] = sums[j] * x + x;
+        EACH(j, {SUMS}) operations += sums[j][0] >= 0 ? 2.0 * LANES * {ITERATIONS} : 0;
     }}
     return operations;
 }}
@@ -51,7 +53,8 @@ class Limits:
             built = ctypes.CDLL(f"{source}.so")
         self._multiply, self._read_all = built.multiply, built.read_all
         self._read_all.argtypes = [ctypes.c_void_p, ctypes.c_int64]
-        self._multiply.argtypes, self._multiply.restype = [ctypes.c_float], ctypes.c_double
+        self._multiply.argtypes = [ctypes.c_float]
+        self._multiply.restype = ctypes.c_double
 
     def bytes_per_s(self) -> float:
         """Some processors read one stretch faster, and some several."""

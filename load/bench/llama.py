@@ -15,18 +15,14 @@ MAX_ROWS = 512
 
 
 def write_gguf(model: Path, file: Path) -> Path:
-    """In bfloat16. Llama goes in as Qwen2, which keeps transformers' order of rows."""
+    """Writes bfloat16. Llama is written as Qwen2, which keeps transformers' order of rows."""
     import gguf
 
-    config, tensors = (
-        json.loads((model / "config.json").read_bytes()),
-        load_file(model / "model.safetensors"),
-    )
+    config = json.loads((model / "config.json").read_bytes())
+    tensors = load_file(model / "model.safetensors")
     is_qwen3 = any("q_norm" in name for name in tensors)
-    architecture, layers = (
-        gguf.MODEL_ARCH.QWEN3 if is_qwen3 else gguf.MODEL_ARCH.QWEN2,
-        config["num_hidden_layers"],
-    )
+    architecture = gguf.MODEL_ARCH.QWEN3 if is_qwen3 else gguf.MODEL_ARCH.QWEN2
+    layers = config["num_hidden_layers"]
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     writer = gguf.GGUFWriter(file, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_block_count(layers)
@@ -62,12 +58,14 @@ class LlamaCpp:
         import llama_cpp
 
         self._api: Any = llama_cpp
-        api, file = self._api, gguf_file
+        api = self._api
+        file = gguf_file
         api.llama_backend_init()
         self._silence = api.llama_log_callback(lambda *_: None)
         api.llama_log_set(self._silence, None)
         if format_name != "BF16":
-            options, file = api.llama_model_quantize_default_params(), file.with_stem(format_name)
+            options = api.llama_model_quantize_default_params()
+            file = file.with_stem(format_name)
             options.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{format_name}")
             assert not api.llama_model_quantize(bytes(gguf_file), bytes(file), options)
         model = api.llama_model_load_from_file(bytes(file), api.llama_model_default_params())
@@ -79,7 +77,7 @@ class LlamaCpp:
         self._batch = api.llama_batch_init(MAX_ROWS, 0, 1)
 
     def pass_s(self, rows: int, scored: int, passes: int) -> float:
-        """The mean of a few passes in a row, each with logits for its last `scored` rows."""
+        """The mean of a few consecutive passes, each with logits for its last `scored` rows."""
         self._forget()
         started = time.perf_counter()
         for number in range(passes):
@@ -99,6 +97,9 @@ class LlamaCpp:
         batch = self._batch
         batch.n_tokens = len(tokens)
         for row, token in enumerate(tokens):
-            batch.token[row], batch.pos[row], batch.n_seq_id[row] = token, start + row, 1
-            batch.seq_id[row][0], batch.logits[row] = 0, row >= len(tokens) - scored
+            batch.token[row] = token
+            batch.pos[row] = start + row
+            batch.n_seq_id[row] = 1
+            batch.seq_id[row][0] = 0
+            batch.logits[row] = row >= len(tokens) - scored
         assert not self._api.llama_decode(self._context, batch)

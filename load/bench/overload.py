@@ -14,7 +14,7 @@ SECONDS = 12
 
 
 async def _offer(url: str, per_second: float) -> float:
-    """Arrivals at a fixed rate. Returns the tokens a second that whole answers brought."""
+    """Sends requests at a fixed rate. Returns the tokens per second of completed answers."""
     finished: list[float] = []
 
     async def call(client: AsyncClient, number: int) -> None:
@@ -26,7 +26,8 @@ async def _offer(url: str, per_second: float) -> float:
                 raise
 
     async with AsyncClient(url) as client, asyncio.TaskGroup() as calls:
-        started, base = time.monotonic(), time.time_ns()
+        started = time.monotonic()
+        base = time.time_ns()
         for number in range(int(SECONDS * per_second)):
             await asyncio.sleep(started + number / per_second - time.monotonic())
             calls.create_task(call(client, base + number))

@@ -28,8 +28,10 @@ def tokens_per_pass(outputs: list[Output]) -> float:
 
 
 def tradeoff() -> list[dict[str, Any]]:
-    """Accuracy against tokens a pass, on the bundled model."""
-    examples, loaded, points = unseen_examples(500), loading.load(Settings()), []
+    """Measures accuracy against tokens per pass, on the bundled model."""
+    examples = unseen_examples(500)
+    loaded = loading.load(Settings())
+    points = []
     for algorithm, (name, values) in SWEEPS.items():
         for value in values:
             parameters = {"algorithm": algorithm, name: value, "max_tokens": 32}
@@ -43,7 +45,8 @@ def tradeoff() -> list[dict[str, Any]]:
 
 
 def jacobi() -> list[dict[str, Any]]:
-    loaded, rows = loading.load(Settings(model=SMOLLM, block_size=8)), []
+    loaded = loading.load(Settings(model=SMOLLM, block_size=8))
+    rows = []
     text = (
         "The quick brown fox jumps over the lazy dog, and then it runs back into the dark forest."
     )

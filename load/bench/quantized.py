@@ -1,6 +1,7 @@
-"""Each width of weights against llama.cpp's: speed at a real model's size, and drift."""
+"""Compares each weight format with llama.cpp's: speed at a real model's size, and drift."""
 
 import contextlib
+import itertools
 import pydoc_data.topics
 import sys
 import tempfile
@@ -36,7 +37,7 @@ class Pairing(NamedTuple):
     quantization: str
     dtype: str
     peer_format: str
-    layer_bytes: float  # a weight
+    layer_bytes: float  # per weight
     head_bytes: float
 
 
@@ -49,7 +50,7 @@ PAIRINGS = {
 
 
 def speed(repeats: int) -> dict[str, Any]:
-    """A pass of our whole server against a bare one of llama.cpp. Above 1, ours is faster."""
+    """Times a pass of our whole server and a bare one of llama.cpp. Above 1, ours is faster."""
     times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with tempfile.TemporaryDirectory() as folder:
         model = write(SDAR_1_7B, Path(folder, "model"))
@@ -61,9 +62,9 @@ def speed(repeats: int) -> dict[str, Any]:
                 peer.call("pass_s", BLOCK, BLOCK, 1)
                 limits = Isolated(stack, Limits)
                 ours = Ours(stack, model, f"--quantization={quantization}", f"--dtype={dtype}")
-                for turn, case in [(turn, case) for turn in range(repeats) for case in CASES]:
+                for round_index, case in itertools.product(range(repeats), CASES):
                     own = times[f"{label} against {peer_format}, {case.name}"]
-                    our_s, peer_s = _pass_times(ours, peer, case, turn)
+                    our_s, peer_s = _pass_times(ours, peer, case, round_index)
                     read, operations = _work(case, pairing)
                     peak = limits.call("float32_operations_per_s")
                     for name, value in (
@@ -79,22 +80,26 @@ def speed(repeats: int) -> dict[str, Any]:
 
 
 def _work(case: Workload, pairing: Pairing) -> tuple[float, float]:
-    """The bytes of weights that our mean pass reads, and the operations of its products."""
+    """The bytes of weights that our mean pass reads, and the operations of its matmuls."""
     *layers, head = (outputs * inputs for outputs, inputs in SDAR_1_7B.products())
     layer_bytes, head_bytes = pairing.layer_bytes, pairing.head_bytes
-    rows, scored = (BLOCK + 1) * case.requests, (BLOCK + 1) / 2 * case.requests
+    rows = (BLOCK + 1) * case.requests
+    scored = (BLOCK + 1) / 2 * case.requests
     if case is LONG_PROMPT:
-        rows, scored = case.prompt, 1
+        rows = case.prompt
+        scored = 1
     return sum(layers) * layer_bytes + head * head_bytes, 2 * (sum(layers) * rows + head * scored)
 
 
-def _pass_times(ours: Ours, peer: Isolated, case: Workload, turn: int) -> tuple[float, float]:
-    """Random weights settle one token a pass. A block's first pass has its commit's rows too."""
+def _pass_times(
+    ours: Ours, peer: Isolated, case: Workload, round_index: int
+) -> tuple[float, float]:
+    """Random weights settle one token per pass. A block's first pass has its commit's rows too."""
     if case is LONG_PROMPT:
         # With one slot left open in the last block, the first token takes one pass.
-        prompts = [prompt[:-1] for prompt in case.prompts(turn)]
+        prompts = [prompt[:-1] for prompt in case.prompts(round_index)]
         return ours.run(prompts, 1)[0].times[0], peer.call("pass_s", case.prompt, 1, 1)
-    between_blocks = figures(ours.run(case.prompts(turn), case.answer))["between_blocks_s"]
+    between_blocks = figures(ours.run(case.prompts(round_index), case.answer))["between_blocks_s"]
     rows = case.requests * BLOCK
     return between_blocks / BLOCK, peer.call("pass_s", rows, rows, BLOCK)
 
@@ -110,7 +115,8 @@ def drift() -> dict[str, dict[str, float]]:
         for t in map(reference.tokenizer.encode, texts)
         if len(t) >= PASSAGE_TOKENS
     ]
-    passages, causal = passages[:PASSAGES], list(range(1, PASSAGE_TOKENS + 1))
+    passages = passages[:PASSAGES]
+    causal = list(range(1, PASSAGE_TOKENS + 1))
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
     exact = [model(torch.tensor([tokens])).logits[0].log_softmax(-1) for tokens in passages]
 

@@ -15,7 +15,7 @@ Results = dict[str, Any]
 COLUMNS = ["tokens_per_s", "first_token_s", "between_blocks_s", "tokens_per_pass"]
 # The workload, the system, the one that it is held against, and the bar.
 Ratio = tuple[Workload, str, str, float]
-WIDE: list[Ratio] = [
+SPEED: list[Ratio] = [
     (ONE, systems.OURS, systems.SGLANG, 4),
     (EIGHT, systems.OURS, systems.SGLANG, 2.5),
     (LONG_PROMPT, systems.OURS, systems.SGLANG, 15),
@@ -52,7 +52,7 @@ def _runs(speed: Results, workload: Workload, system: str) -> list[dict[str, flo
 
 
 def table(speed: Results) -> Iterator[str]:
-    yield "| Workload | System | Tokens/s | First token, s | Between blocks, s | Tokens a pass |"
+    yield "| Workload | System | Tokens/s | First token, s | Between blocks, s | Tokens per pass |"
     yield "|---" * 6 + "|"
     for workload, by_system in speed["runs"].items():
         for system, runs in by_system.items():
@@ -63,8 +63,8 @@ def table(speed: Results) -> Iterator[str]:
             yield f"| {' | '.join(cells)} |"
 
 
-def wide_bars(speed: Results) -> Iterator[str]:
-    yield from _bars(speed, WIDE)
+def speed_bars(speed: Results) -> Iterator[str]:
+    yield from _bars(speed, SPEED)
     crowd, eight = (_speeds(speed, workload, systems.OURS) for workload in (CROWD, EIGHT))
     yield _bar("80 at once over 8 at once", crowd, eight, 1)
 
@@ -75,26 +75,26 @@ def close_bars(close: Results) -> Iterator[str]:
         [1 / run["between_blocks_s"] for run in _runs(close, workload, systems.OURS)]
         for workload in (LONG_CONTEXT, ONE)
     )
-    least = _multiplications(ONE) / _multiplications(LONG_CONTEXT)
-    yield _bar("Blocks a second at ten times the context", long, short, least)
+    min_ratio = _multiplications(ONE) / _multiplications(LONG_CONTEXT)
+    yield _bar("Blocks per second at ten times the context", long, short, min_ratio)
 
 
 def _bars(results: Results, ratios: list[Ratio]) -> Iterator[str]:
     yield "| Measure | Result | Bar | Met |\n|---|---|---|---|"
-    for workload, a, b, least in ratios:
+    for workload, a, b, min_ratio in ratios:
         ours, theirs = (_speeds(results, workload, name) for name in (a, b))
-        yield _bar(f"{workload.name}: {a} over {b}", ours, theirs, least)
+        yield _bar(f"{workload.name}: {a} over {b}", ours, theirs, min_ratio)
 
 
-def _bar(name: str, ours: list[float], theirs: list[float], least: float) -> str:
-    """Each ratio is taken within a turn."""
+def _bar(name: str, ours: list[float], theirs: list[float], min_ratio: float) -> str:
+    """Each ratio is taken within a round."""
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-    verdict = "yes" if median(ratios) >= least else "no"
-    return f"| {name} | {spread(ratios)} | {least:.3g} | {verdict} |"
+    verdict = "yes" if median(ratios) >= min_ratio else "no"
+    return f"| {name} | {spread(ratios)} | {min_ratio:.3g} | {verdict} |"
 
 
 def _multiplications(workload: Workload) -> float:
-    """For a row in the middle of the answer. Half of a block's rows reach the head."""
+    """Counted per row, in the middle of the answer. Half of a block's rows reach the head."""
     *layers, head = (outputs * inputs for outputs, inputs in BENCH.products())
     context = workload.prompt + workload.answer / 2
     return sum(layers) + head / 2 + 2 * context * BENCH.layers * BENCH.heads * BENCH.head_dim
@@ -134,7 +134,7 @@ def plot_tradeoff(points: list[Results], path: Path) -> None:
         )
         axes.plot(*zip(*own, strict=True), marker=marker, alpha=0.7, label=algorithm)
     axes.set(
-        xlabel="tokens a pass", ylabel="% right of 500 unseen prompts", title="The bundled model"
+        xlabel="tokens per pass", ylabel="% right of 500 unseen prompts", title="The bundled model"
     )
     axes.legend(frameon=False)
     figure.savefig(path, dpi=110)

@@ -17,7 +17,7 @@ SHAPES = {
 
 
 def measure(repeats: int) -> dict[str, str]:
-    """A sampled step's time over a greedy one's. Both settle one token a pass."""
+    """A sampled step's time over a greedy one's. Both settle one token per pass."""
     result = {}
     for name, shape in SHAPES.items():
         with tempfile.TemporaryDirectory() as folder:
@@ -25,9 +25,11 @@ def measure(repeats: int) -> dict[str, str]:
         system.run(ONE.prompts(-1), 8)
         for workload in (ONE, EIGHT):
             ratios = []
-            for turn in range(repeats):
-                greedy = system.run(workload.prompts(2 * turn), 32)
-                sampled = system.run(workload.prompts(2 * turn + 1), 32, temperature=1, top_p=0.999)
+            for round_index in range(repeats):
+                greedy = system.run(workload.prompts(2 * round_index), 32)
+                sampled = system.run(
+                    workload.prompts(2 * round_index + 1), 32, temperature=1, top_p=0.999
+                )
                 ratios.append(
                     figures(sampled)["between_blocks_s"] / figures(greedy)["between_blocks_s"]
                 )

@@ -16,7 +16,7 @@ SGLANG_BIN = Path(__file__).parents[2] / ".venv-sglang/bin"
 
 
 class Paused(Streaming):
-    """Suspended between its runs, because an idle server may still spin on a core."""
+    """It is suspended between its runs, because an idle server may still spin on a core."""
 
     def __init__(self, process: psutil.Process) -> None:
         self._process = process
@@ -82,7 +82,8 @@ class Sglang(Paused):
 
     def stream(self, prompt: list[int], length: int) -> Iterator[tuple[list[int], int]]:
         parameters = {"max_new_tokens": length, "ignore_eos": True, "temperature": 0}
-        body, seen = {"input_ids": prompt, "sampling_params": parameters, "stream": True}, 0
+        body = {"input_ids": prompt, "sampling_params": parameters, "stream": True}
+        seen = 0
         with self._web.stream("POST", f"{self._url}/generate", json=body) as response:
             for line in response.raise_for_status().iter_lines():
                 if line.startswith("data: {"):

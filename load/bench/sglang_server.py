@@ -22,7 +22,7 @@ def use_our_mask_token() -> None:
     DllmConfig.__init__ = with_our_mask
 
 
-# At import, because SGLang's child processes import this module again.
+# This runs at import, because SGLang's child processes import this module again.
 cpu.adapt()
 use_our_mask_token()
 rank.register_config("sdar", ROPE_THETA)

@@ -1,4 +1,4 @@
-"""All systems on one checkpoint. They take turns within each repeat, so drift hits them alike."""
+"""Runs all systems on one checkpoint. Each runs in every round, so drift hits them alike."""
 
 import contextlib
 import sys
@@ -59,9 +59,10 @@ def measure(repeats: int) -> dict[str, Any]:
         }
         for system in systems.values():
             system.run(ONE.prompts(-1), 2 * BLOCK)
-        for repeat in range(repeats):
+        for round_index in range(repeats):
             for workload, names in PLAN.items():
-                prompts, answers = workload.prompts(repeat), {}
+                prompts = workload.prompts(round_index)
+                answers = {}
                 for name in names:
                     answers[name] = systems[name].run(prompts, workload.answer)
                     runs[workload.name][name].append(own := figures(answers[name]))

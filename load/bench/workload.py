@@ -19,9 +19,9 @@ class Workload:
     prompt: int
     answer: int
 
-    def prompts(self, repeat: int, vocab: int = BENCH.vocab) -> list[list[int]]:
-        """Fresh for each repeat, so no cache helps, and the same for each system."""
-        rng = random.Random(f"{self.name} {repeat}")
+    def prompts(self, round_index: int, vocab: int = BENCH.vocab) -> list[list[int]]:
+        """Every system gets the same prompts, and every round new ones, so no cache helps."""
+        rng = random.Random(f"{self.name} {round_index}")
         return [rng.choices(range(5, vocab), k=self.prompt) for _ in range(self.requests)]
 
 
@@ -47,7 +47,7 @@ class System(Protocol):
 
 
 class Streaming:
-    """A system that gets its requests side by side, a thread each."""
+    """A system that gets its requests side by side, with one thread per request."""
 
     def stream(self, prompt: list[int], length: int) -> Iterator[tuple[list[int], int]]:
         """Yields each block's tokens, with the passes so far."""
@@ -68,7 +68,8 @@ class Streaming:
 
 
 def figures(answers: list[Answer]) -> dict[str, float]:
-    tokens, passes = sum(len(a.tokens) for a in answers), sum(a.passes for a in answers)
+    tokens = sum(len(a.tokens) for a in answers)
+    passes = sum(a.passes for a in answers)
     gaps = [later - sooner for a in answers for sooner, later in itertools.pairwise(a.times)]
     return {
         "tokens_per_s": tokens / max(answer.times[-1] for answer in answers),

@@ -20,7 +20,8 @@ from load.gpu.packages import ARCHIVE
 USUAL_MODELS = ["sdar-8b", "llada2-mini", "diffusion-gemma", "sdar-8b-int4"]
 MODELS = [*USUAL_MODELS, "sdar-1.7b", "diffusion-gemma-fp8"]
 USUAL_PARTS, PARTS = (["tests", "serving", *models] for models in (USUAL_MODELS, MODELS))
-# From the start. The checks run side by side, and then each model is timed alone on the card.
+# The two ends count from the start. The checks run side by side, and then each model is timed alone
+# on the card.
 CHECKS_END_S, ALL_ENDS_S, GRACE_S = 210, 465, 4
 ROOMY_BYTES = 70e9  # a card that holds all the checks at once
 PROBE = """
@@ -37,7 +38,8 @@ class Report:
 
     def __init__(self, folder: Path, machine: dict[str, Any]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._log = folder, ""
+        self._folder = folder
+        self._log = ""
         self.figures: dict[str, Any] = {"machine": machine, "verdicts": {}}
 
     def add(self, name: str, verdict: str, log: str, figures: object) -> None:
@@ -53,7 +55,8 @@ class Job:
     """A process with a log, and with a file that its figures go to."""
 
     def __init__(self, name: str, python: Path, arguments: list[str], **variables: str) -> None:
-        self._name, folder = name, python.parents[1]
+        self._name = name
+        folder = python.parents[1]
         self._log, self._figures = folder / f"{name}.log", folder / f"{name}.json"
         # Each has its own cache, so timings that were taken on a busy card are not used again.
         own = {"GPU_CHECK_FIGURES": str(self._figures), "XDG_CACHE_HOME": str(folder / name)}
@@ -96,7 +99,8 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=ROOT / "bench-results/gpu")
     parser.add_argument("--packages", type=Path, default=ARCHIVE, help="From `make wheels`.")
     parser.add_argument("--rehearse", action="store_true", help="On the CPU, at a tiny size.")
-    args, started = parser.parse_args(), time.monotonic()
+    args = parser.parse_args()
+    started = time.monotonic()
     for name in set(args.parts) - set(PARTS):
         parser.error(f"{name} is not one of {', '.join(PARTS)}")
     with tempfile.TemporaryDirectory(prefix="dllm_gpu_check_") as folder:
@@ -105,7 +109,8 @@ def main() -> int:
         machine = json.loads(subprocess.check_output([python, "-c", PROBE]))
         if not args.rehearse and not machine["card"]:
             sys.exit("gpu-check needs a GPU; ARGS=--rehearse runs it on the CPU")
-        report, device = Report(args.output, machine), "cpu" if args.rehearse else "cuda"
+        report = Report(args.output, machine)
+        device = "cpu" if args.rehearse else "cuda"
         _run(args.parts or USUAL_PARTS, python, device, report, started)
     verdicts = report.figures["verdicts"]
     summary = ", ".join(f"{name} {verdict}" for name, verdict in verdicts.items())
@@ -115,7 +120,8 @@ def main() -> int:
 
 
 def _run(parts: list[str], python: Path, device: str, report: Report, started: float) -> None:
-    models, jobs = [name for name in MODELS if name in parts], []
+    models = [name for name in MODELS if name in parts]
+    jobs = []
 
     def start(name: str, *arguments: str, **variables: str) -> Job:
         jobs.append(Job(name, python, list(arguments), **variables))

@@ -8,7 +8,7 @@ _figures: dict[str, object] = {}
 
 
 def note(name: str, value: object, *, prints: bool = True) -> None:
-    """At once, since the part may be stopped."""
+    """Saves the figure at once, since the part may be stopped."""
     _figures[name] = value
     if prints:
         print(f"{name}: {json.dumps(value)}")

@@ -22,7 +22,7 @@ def check(name: str, device: str) -> bool:
     ours, fallbacks = _read(model, device, kernels="auto", dtype="bfloat16")
     plain, _ = _read(model, device, kernels="plain", dtype="bfloat16")
     exact, _ = _read(model, device, kernels="plain", dtype="float32")
-    # The median, since rounding sends a row to another expert now and then.
+    # This takes the median, since rounding sends a row to another expert now and then.
     error, plain_error = (float((x - exact).abs().median()) for x in (ours, plain))
     figures = {"error": error, "error of plain bfloat16": plain_error, "fallbacks": fallbacks}
     note(name, figures | {"spread": float(exact.std())})
@@ -33,7 +33,8 @@ def check(name: str, device: str) -> bool:
 
 def _read(model: models.Model, device: str, **settings: Any) -> tuple[torch.Tensor, int]:
     """A canvas's log-probabilities: alone, and in a batch with a prompt past the window."""
-    rng, vocab = random.Random(0), range(5, model.sizes.vocab)
+    rng = random.Random(0)
+    vocab = range(5, model.sizes.vocab)
     options = {"diffusion_read_only": True, "diffusion_max_steps": 1, "logprob_token_ids": TOKENS}
     batches = [[1], [1, 3, 1280 // model.width]] if device == "cuda" else [[1], [1, 3]]
     values = []

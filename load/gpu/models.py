@@ -51,7 +51,7 @@ class Model:
     sizes: Sizes
     width: int  # of a canvas
     crowds: tuple[int, ...]  # how many requests are timed at once
-    parameters: dict[str, Any] = field(default_factory=dict)  # that fix the passes a canvas takes
+    parameters: dict[str, Any] = field(default_factory=dict)  # these fix the passes per canvas
     quantization: str = "none"
 
     def with_layers(self, layers: int) -> "Model":
@@ -135,7 +135,8 @@ def _diffusion_gemma(s: Sizes) -> tuple[Config, Shapes]:
     shapes |= _vectors(root, "norm self_conditioning.pre_norm", s.hidden)
     shapes |= _mlp(f"{root}.self_conditioning", s.hidden, s.mlp)
     for layer, own in enumerate(is_global):
-        name, size = f"{root}.layers.{layer}", s.head_dim * (1 + own)
+        name = f"{root}.layers.{layer}"
+        size = s.head_dim * (1 + own)
         kv_heads = {"k": global_kv_heads} if own else {"k": s.kv_heads, "v": s.kv_heads}
         for part, heads in {"q": s.heads, **kv_heads}.items():
             shapes[f"{name}.self_attn.{part}_proj.weight"] = heads * size, s.hidden
@@ -182,13 +183,12 @@ class _RandomFile:
     """Stands where an open safetensors file would. A name always gives the same values."""
 
     def __init__(self, shapes: Shapes, device: str) -> None:
-        self._shapes, self._generator = shapes, torch.Generator(device)
+        self._shapes = shapes
+        self._generator = torch.Generator(device)
 
     def get_tensor(self, name: str) -> torch.Tensor:
-        shape, generator = (
-            self._shapes[name],
-            self._generator.manual_seed(zlib.crc32(name.encode())),
-        )
+        shape = self._shapes[name]
+        generator = self._generator.manual_seed(zlib.crc32(name.encode()))
         values = torch.empty(shape, dtype=torch.bfloat16, device=generator.device)
         if len(shape) > 1:
             return values.normal_(0, shape[-1] ** -0.5, generator=generator)

@@ -8,17 +8,20 @@ from torch.profiler import ProfilerActivity, profile
 
 from load.bench.local import Direct
 
-STEPS, SHOWN = 8, 8
+STEPS = 8
+SHOWN = 8
 
 
 def profile_steps(
     system: Direct, prompts: list[list[int]], length: int, parameters: dict[str, Any]
 ) -> list[dict[str, Any]]:
     """Each kernel's microseconds and calls in one step, the slowest first. It prints the top."""
-    worker, numbers = system.worker, itertools.count()
-    on_gpu, launch = worker.runner.device.type == "cuda", worker.launch
-    after_prompts = 2 + sum(map(len, prompts)) // worker.capacity.chunked_prefill_size
-    first, steps = after_prompts, STEPS if on_gpu else 2
+    worker = system.worker
+    numbers = itertools.count()
+    on_gpu = worker.runner.device.type == "cuda"
+    launch = worker.launch
+    first = 2 + sum(map(len, prompts)) // worker.capacity.chunked_prefill_size  # after prefill
+    steps = STEPS if on_gpu else 2
     activities = [ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]
     with profile(activities=activities):
         pass  # the tracer can only be set up on the thread that imported torch

@@ -1,6 +1,6 @@
-"""Serves mixed kinds of request through tritonserver, and holds the tokens against the CPU's.
+"""Serves mixed kinds of request through tritonserver, and compares the tokens with the CPU's.
 
-Each kind has a table and graphs of its own. They take turns, so tables are dropped and made again.
+Each kind has a table and graphs of its own. Kinds alternate, so tables are dropped and remade.
 """
 
 import random
@@ -34,7 +34,9 @@ KINDS: list[dict[str, Any]] = [
 ]
 # The default pool would take most of a card that the other checks are using too.
 SETTINGS = "--dtype=float32", "--max-batch-tokens=256", "--max-total-tokens=4096"
-GPU_SECONDS, KINDS_AT_ONCE, CALLS_PER_KIND = 25, 3, 8
+GPU_SECONDS = 25
+KINDS_AT_ONCE = 3
+CALLS_PER_KIND = 8
 
 
 def check(device: str) -> None:
@@ -68,7 +70,9 @@ def _mix(
         if tokens != expected[kind][chat]:
             raise AssertionError(f"{kinds[kind]} gave {tokens}, and the CPU {expected[kind][chat]}")
 
-    deadline, rng, answers = time.monotonic() + seconds, random.Random(0), 0
+    deadline = time.monotonic() + seconds
+    rng = random.Random(0)
+    answers = 0
     with ThreadPoolExecutor(KINDS_AT_ONCE * CALLS_PER_KIND) as pool:
         while not answers or time.monotonic() < deadline:
             order = rng.sample(range(len(kinds)), len(kinds))

@@ -17,7 +17,9 @@ from load.gpu import models
 from load.gpu.figures import note
 from load.gpu.profiling import profile_steps
 
-TURNS, PROMPT, ANSWER = 3, 128, 64
+ROUNDS = 3
+PROMPT = 128
+ANSWER = 64
 WEIGHTS_SHARE = 0.7  # of a card. A model that needs more loses layers.
 VARIANTS: dict[str, dict[str, Any]] = {
     "top-p": {"temperature": 1, "top_p": 0.9},
@@ -27,7 +29,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 def measure(name: str, device: str, seconds: float) -> int:
     """The figures come in order of worth, and stop when time is up. Returns the fallbacks."""
-    deadline, model = time.monotonic() + seconds, _fitting(models.find(name, device), device)
+    deadline = time.monotonic() + seconds
+    model = _fitting(models.find(name, device), device)
     note("layers", model.sizes.layers)
     note("peaks", _measure_card(device))
     prompt, answer = (PROMPT, max(ANSWER, model.width)) if device == "cuda" else (8, 8)
@@ -43,10 +46,12 @@ def measure(name: str, device: str, seconds: float) -> int:
 
     started = time.monotonic()
     with models.started(model, device, overlap=True, **settings) as system:
-        kernels, start_s = system.worker.runner.kernels, time.monotonic() - started
+        kernels = system.worker.runner.kernels
+        start_s = time.monotonic() - started
         note("start", {"seconds": round(start_s, 1), "kernels": kernels.summary()})
         note("choices", list(map(asdict, kernels.choices)), prints=False)
-        fallbacks, reload_s = kernels.fallbacks, start_s - kernels.timing_s
+        fallbacks = kernels.fallbacks
+        reload_s = start_s - kernels.timing_s
         for workload in workloads:
             if workload is workloads[0] or if_time_allows(workload.name):
                 note(workload.name, _time(system, model, workload))
@@ -76,14 +81,16 @@ def _time(
     system: Direct, model: models.Model, workload: Workload, **options: Any
 ) -> dict[str, Any]:
     """A pass's time is the mean over a whole run, so it includes the prompts' passes."""
-    runs, stats = [], system.session.stats
-    for turn in range(1 + TURNS):
-        prompts = workload.prompts(turn + 100 * len(options), model.sizes.vocab)
-        passes, started = stats.forward_passes_total, time.perf_counter()
+    runs = []
+    stats = system.session.stats
+    for round_index in range(1 + ROUNDS):
+        prompts = workload.prompts(round_index + 100 * len(options), model.sizes.vocab)
+        passes = stats.forward_passes_total
+        started = time.perf_counter()
         answers = system.run(prompts, workload.answer, **model.parameters, **options)
         pass_ms = 1000 * (time.perf_counter() - started) / (stats.forward_passes_total - passes)
         runs.append(figures(answers) | {"ms_per_pass": pass_ms})
-    runs = runs[1:]  # the first turn captures what graphs it lacks
+    runs = runs[1:]  # the first round captures what graphs it lacks
     result: dict[str, Any] = {
         key: round(statistics.median(run[key] for run in runs), 4) for key in runs[0]
     }
@@ -91,7 +98,7 @@ def _time(
 
 
 def _measure_card(device: str) -> dict[str, float]:
-    """From a large copy and a large matmul."""
+    """Measures the card's peak rates with a large copy and a large matmul."""
     size = 64 if device == "cpu" else 8192
     a, b = torch.randn(2, size, size, device=device).bfloat16()
 

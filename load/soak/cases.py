@@ -13,7 +13,7 @@ from training.tasks import draw_example
 POOL_TOKENS = 768
 BLOCK = 8  # of the bundled model
 # Admission foresees short answers so well that they are hardly ever preempted. This one takes a
-# block every pass, up to twice the most that is reserved for an answer.
+# block per pass, up to twice the maximum that is reserved for an answer.
 LONG_ANSWER = {
     "algorithm": "low_confidence",
     "threshold": 0,
@@ -43,7 +43,8 @@ EXTRAS: list[dict[str, Any]] = [
     {"template": "{{2}} and{{2}}", "diffusion_canvas_length": BLOCK},
     {"suffix": " seven", "max_tokens": 2, "diffusion_canvas_length": BLOCK},
 ]
-CASES_PER_WIDE_REQUEST, WIDE = 101, {"temperature": 1, "seed": 3, "n": 24, "max_tokens": 8}
+CASES_PER_MANY_SAMPLES = 101
+MANY_SAMPLES = {"temperature": 1, "seed": 3, "n": 24, "max_tokens": 8}
 TOLERANCE = 1e-3  # in a score or an embedding, which are not rounded to a token
 
 
@@ -59,7 +60,7 @@ class Case:
         own = self.alone.samples[sample]
         if tokens == (own.token_ids if is_whole else own.token_ids[: len(tokens)]):
             return "right"
-        # Only a tie in the block where the answers part can have parted them.
+        # Only a tie in the first block that differs can explain the difference.
         pairs = enumerate(zip_longest(tokens, own.token_ids))
         parting = next(i for i, (a, b) in pairs if a != b)
         nearby = own.logprobs[max(0, parting - BLOCK + 1) : parting + BLOCK]
@@ -93,7 +94,8 @@ def _scores(answer: Completion) -> list[float]:
 
 
 def make_cases(client: Client, count: int) -> list[Case]:
-    rng, cases = random.Random(0), []
+    rng = random.Random(0)
+    cases = []
     turns = [draw_example(rng, held_out=True) for _ in range(4)]
     for number in range(count):
         messages = []
@@ -103,7 +105,7 @@ def make_cases(client: Client, count: int) -> list[Case]:
                 {"role": "assistant", "content": answer},
             ]
         messages.append({"role": "user", "content": draw_example(rng, held_out=True)[0]})
-        extra = rng.choice(EXTRAS) if number % CASES_PER_WIDE_REQUEST else WIDE
+        extra = rng.choice(EXTRAS) if number % CASES_PER_MANY_SAMPLES else MANY_SAMPLES
         parameters = {
             "algorithm": rng.choice(ALGORITHMS),
             "diffusion_canvas_length": rng.choice([BLOCK, BLOCK, BLOCK, 4, 3]),
@@ -112,7 +114,7 @@ def make_cases(client: Client, count: int) -> list[Case]:
         } | (extra if number % CASES_PER_LONG_ANSWER != 1 else LONG_ANSWER)
         if "tools" in parameters:
             messages = messages[-1:]  # the tools' description takes most of the pool as it is
-        # Its five tokens leave room for the suffix in their block.
+        # This prompt's five tokens leave room for the suffix in their block.
         question = f"<|user|>spell {number % 10}<|assistant|>"
         asked = question if "suffix" in parameters else messages
         alone = client.generate(asked, logprobs=2, **parameters)

@@ -59,9 +59,10 @@ async def call_while(
 async def run(
     server: Server, gateway: str, cases: list[Case], seconds: float, min_requests: int
 ) -> tuple[Counter[str], list[tuple[int, int]]]:
-    """For that long, and for that many."""
+    """Calls until `seconds` have passed and `min_requests` have ended."""
     outcomes: Counter[str] = Counter()
-    memory, end = [], time.monotonic() + seconds
+    memory = []
+    end = time.monotonic() + seconds
 
     def goes_on() -> bool:
         return time.monotonic() < end or outcomes.total() < min_requests
@@ -80,8 +81,9 @@ async def run(
 async def run_reloads(
     server: Server, gateway: str, cases: list[Case], repository: Path, count: int
 ) -> dict[str, bool]:
-    """They come last, since each starts the counters and the memory afresh. Returns its checks."""
-    outcomes, reloads = Counter[str](), Reloads(server, repository)
+    """Returns the checks. Reloads come last, since each resets the counters and the memory."""
+    outcomes = Counter[str]()
+    reloads = Reloads(server, repository)
     processes = len(family(server.process))
     reloading = asyncio.create_task(reloads.run(count))
     await call_while(lambda: not reloading.done(), server, gateway, cases, outcomes)
@@ -127,7 +129,8 @@ def soak(
     ):
         cases = make(client, min(1000, int(3 * seconds)))
         time.sleep(1.5)  # for the metrics
-        before, started = server.metric("requests_total"), time.monotonic()
+        before = server.metric("requests_total")
+        started = time.monotonic()
         gateway = f"http://127.0.0.1:{port}/v1"
         outcomes, memory = asyncio.run(run(server, gateway, cases, seconds, min_requests))
         seconds = time.monotonic() - started

@@ -11,8 +11,9 @@ from load.standin.replay import Activity, ReplayRecorder
 
 @contextlib.contextmanager
 def cuda_path(capability: tuple[int, int] = target.AMPERE) -> Iterator[Activity]:
-    """Workers within pad their steps and replay them. Outside Triton's interpreter, which is slow,
-    plain torch does each kernel's work.
+    """Workers that are made in this context pad their steps and replay them, as on a GPU.
+
+    Plain torch does each kernel's work, unless Triton's slow interpreter is on.
     """
     activity = Activity()
     patches = [

@@ -80,7 +80,8 @@ def _dequantize(*operands: Any, like: Tensor) -> Tensor:
     codes, scales, zeros, row_scales, (bits, mantissa_bits, group) = operands
     if scales is None:
         return cast(Tensor, codes)
-    code, inputs = Code(bits, mantissa_bits), like.shape[1]
+    code = Code(bits, mantissa_bits)
+    inputs = like.shape[1]
     weight = QuantizedWeight(code, inputs, group, codes, scales, row_scales, zeros)
     return weight.dequantize().to(like.dtype)
 

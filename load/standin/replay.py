@@ -38,7 +38,7 @@ class Operation:
 
     @property
     def is_kernel(self) -> bool:
-        """Whether a GPU would do anything for it. Views and allocations are the host's affair."""
+        """Whether a GPU would do anything for it. Views and allocations run only on the host."""
         if self.function._schema.is_mutable:
             return True
         given = {x.untyped_storage().data_ptr() for x in self.inputs}
@@ -61,14 +61,14 @@ class Tape(TorchDispatchMode):
 
 @dataclass
 class Activity:
-    """Of all the recorders that share it."""
+    """What all the recorders that share this object have done."""
 
     replays: int = 0
     last_replayed: Sequence[Operation] = ()
 
 
 class Graph:
-    """As in torch 2.13, its end frees a workspace that the others on its stream use."""
+    """As in torch 2.13, destroying one frees a workspace that the others on its stream use."""
 
     def __init__(self, workspace: list[bool]) -> None:
         self.kernels: list[Operation] = []
@@ -78,12 +78,14 @@ class Graph:
 class ReplayRecorder(Recorder):
     def __init__(self, activity: Activity | None = None) -> None:
         super().__init__()
-        self._activity, self._workspace = activity or Activity(), [True]  # emptied when freed
+        self._activity = activity or Activity()
+        self._workspace = [True]  # emptied when freed
 
     def _capture(self, work: Work) -> Work:
         if gc.isenabled():
             raise RuntimeError("a collection during a capture could destroy a graph")
-        workspace, activity = self._workspace, self._activity
+        workspace = self._workspace
+        activity = self._activity
         self._graphs.append(graph := Graph(workspace))
         with _NoHostReads(), Tape() as tape:
             outputs = work()
@@ -122,7 +124,8 @@ class _NoHostReads(TorchFunctionMode):
 
 
 def _check(operation: Operation) -> None:
-    tags, is_indexing = operation.function.tags, operation.name.startswith("aten::index")
+    tags = operation.function.tags
+    is_indexing = operation.name.startswith("aten::index")
     by_mask = is_indexing and any(
         index.dtype == torch.bool for index in _tensors(operation.arguments[1])
     )

@@ -21,7 +21,7 @@ from dllm_client import AsyncClient, Client
 from dllm_client.protocol.limits import check_json_values
 from dllm_client.turns import free_in_parts
 from load import worst
-from load.bench.isolation import REFUSAL_BYTES, watching_memory
+from load.bench.isolation import MAX_REFUSAL_BYTES, watching_memory
 from support.server import COMMAND, Server, eventually
 from support.wire import grpc_stream, tensors
 
@@ -54,7 +54,7 @@ def test_the_first_grammar_finds_the_vocabulary_read(wide):
 def test_what_is_too_large_is_refused_by_name_in_little_memory(wide, name):
     response, added = send(wide, case := CASES[name], case.size)
     assert response.status_code == 400 and case.refusal in response.text
-    assert added <= REFUSAL_BYTES
+    assert added <= MAX_REFUSAL_BYTES
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.refusal])
