@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 
 from dllm_backend.algorithms.low_confidence import LowConfidence
-from dllm_backend.inputs.prompts import RawText
+from dllm_backend.inputs.prompts import InputProcessor
 
 # Runs for a minute or so unless something stops it, a block of 8 every pass.
 ENDLESS = {
@@ -40,22 +40,22 @@ class Faulty(LowConfidence):
         return super().step(canvases, scores, parameters)
 
 
-class Haughty(RawText):
+class Haughty(InputProcessor):
     name = "haughty"
 
     def tokenize(self, value, chat_template_kwargs):
         raise ValueError("Failed to like this prompt")
 
 
-class Slow(RawText):
+class Slow(InputProcessor):
     name = "slow"
 
     def tokenize(self, value, chat_template_kwargs):
         time.sleep(4)
-        return super().tokenize(value, chat_template_kwargs)
+        return self.tokenizer.encode(value)
 
 
-class Broken(RawText):
+class Broken(InputProcessor):
     name = "broken"
 
     def tokenize(self, value, chat_template_kwargs):

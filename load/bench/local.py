@@ -25,7 +25,7 @@ class Direct:
     """Our scheduler as a library, with no Triton."""
 
     def __init__(self, model: Path, **settings: Any) -> None:
-        self.worker, self._builder = load(Settings(model=str(model), **settings))
+        self.worker, self.builder = load(Settings(model=str(model), **settings))
         self.engine = Engine.local(self.worker)
         self.engine.window = sys.maxsize  # a workload's requests all arrive at once
 
@@ -33,7 +33,7 @@ class Direct:
         """It lets go of the model, even if a caller still holds this object."""
         self.engine.close()
         self.worker.close().result()
-        del self.engine, self.worker, self._builder
+        del self.engine, self.worker, self.builder
 
     def run(self, prompts: list[list[int]], length: int, **sampling: object) -> list[Answer]:
         started, answers = time.perf_counter(), [Answer() for _ in prompts]
@@ -42,7 +42,7 @@ class Direct:
             {"input_ids": prompt, "stream": True, "sampling_parameters": parameters}
             for prompt in prompts
         ]
-        for index, message in self.engine.messages(map(self._builder.build, requests)):
+        for index, message in self.engine.messages(map(self.builder.build, requests)):
             answer, output = answers[index], message.data
             if message.type == "error":
                 raise output

@@ -50,7 +50,7 @@ def _read(model: models.Model, device: str, **settings: Any) -> tuple[torch.Tens
                 }
                 for count in blocks
             ]
-            for output in system.session.answer(requests):
+            for output in system.engine.answer(map(system.builder.build, requests)):
                 entries = output.samples[0].logprobs or []
                 values += [
                     [dict(entry.alternatives)[token] for token in TOKENS] for entry in entries

@@ -82,7 +82,7 @@ def _time(
 ) -> dict[str, Any]:
     """A pass's time is the mean over a whole run, so it includes the prompts' passes."""
     runs = []
-    stats = system.session.stats
+    stats = system.engine.scheduler.stats
     for round_index in range(1 + ROUNDS):
         prompts = workload.prompts(round_index + 100 * len(options), model.sizes.vocab)
         passes = stats.forward_passes_total

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from dllm_backend import RequestError
 from dllm_backend.inputs import builder
 from dllm_backend.inputs.parameters import SamplingParameters
+from dllm_backend.logits_processors.logit_bias import LogitBias
+from dllm_backend.logits_processors.penalties import Penalties
 from dllm_backend.settings import BUNDLED_MODEL
 from support.checkpoints import END, MASK
 
@@ -42,7 +44,10 @@ JSON = st.recursive(
 )
 IDS = st.lists(st.integers(0, 9), max_size=12)
 OF_RULES = ["threshold", "edit_threshold", "steps", "factor", "sub_block_size", "ranking"]
-NAMES = st.sampled_from([*SamplingParameters.model_fields, *OF_RULES, "entropy_bound"])
+OF_PROCESSORS = [*LogitBias.Parameters.model_fields, *Penalties.Parameters.model_fields]
+NAMES = st.sampled_from(
+    [*SamplingParameters.model_fields, *OF_PROCESSORS, *OF_RULES, "entropy_bound"]
+)
 ALGORITHMS = st.sampled_from(["joint_threshold", "factor", "fixed_steps", "entropy_bound", None])
 MESSAGE = st.fixed_dictionaries({"role": st.just("user") | JSON, "content": TEXT | JSON})
 PROMPTS = st.one_of(

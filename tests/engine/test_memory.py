@@ -134,7 +134,7 @@ def test_tables_keep_to_their_plan_however_many_kinds_of_request_run(tmp_path, m
     def watch(engine):
         def launch(*arguments, launch=engine.worker.launch):
             read, own = launch(*arguments), engine.worker.tables
-            live = {seat.table for seat in own.seats.values()} | set(own.shared.values())
+            live = {slot.table for slot in own.slots.values()} | set(own.shared.values())
             held.append(sum(map(table_bytes, live)))
             private.append(sum(table.is_private for table in live))
             return read

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dllm_backend import RequestError
-from dllm_backend.workers import penalties
+from dllm_backend.logits_processors import penalties
 from load.standin import cuda_path
 from support import families
 from support.engine import Engine, ask
@@ -86,7 +86,7 @@ def test_a_request_without_them_has_no_columns_for_them():
     with Engine() as fresh:  # a shared one keeps the tables of other tests
         fresh.one("x", max_tokens=1, presence_penalty=0, repetition_penalty=1, logit_bias={})
     columns = [table.record_sizes for table in fresh.worker.tables.shared.values()]
-    assert {(own.bias, own.history) for own in columns} == {(0, 0)}
+    assert {own.processors for own in columns} == {0}
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_a_step_uploads_only_what_is_new_of_a_history(sdar, monkeypatch):
     uploaded, prompt = [], list(range(5, 305))
     monkeypatch.setattr(penalties, "to_device", noting)
     with cuda_path(), Engine(sdar.folder, max_batch_tokens=512, max_running_requests=2) as engine:
-        # The second takes the seat of the first, whose history is longer.
+        # The second takes the table slot of the first, whose history is longer.
         for own in (prompt, prompt[:250] + prompt[:50]):
             uploaded.clear()
             tokens = engine.one(own, max_tokens=16, repetition_penalty=1.7).samples[0].token_ids

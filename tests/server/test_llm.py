@@ -1,5 +1,6 @@
 """`LLM` and `generate --model`, held against the server."""
 
+import functools
 import gc
 import json
 import logging
@@ -10,11 +11,13 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
 from dllm_backend import LLM, StartupError
+from dllm_backend.tokenizer.tokenizer import Tokenizer
 from dllm_backend.workers.torch_runner import TorchRunner
 from dllm_backend.workers.worker import ThreadedWorker
 from dllm_client import Client, InvalidRequest, ServerError, Unavailable
@@ -44,7 +47,7 @@ def made_since(earlier, kind):
 
 
 def stats(llm):
-    return llm._engine.session.stats
+    return llm._client.engine.scheduler.stats
 
 
 @pytest.mark.parametrize(
@@ -83,15 +86,43 @@ def test_streams_and_embeddings(llm, server):
 
 
 def test_2000_prompts_are_held_a_few_at_a_time(llm, monkeypatch):
-    session, held = llm._engine.session, []
-    put = session._scheduler.inbox.put
+    engine, held = llm._client.engine, []
+    put = engine.scheduler.inbox.put
     monkeypatch.setattr(
-        session._scheduler.inbox, "put", lambda m: (held.append(len(session._listeners)), put(m))
+        engine.scheduler.inbox, "put", lambda m: (held.append(len(engine.router.listeners)), put(m))
     )
     results = llm.generate([user(f"parity {number % 10}") for number in range(2000)])
     assert [result.text for result in results] == ["even", "odd"] * 1000
     assert 32 <= max(held) <= 64
     assert llm.generate([]) == []
+
+
+def test_a_long_list_is_tokenized_once(llm):
+    with mock.patch.object(
+        Tokenizer, "encode_chat", autospec=True, side_effect=Tokenizer.encode_chat
+    ) as encode:
+        results = llm.generate([user("spell 3")] * 100)
+    assert (encode.call_count, {result.text for result in results}) == (100, {"three"})
+
+
+def test_it_takes_what_the_client_takes_and_more_than_a_tensor_may_hold(llm, server):
+    chat = ({"role": "user", "content": ({"type": "text", "text": "spell 7"},)},)
+    parameters = {"json_schema": {"enum": ("seven", 8)}, "logit_bias": {5: -1}, "logprobs": 1}
+    with Client(server.grpc) as client:
+        (own,), served = llm.generate([chat], **parameters), client.generate(chat, **parameters)
+    assert own.text == served.text and len(own.logprobs) == len(own.token_ids)
+    for ours, theirs in zip(own.logprobs, served.logprobs, strict=True):
+        assert (ours.token, ours.bytes, ours.text_offset) == (
+            theirs.token,
+            theirs.bytes,
+            theirs.text_offset,
+        )
+    (large,) = llm.generate([[{**user("spell 7")[0], "note": "x" * (5 << 20)}]])
+    assert large.text == "seven"
+    deep = functools.reduce(lambda inner, _: [inner], range(100), [])
+    for bad, named in ((object(), "can't be written as JSON"), (deep, "nested more than 64")):
+        with pytest.raises(InvalidRequest, match=named):
+            llm.generate(["x"], chat_template_kwargs={"a": bad})
 
 
 def test_threads_get_their_own_answers(llm):
@@ -109,7 +140,7 @@ def test_a_bad_prompt_is_named_before_any_work(llm, bad, named):
         with pytest.raises(InvalidRequest, match=rf"{named}.*prompts\[{count}\]"):
             llm.generate(["x"] * count + [bad], max_tokens=1)
         if count == 3:
-            eventually(lambda: not llm._engine.session._listeners)
+            eventually(lambda: not llm._client.engine.router.listeners)
             passes = stats(llm).forward_passes_total
     assert stats(llm).forward_passes_total == passes
 
@@ -137,7 +168,7 @@ def test_ctrl_c_and_leaving_a_stream_cancel_and_leave_it_usable(llm):
         llm.generate(["x"] * 200, **ENDLESS)
     signal.signal(signal.SIGALRM, usual)
     next(llm.stream("x", **ENDLESS))
-    eventually(lambda: not llm._engine.session._listeners and not stats(llm).kv_tokens_in_use)
+    eventually(lambda: not llm._client.engine.router.listeners and not stats(llm).kv_tokens_in_use)
     assert llm.generate([user("spell 3")])[0].text == "three"
 
 
@@ -159,7 +190,7 @@ def test_the_command_needs_no_server():
     flags = ["--model=bundled:toy", "--max-total-tokens=4096", "--log-requests"]
     result = run_cli("generate", *flags, "--input=-", input="prompt,label\nspell 2,x\nspell 5,y\n")
     assert [json.loads(row)["text"] for row in result.stdout.splitlines()] == ["two", "five"]
-    assert result.stderr.count('"outcome": "ok"') == 3  # the first asks which model it is
+    assert result.stderr.count('"outcome": "ok"') == 2
     assert run_cli("generate", flags[0], "sort b a").stdout == "a b\n"
     assert "needs --model" in run_cli("generate", flags[1], "x").stderr
     assert "runs without one" in run_cli("generate", flags[0], "--url=localhost:1", "x").stderr

@@ -16,10 +16,10 @@ from packaging.requirements import Requirement
 
 from dllm_client import Client
 from dllm_client.protocol import limits
+from load.faulty_plugin import ENDLESS
 from load.server import running
 from support import pictures
 from support.engine import user
-from support.faults import ENDLESS
 from support.server import COMMAND, ROOT, Server, eventually, free_ports
 
 DEPLOY, TOOLS = ROOT / "deploy", Path(sys.executable).parent

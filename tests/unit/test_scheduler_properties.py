@@ -7,6 +7,7 @@ from collections import Counter
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -381,3 +382,17 @@ def test_ageing_lets_any_request_through_an_endless_flood(policy, monkeypatch):
         if driver.worker.queue:
             driver.worker.run_next()
     assert len(ended) > 20  # priority did count for a while
+
+
+@pytest.mark.parametrize("is_timed", [True, False])
+def test_a_pass_that_held_a_capture_does_not_count_as_slow(is_timed):
+    driver = Driver(pages=99, rows=400, tick_s=10)
+    sample = SequenceSpec([2] * 8, Layout("grid").pattern(4, 8, 4))
+    driver.send("a", lambda: GenerationRequest([sample], generation_of(4)))
+    driver.turn()
+    fairness, future = driver.loop.admission.fairness, driver.worker.queue[0][-1]
+    driver.worker.run_next()
+    future.result().is_timed = is_timed
+    with mock.patch.object(fairness, "adapt_prompt_budget") as adapt:
+        driver.turn()
+    assert adapt.called == is_timed

@@ -3,7 +3,9 @@ import re
 import pytest
 
 from dllm_backend import Settings, StartupError
+from dllm_backend.engine.discovery import PluginCatalog
 from dllm_backend.inputs.parameters import SamplingParameters
+from dllm_backend.logits_processors.base import LogitsProcessor
 from dllm_backend.settings import load_settings
 from support.server import ROOT
 
@@ -54,7 +56,15 @@ def test_mistakes_are_named(file, text, named):
         load_settings(file)
 
 
-@pytest.mark.parametrize(("fields", "page"), [(Settings, "settings"), (SamplingParameters, "api")])
+PARAMETERS = [
+    SamplingParameters,
+    *(p.Parameters for p in PluginCatalog().find(LogitsProcessor).values()),
+]
+
+
+@pytest.mark.parametrize(
+    ("fields", "page"), [(Settings, "settings"), *((p, "api") for p in PARAMETERS)]
+)
 def test_the_docs_list_every_name(fields, page):
     listed = set(re.findall(r"`(\w+)`", (ROOT / f"docs/{page}.md").read_text()))
     assert fields.model_fields.keys() <= listed
