@@ -19,7 +19,7 @@ from unittest import mock
 
 import torch
 
-from dllm_backend.models.shards import WeightFiles
+from dllm_backend.models.checkpoint import WeightFiles
 from dllm_backend.settings import BUNDLED_MODEL
 from load import checkpoints
 from load.bench.local import Direct

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dllm_backend.kernels.attention.rotation import plain_rotate_
+from dllm_backend.kernels.attention.layer import plain_rotate_
 from dllm_backend.kernels.attention.tiles import TILE_FIELDS
 from dllm_backend.kernels.cuda import (
     attention,

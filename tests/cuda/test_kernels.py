@@ -9,8 +9,7 @@ from dllm_backend.kernels import target
 from dllm_backend.kernels.attention import tiles
 from dllm_backend.kernels.attention.bucketed import BucketedAttention
 from dllm_backend.kernels.attention.context import KVContext, Rows
-from dllm_backend.kernels.attention.layer import STAGES, Attention, Heads
-from dllm_backend.kernels.attention.rotation import Rotation, plain_rotate_
+from dllm_backend.kernels.attention.layer import STAGES, Attention, Heads, Rotation, plain_rotate_
 from dllm_backend.kernels.attention.samples import pad_rows, sample_rows
 from dllm_backend.kernels.cuda.attention import attend
 from dllm_backend.kernels.cuda.layers import Fp8Matmul

@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 from dllm_backend import RequestError
-from dllm_backend.grammar.schemas import keys
+from dllm_backend.grammar import schemas
 from support import checkpoints, families
 from support.engine import Engine, ask, user
 
@@ -151,7 +151,7 @@ def test_a_pattern_that_leaves_no_further_key_leads_to_no_dead_end(bundled):
 
 @pytest.mark.parametrize("make", [checkpoints.sdar, checkpoints.llama, families.diffusion_gemma])
 def test_a_dead_end_fails_its_request_and_no_pass(tmp_path, monkeypatch, caplog, make):
-    monkeypatch.setattr(keys, "list_exhaustible_patterns", lambda schema: None)
+    monkeypatch.setattr(schemas, "list_exhaustible_patterns", lambda schema: None)
     options = {"json_schema": with_pattern("^a$"), "temperature": 20, "max_tokens": 60}
     with Engine(make(tmp_path).folder) as engine:
         ends = engine.run([ask("x", seed=seed, **options) for seed in range(12)])

@@ -12,7 +12,7 @@ import tritonclient.http as http
 from tritonclient.utils import InferenceServerException
 
 from dllm_client import Client, InvalidRequest
-from dllm_client.gateway.catalog import Catalog
+from dllm_client.gateway.upstream import Catalog
 from load.faulty_plugin import ENDLESS
 from support.engine import user
 from support.server import Server, eventually, run_cli

@@ -10,10 +10,8 @@ import pytest
 
 from dllm_backend.validation import unknown_name
 from dllm_client import InvalidRequest
-from dllm_client.commands.batch import documents, source
-from dllm_client.commands.batch.keys import Keys
 from dllm_client.commands.batch.lines import read_lines
-from dllm_client.commands.batch.tasks import Options, Task
+from dllm_client.commands.batch.tasks import Keys, Options, Task
 
 
 def read(folder, name, content):
@@ -116,8 +114,7 @@ def test_only_a_near_name_is_hinted_at():
 @pytest.mark.parametrize("piece", [4, 5, 7, 64])
 def test_where_a_file_is_cut_into_pieces_makes_no_difference(tmp_path, monkeypatch, piece):
     rng = random.Random(piece)
-    for module in (source, documents):
-        monkeypatch.setattr(module, "PIECE", piece)
+    monkeypatch.setattr("dllm_client.commands.batch.lines.PIECE", piece)
     for _ in range(200):
         values = ["é世\n", -1.5e-7, 123456, True, None, "\U0001f30d" * 9, {"a": [{}, "]"]}]
         items = rng.choices(values, k=rng.randrange(1, 6))

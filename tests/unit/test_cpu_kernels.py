@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from dllm_backend.kernels.attention.bucketed import BucketedAttention
 from dllm_backend.kernels.attention.context import Rows
-from dllm_backend.kernels.attention.rotation import plain_rotate_
+from dllm_backend.kernels.attention.layer import plain_rotate_
 from dllm_backend.kernels.cpu import library, rowwise
 from dllm_backend.kernels.cpu import sampling as c_sampling
 from dllm_backend.kernels.cpu.attention import PagedAttention

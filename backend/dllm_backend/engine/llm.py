@@ -15,7 +15,7 @@ from dllm_backend.settings import Settings
 from dllm_backend.validation import parse_fields
 from dllm_client import Completion, DllmError, Unavailable
 from dllm_client.client import EmbeddingInput
-from dllm_client.commands.progress import progress_bar
+from dllm_client.commands.terminal import progress_bar
 from dllm_client.protocol.limits import EMBEDDING_INPUTS
 from dllm_client.protocol.requests import Prompt, embedding_inputs, own_inputs
 from dllm_client.protocol.results import join

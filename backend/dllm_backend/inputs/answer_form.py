@@ -9,14 +9,13 @@ from dllm_backend.errors import InvalidRequest
 from dllm_backend.grammar import schemas
 from dllm_backend.inputs.parameters import AGAINST_GRAMMARS, GRAMMAR_FIELDS, SamplingParameters
 from dllm_backend.outputs.detokenizer import Detokenizer
-from dllm_backend.outputs.message_parser import MessageParser
-from dllm_backend.outputs.message_reader import MessageReader
+from dllm_backend.outputs.message_reader import MessageParser, MessageReader
 from dllm_backend.outputs.text_reader import Reader, TextRules
 from dllm_backend.request import TextReader
 from dllm_backend.tokenizer.tokenizer import Tokenizer
 from dllm_backend.tools.choice import ToolUse
 from dllm_backend.tools.lark import Lark, literal
-from dllm_backend.tools.thoughts import Place
+from dllm_backend.tools.markers import Place
 
 
 @dataclass(frozen=True)

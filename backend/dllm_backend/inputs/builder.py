@@ -39,7 +39,7 @@ from dllm_backend.request import (
 )
 from dllm_backend.settings import Settings
 from dllm_backend.tools.choice import ToolUse, read_tools
-from dllm_backend.tools.thoughts import Place
+from dllm_backend.tools.markers import Place
 from dllm_backend.validation import brief, checked_ids, parse_fields, unknown_name
 from dllm_client.protocol import limits
 from dllm_client.protocol.requests import IDENTIFY, is_lookup

@@ -13,8 +13,7 @@ from typing import Any, get_args
 from dllm_backend.collector import collect_seldom, collector_paused
 from dllm_backend.engine.local import LocalClient
 from dllm_backend.errors import StartupError
-from dllm_backend.launch.addresses import Addresses
-from dllm_backend.launch.doors import CLOSED_APIS
+from dllm_backend.launch.endpoints import CLOSED_APIS, Addresses
 from dllm_backend.launch.repository import SETTINGS_FILE, TEMPLATE, write_repository
 from dllm_backend.logs import start_logging
 from dllm_backend.repository import DEFAULT_NAME, SYNC_SUFFIX, settings_files

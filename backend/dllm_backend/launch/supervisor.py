@@ -10,8 +10,8 @@ import psutil
 
 from dllm_backend.control import Control, Controls
 from dllm_backend.errors import StartupError
-from dllm_backend.launch.addresses import Addresses
-from dllm_backend.launch.process import TritonProcess
+from dllm_backend.launch.endpoints import Addresses
+from dllm_backend.launch.tritonserver import TritonProcess
 from dllm_backend.settings import Settings
 
 # After the last response, Triton waits for idle connections, which clients may keep for ever.

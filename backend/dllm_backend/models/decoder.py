@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from dllm_backend.kernels.attention.layer import Attention, Heads
-from dllm_backend.kernels.attention.rotation import Rotation
+from dllm_backend.kernels.attention.layer import Attention, Heads, Rotation
 from dllm_backend.kernels.linear.base import Neighbours
 from dllm_backend.kernels.rowwise import RmsNorm
 from dllm_backend.models.config import DecoderConfig

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dllm_backend.kernels.attention.layer import Attention, Heads
-from dllm_backend.kernels.attention.rotation import Rotation
+from dllm_backend.kernels.attention.layer import Attention, Heads, Rotation
 from dllm_backend.models.layers import Activation, Experts, GatedMlp, qk_gain, rms_norm
 from dllm_backend.models.network import ModelInput, Network
 from dllm_backend.models.rotary import Rotary

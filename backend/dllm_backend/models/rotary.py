@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.attention.rotation import Rotation
+from dllm_backend.kernels.attention.layer import Rotation
 from dllm_backend.kernels.target import Precision
 
 # The others change their frequencies with the sequence's length, which no cache can follow.

@@ -10,8 +10,7 @@ from torch import Tensor
 from dllm_backend.errors import StartupError
 from dllm_backend.kernels.linear.quantized import Matrix, dequantize
 from dllm_backend.models.checkpoint import Checkpoint
-from dllm_backend.models.quantized.schemes import read_schemes
-from dllm_backend.models.quantized.tensors import UNUSED, read_quantized
+from dllm_backend.models.quantized import UNUSED, read_quantized, read_schemes
 
 logger = logging.getLogger(__name__)
 

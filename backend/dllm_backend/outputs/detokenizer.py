@@ -5,7 +5,7 @@ from codecs import utf_8_decode
 from collections.abc import Sequence
 from copy import copy
 
-from dllm_backend.tokenizer.token_bytes import TokenBytes
+from dllm_backend.tokenizer.tokenizer import TokenBytes
 
 REPLACEMENT = "\ufffd"
 

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from dllm_backend.tokenizer.chat_template import QUESTION, ChatTemplate
-from dllm_backend.tools.markers import Markers
+from dllm_backend.tools.markers import THOUGHTS, Markers
 from dllm_backend.tools.syntaxes import SYNTAXES
 from dllm_backend.tools.syntaxes.base import Messages, Syntax, read_json, write_json
 from dllm_backend.tools.syntaxes.hermes import Hermes
-from dllm_backend.tools.thoughts import THOUGHTS
 
 KNOWN_MARKERS = {marker for syntax in SYNTAXES for marker in syntax.all_markers()}
 THOUGHT_MARKERS = {marker for thought in THOUGHTS for marker in (thought.opening, thought.closing)}

@@ -27,12 +27,10 @@ from dllm_client.gateway import (
 )
 from dllm_client.gateway.access import Access
 from dllm_client.gateway.bodies import Body
-from dllm_client.gateway.callers import Callers
-from dllm_client.gateway.catalog import Catalog
 from dllm_client.gateway.connections import BoundedServer
 from dllm_client.gateway.errors import REQUEST_ID_KEY, ApiError
-from dllm_client.gateway.guard import API_KEY, Guard
-from dllm_client.gateway.upstream import Upstream
+from dllm_client.gateway.guard import API_KEY, Callers, Guard
+from dllm_client.gateway.upstream import Catalog, Upstream
 from dllm_client.protocol.errors import DllmError
 from dllm_client.turns import in_turns
 

@@ -1,4 +1,6 @@
-"""Before every route: its id, its caller, the cap on bodies, and the watch for leavers."""
+"""Runs before every route: gives a request its id, authenticates it, caps its body, and cancels
+its work if the caller disconnects.
+"""
 
 import asyncio
 import uuid
@@ -6,12 +8,57 @@ import uuid
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dllm_client.gateway.callers import Callers
+from dllm_client.gateway.access import Access, host_name
 from dllm_client.gateway.errors import REQUEST_ID_KEY, ApiError
 from dllm_client.protocol import limits
+from dllm_client.protocol.keys import digest, keys_in
+from dllm_client.transports.address import is_loopback
 
 API_KEY = "dllm.api_key"  # in the ASGI scope
 BODY_PAUSE_S = 30  # the longest between two parts of a body
+
+
+class Callers:
+    """Decides who may call.
+
+    A browser lets any page post to any address, and a page can point its own name at loopback. It
+    can't know a key, so a gateway without keys goes by the Host and Origin headers.
+    """
+
+    def __init__(self, access: Access, listens_on: str) -> None:
+        self._access, self._digests = access, set(map(digest, access.api_keys))
+        # Elsewhere than on loopback, only its operator knows its names.
+        self._checks_host = is_loopback(listens_on) or bool(access.hosts)
+
+    def admit(self, headers: Headers) -> str | None:
+        """Returns the caller's key, if the gateway has keys. Raises ApiError."""
+        if not self._digests:
+            self._check_host(headers.get("host"))
+            self._check_origin(headers.get("origin"), headers.get("host"))
+            return None
+        pairs = (
+            (name.decode("latin-1"), own.decode(errors="replace")) for name, own in headers.raw
+        )
+        for key in keys_in(pairs):
+            if digest(key) in self._digests:
+                return key
+        raise ApiError(401, "invalid_api_key", "the API key is missing or wrong")
+
+    def _check_host(self, header: str | None) -> None:
+        if header is None or not self._checks_host:
+            return
+        name = host_name(header)
+        if not (is_loopback(name) or {name, "*"} & set(self._access.hosts)):
+            remedy = "start the gateway with that name in --allowed-host, or with an API key"
+            raise ApiError(403, "host_not_allowed", f"the host {header!a:.80} is foreign; {remedy}")
+
+    def _check_origin(self, origin: str | None, host: str | None) -> None:
+        if origin in (None, f"http://{host}", f"https://{host}"):
+            return
+        if not {origin, "*"} & set(self._access.origins):
+            remedy = "start the gateway with it in --cors-origin, or with an API key"
+            message = f"the origin {origin!a:.80} is foreign; {remedy}"
+            raise ApiError(403, "origin_not_allowed", message)
 
 
 class Guard:

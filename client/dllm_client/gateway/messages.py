@@ -1,17 +1,18 @@
-"""Anthropic's /v1/messages."""
+"""Anthropic's /v1/messages, whose turns are lists of content blocks."""
 
 import json
 import uuid
-from collections.abc import Iterator
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from starlette.responses import Response
 
-from dllm_client.gateway import blocks
 from dllm_client.gateway.bodies import (
     LABELS,
     Body,
+    Echoed,
     Effort,
     Json,
     Many,
@@ -27,6 +28,113 @@ from dllm_client.protocol.results import Completion
 
 BLOCKS = {"text": "text", "reasoning": "thinking"}  # by a piece's kind
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+
+
+def _listed(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class Text(Echoed):
+    type: Literal["text"]
+    text: str
+
+
+Texts = Annotated[Many[Text], BeforeValidator(_listed)]
+
+
+class Source(Echoed):
+    type: Literal["base64"]
+    data: str
+
+
+class ImageBlock(Echoed):
+    type: Literal["image"]
+    source: Source
+
+
+Shown = Annotated[Text | ImageBlock, Field(discriminator="type")]
+
+
+class ThinkingBlock(Echoed):
+    type: Literal["thinking"]
+    thinking: str
+
+
+class ToolUseBlock(Echoed):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+
+
+class ToolResultBlock(Echoed):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Annotated[Many[Shown], BeforeValidator(_listed)] = []
+    is_error: bool = False
+
+
+UsersBlock = Annotated[Text | ImageBlock | ToolResultBlock, Field(discriminator="type")]
+AssistantsBlock = Annotated[Text | ThinkingBlock | ToolUseBlock, Field(discriminator="type")]
+
+
+class UsersTurn(Echoed):
+    role: Literal["user", "system"]
+    content: Annotated[Many[UsersBlock], BeforeValidator(_listed)]
+
+    def as_messages(self) -> list[Json]:
+        """Results come first, as the API demands."""
+        results = [
+            {
+                "role": "tool",
+                "tool_call_id": block.tool_use_id,
+                "content": _parts(
+                    [Text(type="text", text="Error:")] * block.is_error + block.content
+                ),
+            }
+            for block in self.content
+            if isinstance(block, ToolResultBlock)
+        ]
+        parts = _parts([block for block in self.content if not isinstance(block, ToolResultBlock)])
+        own = {"role": self.role, "content": parts}
+        return [*results, own] if parts or not results else results
+
+
+class AssistantsTurn(Echoed):
+    role: Literal["assistant"]
+    content: Annotated[Many[AssistantsBlock], BeforeValidator(_listed)]
+
+    def as_messages(self) -> list[Json]:
+        text = text_of([block for block in self.content if isinstance(block, Text)])
+        thought = "".join(
+            block.thinking for block in self.content if isinstance(block, ThinkingBlock)
+        )
+        calls = [
+            {"id": b.id, "type": "function", "function": {"name": b.name, "arguments": b.input}}
+            for b in self.content
+            if isinstance(b, ToolUseBlock)
+        ]
+        return [
+            {"role": self.role, "content": text, "reasoning": thought or None, "tool_calls": calls}
+        ]
+
+
+Turn = Annotated[UsersTurn | AssistantsTurn, Field(discriminator="role")]
+
+
+def text_of(blocks: list[Text]) -> str:
+    return "\n".join(block.text for block in blocks)
+
+
+def _parts(blocks: Sequence[Text | ImageBlock]) -> list[Json]:
+    parts: list[Json] = []
+    for is_text, run in groupby(blocks, lambda block: isinstance(block, Text)):
+        if is_text:
+            parts.append({"type": "text", "text": text_of([b for b in run if isinstance(b, Text)])})
+        else:
+            urls = (f"data:;base64,{b.source.data}" for b in run if isinstance(b, ImageBlock))
+            parts += [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return parts
 
 
 class Tool(Part):
@@ -68,8 +176,8 @@ class OutputConfig(Part):
 class MessagesBody(Body):
     passed_over = LABELS | {"context_management"}  # it permits shortening a prompt; we never do
 
-    messages: Many[blocks.Turn] = Field(min_length=1)
-    system: blocks.Texts = []
+    messages: Many[Turn] = Field(min_length=1)
+    system: Texts = []
     stream: bool = False
     stop_sequences: Many[str] = []
     tools: Many[Tool] = []
@@ -78,7 +186,7 @@ class MessagesBody(Body):
     output_config: OutputConfig = OutputConfig()
 
     def conversation(self) -> list[Json]:
-        system = [{"role": "system", "content": blocks.text_of(self.system)}] if self.system else []
+        system = [{"role": "system", "content": text_of(self.system)}] if self.system else []
         return system + [message for turn in self.messages for message in turn.as_messages()]
 
     def parameters(self) -> Json:

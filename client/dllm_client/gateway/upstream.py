@@ -1,23 +1,96 @@
-"""The model that one call is for, as the routes see it."""
+"""The models behind the gateway: finding one by its name, and sending it a call's requests."""
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Sequence
+import reprlib
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from itertools import islice
 
-from dllm_client.client import AsyncClient, send_async
+from dllm_client.client import DEFAULT_MODEL, AsyncClient, list_models, send_async
 from dllm_client.gateway.bodies import Json
+from dllm_client.gateway.errors import ApiError
 from dllm_client.protocol import limits
 from dllm_client.protocol.requests import Inputs, Prompt, lookup_inputs
+from dllm_client.protocol.errors import DllmError, InvalidRequest, Unavailable
+from dllm_client.protocol.keys import KEY_PARAMETER
 from dllm_client.protocol.results import Completion, join
 
 Chunks = AsyncGenerator[tuple[int, Completion]]  # with the request's number
 
 
+class Catalog:
+    """`public_names` is by the name in Triton's repository, which always works too."""
+
+    def __init__(self, url: str, public_names: Mapping[str, str], api_keys: Sequence[str]) -> None:
+        self._url, self._public_names = url, public_names
+        self._clients = {DEFAULT_MODEL: AsyncClient(url)}
+        self._api_keys = api_keys
+        self._models = list(public_names)  # until Triton says, which a proxy may never let it
+        self._ever_listed: set[str] = set()
+        self._has_asked = False
+
+    async def names(self) -> list[str]:
+        await self._refresh()
+        return list(map(self._public, self._models))
+
+    async def find(self, name: str) -> tuple[AsyncClient, str]:
+        """A model's client and its public name. With one model, `name` may be empty."""
+        if not self._has_asked or not self._matching(name):
+            await self._refresh()
+        if found := self._matching(name):
+            return self._client(found), self._public(found)
+        if not self._models:
+            raise ApiError(503, "unavailable", "no model is ready")
+        held = ", ".join(repr(self._public(model)) for model in self._models)
+        if not name:
+            raise InvalidRequest(f"model is missing: this server has {held}")
+        message = f"model is {reprlib.repr(name)}: this server has {held}"
+        raise ApiError(404, "model_not_found", message)
+
+    async def is_ready(self) -> bool:
+        """Whether any model is."""
+        await self._refresh()
+        return any([await self._client(model).is_ready() for model in self._models])
+
+    async def aclose(self) -> None:
+        for client in list(self._clients.values()):
+            await client.close()
+
+    def _matching(self, name: str) -> str | None:
+        # Unloading one of two must not send its callers to the other.
+        if not name and len(only := self._ever_listed or self._public_names) == 1:
+            (name,) = only
+        name = name or DEFAULT_MODEL
+        return next((own for own in self._models if name in (own, self._public(own))), None)
+
+    def _public(self, model: str) -> str:
+        public = self._public_names.get(model, model)
+        return model if public in self._ever_listed else public  # another's own name is taken
+
+    def _client(self, model: str) -> AsyncClient:
+        if model not in self._clients:
+            self._clients[model] = AsyncClient(self._url, model=model)
+        return self._clients[model]
+
+    async def _refresh(self) -> None:
+        for key in [*self._api_keys, None]:  # only Triton's first key opens its list
+            try:
+                self._models = await list_models(self._clients[DEFAULT_MODEL], key)
+                self._ever_listed.update(self._models)
+                break
+            except Unavailable:
+                return  # the call itself will say so
+            except DllmError:
+                pass  # it is another key, or a proxy hides the list
+        self._has_asked = True
+
+
 @dataclass(frozen=True)
 class Upstream:
+    """The model that one call is for, as the routes see it."""
+
     client: AsyncClient
     name: str
     request_id: str

@@ -1,4 +1,4 @@
-"""One layer's attention, as an operation."""
+"""One layer's attention: it rotates queries and keys, stores keys and values, and attends."""
 
 from collections.abc import Callable
 from ctypes import CDLL
@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dllm_backend.kernels.attention.bucketed import BucketedAttention
 from dllm_backend.kernels.attention.context import KVContext, Rows
-from dllm_backend.kernels.attention.rotation import Rotation, plain_rotate_
 from dllm_backend.kernels.attention.samples import num_slots, pad_rows, sample_rows
 from dllm_backend.kernels.cpu import rowwise as c_rowwise
 from dllm_backend.kernels.cpu.attention import PagedAttention
@@ -18,10 +18,23 @@ from dllm_backend.kernels.operation import PLAIN, Candidate, Operation, Trial
 from dllm_backend.kernels.selection import Kernels
 from dllm_backend.kernels.transfer import to_device
 
-AttentionKernel = Callable[[int, Tensor, Rotation, KVContext], Tensor]
-
 PROMPT_ROWS = 512  # on a GPU, passes with more rows are a class of their own
 STAGES = 3, 5  # of the Triton kernel's pipeline. Five give its keys a second buffer.
+
+
+@dataclass(frozen=True, slots=True)
+class Rotation:
+    """Element i of a head is paired with i + pairs."""
+
+    cos: Tensor  # float32 [rows, pairs]
+    sin: Tensor
+    query_scale: Tensor | None = None  # [rows, 1, 1]
+
+    def scale_(self, q: Tensor) -> Tensor:
+        return q if self.query_scale is None else q.mul_(self.query_scale)
+
+
+AttentionKernel = Callable[[int, Tensor, Rotation, KVContext], Tensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,3 +150,12 @@ def _plain(heads: Heads, layer: int, qkv: Tensor, rotation: Rotation, context: K
     )
     q, kv = qkv.tensor_split([heads.heads], 1)
     return attend(layer, rotation.scale_(q), kv, heads.scale, heads.window)
+
+
+def plain_rotate_(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float) -> None:
+    """Normalizes each head of x, [rows, heads, size], if there is a weight, and turns it."""
+    if weight is not None:
+        torch.mul(F.rms_norm(x, x.shape[-1:], eps=eps), weight, out=x)
+    cos, sin, turned = cos[:, None], sin[:, None], x[..., : 2 * cos.shape[1]]
+    first, second = turned.chunk(2, -1)
+    turned.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))

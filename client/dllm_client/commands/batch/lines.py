@@ -1,22 +1,53 @@
-"""A file of prompts as numbered lines, whatever its format."""
+"""Reads a file of prompts as numbered lines: plain text, JSON Lines, a JSON array, CSV or TSV.
 
+It takes files as editors, spreadsheets and Windows save them, and never holds a whole one.
+"""
+
+import codecs
+import contextlib
+import csv
+import gzip
 import json
+import logging
 import pickle
 import re
+import sys
 import tempfile
 import weakref
+import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import islice, zip_longest
 from pathlib import Path
-from typing import IO, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
-from dllm_client.commands.batch.documents import document_items
-from dllm_client.commands.batch.source import PIECE, STANDARD_STREAM, from_start, plain_text
-from dllm_client.commands.batch.tables import find_table
 from dllm_client.protocol.errors import InvalidRequest
 
+logger = logging.getLogger(__name__)
+
 ARRAY = re.compile(r'\[\s*[{"]')  # and not a prompt such as "[INST] ..."
-JSON_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab")
+JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
+TABLE_SUFFIXES = ".csv", ".tsv", ".tab"
+OPENING_CHARACTERS = 1 << 16  # read to tell the format
+
+STANDARD_STREAM = "-"
+PIECE = 1 << 16
+# Not what splitlines() cuts at, which a prompt may hold. Joined files keep their byte-order marks.
+LINE_END = re.compile("(\r*\n|\r)\ufeff*")
+
+SPACE = re.compile(r"[ \t\n]*")
+LONGEST_WORD = 16  # a literal, an escape or a number's end that a piece may have cut
+
+PROMPT_COLUMNS = ("prompt", "text_input", "messages")
+# One column has no delimiter, so a spreadsheet need not have quoted the commas in its cells.
+NO_DELIMITER = "\0"
+DELIMITERS = (NO_DELIMITER, ",", ";", "\t", "|")
+MAX_TITLE_ROWS = 20
+QUOTING = 'Save it as CSV, with such a cell in quotes and each mark inside it written ""'
+
+Record = tuple[int, list[str]]  # with its first line's number
+Row = tuple[int, dict[str, str] | list[str]]  # a list is a row that is wider than the header
 
 
 class Line(NamedTuple):
@@ -61,7 +92,7 @@ def read_lines(source: str | Path) -> Lines:
 
 
 def _split(text: IO[str], suffix: str) -> Lines:
-    pieces = iter(partial(from_start(text).read, PIECE), "")
+    pieces = iter(partial(from_start(text).read, OPENING_CHARACTERS), "")
     opening = next(filter(None, map(str.lstrip, pieces)), "")
     may_be_json = opening.startswith(("[", "{")) and suffix not in (".txt", *TABLE_SUFFIXES)
     is_json = suffix in JSON_SUFFIXES or (may_be_json and opening[0] == "{")
@@ -88,3 +119,229 @@ def _split(text: IO[str], suffix: str) -> Lines:
 
 def _dumps(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+@contextlib.contextmanager
+def plain_text(source: str | Path, name: str) -> Iterator[IO[str]]:
+    """A copy with plain line ends. Bytes that are not UTF-8 are kept, to fail their own lines."""
+    with tempfile.TemporaryFile("w+", -1, "utf-8", "\n", errors="surrogateescape") as copy:
+        try:
+            with _opened(source) as file:
+                copy.writelines(_with_plain_line_ends(_decoded(file, name)))
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise InvalidRequest(f"{name} is a damaged gzip file: {error}") from None
+        except OSError as error:
+            raise InvalidRequest(f"can't read {name}: {error.strerror}") from None
+        except UnicodeDecodeError as error:
+            raise InvalidRequest(f"{name} is not valid {error.encoding}: {error.reason}") from None
+        yield copy
+
+
+def from_start(text: IO[str]) -> IO[str]:
+    text.seek(0)
+    return text
+
+
+@contextlib.contextmanager
+def _opened(source: str | Path) -> Iterator[IO[bytes]]:
+    with contextlib.ExitStack() as stack:
+        is_piped = source == STANDARD_STREAM
+        file: Any = sys.stdin.buffer if is_piped else stack.enter_context(Path(source).open("rb"))
+        if file.peek(2).startswith(b"\x1f\x8b"):
+            file = stack.enter_context(gzip.open(file))
+        yield file
+
+
+def _decoded(file: IO[bytes], name: str) -> Iterator[str]:
+    data = file.read(PIECE)
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1\x15")):
+        raise InvalidRequest(f"{name} is a workbook, an archive or Parquet; save it as CSV")
+    encoding = json.detect_encoding(data)
+    errors = "surrogateescape" if "8" in encoding else "strict"
+    decoder = codecs.getincrementaldecoder(encoding)(errors)
+    while data:
+        yield decoder.decode(data)
+        data = file.read(PIECE)
+    yield decoder.decode(b"", final=True)
+
+
+def _with_plain_line_ends(pieces: Iterator[str]) -> Iterator[str]:
+    held = next(pieces).lstrip("\ufeff")
+    for piece in pieces:
+        whole = held.rstrip("\r\n\ufeff\x1a")  # what the rest means depends on the next piece
+        yield LINE_END.sub("\n", whole)
+        held = held[len(whole) :] + piece
+    yield LINE_END.sub("\n", held.rstrip("\x1a"))  # old Windows tools end a file with Ctrl-Z
+
+
+def document_items(text: IO[str]) -> Iterator[object]:
+    """Of a text that is an array, or one object that is spread over lines. Raises ValueError."""
+    reader = _Reader(from_start(text))
+    if not reader.take("["):
+        item, written = reader.value()
+        if "\n" not in written:
+            raise ValueError("it is a line of JSON Lines")
+        yield item
+    elif not reader.take("]"):
+        yield reader.value()[0]
+        while reader.take(","):
+            yield reader.value()[0]
+        if not reader.take("]"):
+            raise reader.error("Expecting ',' delimiter")
+    if reader.peek():
+        raise reader.error("Extra data")
+
+
+class _Reader:
+    def __init__(self, text: IO[str]) -> None:
+        self._text, self._decoder = text, json.JSONDecoder()
+        self._held, self._at = "", 0
+        self._line, self._column = 1, 1  # of what is held
+
+    def peek(self) -> str:
+        """The next character that is no space, or "" at the end."""
+        while True:
+            self._at += len(SPACE.match(self._held, self._at)[0])  # type: ignore[index]
+            if self._at < len(self._held) or not self._read_on():
+                return self._held[self._at : self._at + 1]
+
+    def take(self, mark: str) -> bool:
+        is_next = self.peek() == mark
+        self._at += is_next
+        return is_next
+
+    def value(self) -> tuple[object, str]:
+        """With its text."""
+        self.peek()
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._held, self._at)
+            except RecursionError:
+                raise self.error("Nested too deeply") from None
+            except json.JSONDecodeError as fault:
+                may_be_cut = fault.msg.startswith("Unterminated") or self._is_near_end(fault.pos)
+                if not (may_be_cut and self._read_on()):
+                    self._at = fault.pos
+                    raise self.error(fault.msg) from None
+            else:
+                if not (self._is_near_end(end) and self._read_on()):
+                    start, self._at = self._at, end
+                    return value, self._held[start:end]
+
+    def error(self, reason: str) -> ValueError:
+        return ValueError("{}: line {} column {}".format(reason, *self._place()))
+
+    def _is_near_end(self, index: int) -> bool:
+        return index + LONGEST_WORD > len(self._held)
+
+    def _read_on(self) -> bool:
+        """At least doubles what is unread, so that a long value is not parsed too often."""
+        if more := self._text.read(max(PIECE, len(self._held) - self._at)):
+            self._line, self._column = self._place()
+            self._held, self._at = self._held[self._at :] + more, 0
+        return bool(more)
+
+    def _place(self) -> tuple[int, int]:
+        if breaks := self._held.count("\n", 0, self._at):
+            return self._line + breaks, self._at - self._held.rindex("\n", 0, self._at)
+        return self._line, self._column + self._at
+
+
+def find_table(text: IO[str], *, is_expected: bool, only_tabs: bool) -> Iterator[Row] | None:
+    """None for a text that is no table. Only an expected one may have a title above its header."""
+    csv.field_size_limit(1 << 30)
+    lines = [line.removesuffix("\n") for line in islice(from_start(text), MAX_TITLE_ROWS)]
+    filled = [number for number, line in enumerate(lines) if line.strip(' ,;\t"')]
+    for number in filled if is_expected else filled[:1]:
+        headers = {own: _header(lines[number], own) for own in ("\t" if only_tabs else DELIMITERS)}
+        delimiter = max(headers, key=lambda own: len(headers[own]))
+        if len(header := headers[delimiter]) <= only_tabs:
+            continue
+        # A header that was typed with spaces after its delimiters has rows that are too.
+        is_spaced = f"{delimiter} " in re.sub('"[^"]*"', '""', lines[number])
+        if not is_expected and is_spaced and any(" " in cell for cell in header):
+            break  # a sentence
+        titles = [lines[n] for n in filled if n < number and not lines[n].startswith("sep=")]
+        if any(delimiter in title.strip(f"{delimiter} ") and title[0] != '"' for title in titles):
+            break  # those are rows, and so is this
+        if titles:
+            logger.warning("the header is on line %d; what is above is not read", number + 1)
+        return _rows(_records(text, number + 2, delimiter, len(header), is_spaced), _names(header))
+    if is_expected:
+        first = next(filter(None, map(str.strip, from_start(text))))
+        raise ValueError(
+            f"no column is headed prompt; the first line is {first!r:.100}. "
+            "Give that name to the column of prompts, or for a prompt a line, end the name in .txt"
+        )
+    return None
+
+
+def _header(line: str, delimiter: str) -> list[str]:
+    """Empty if the line is none."""
+    with contextlib.suppress(csv.Error):
+        cells = [cell.strip() for cell in next(_reader([line], delimiter))]
+        if any(cell.lower() in PROMPT_COLUMNS for cell in cells):
+            return cells
+    return []
+
+
+def _names(header: list[str]) -> list[str]:
+    ours = (*PROMPT_COLUMNS, "id")
+    names = [cell.lower() if cell.lower() in ours else cell for cell in header]
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
+            raise ValueError(f"{count} columns are headed {name!r:.80}")
+    return names
+
+
+def _records(
+    text: IO[str], first: int, delimiter: str, width: int, is_spaced: bool
+) -> Iterator[Record]:
+    """Spreadsheets quote cells in TSV too. Scripts don't, and then a line is always a whole row."""
+
+    def body() -> Iterator[str]:
+        return islice(from_start(text), first - 1, None)
+
+    def bare() -> Iterator[Record]:
+        lines = enumerate((line.removesuffix("\n") for line in body()), first)
+        return ((number, line.split("\t")) for number, line in lines if line)
+
+    if delimiter == "\t" and all(len(cells) == width for _, cells in bare()):
+        try:
+            for number, cells in _quoted(body(), first, delimiter, is_spaced):
+                if any("\n" in cell for cell in cells):
+                    raise ValueError(
+                        f"line {number} could be a row, or start a quoted cell. {QUOTING}"
+                    )
+        except _BadQuotes:
+            return bare()
+    return _quoted(body(), first, delimiter, is_spaced)
+
+
+class _BadQuotes(ValueError):
+    pass
+
+
+def _quoted(lines: Iterable[str], first: int, delimiter: str, is_spaced: bool) -> Iterator[Record]:
+    reader, number = _reader(lines, delimiter, is_spaced), first
+    try:
+        for cells in reader:
+            yield number, cells
+            number = first + reader.line_num
+    except csv.Error:
+        raise _BadQuotes(
+            f"line {number} has a quotation mark that opens a cell and does not end it. {QUOTING}"
+        ) from None
+
+
+def _rows(records: Iterable[Record], names: list[str]) -> Iterator[Row]:
+    for number, cells in records:
+        if any(map(str.strip, cells[len(names) :])):
+            yield number, cells
+        elif any(map(str.strip, cells)):
+            pairs = enumerate(zip_longest(names, cells[: len(names)], fillvalue=""), 1)
+            yield number, {k or f"column {n}": cell for n, (k, cell) in pairs if k or cell}
+
+
+def _reader(lines: Iterable[str], delimiter: str, is_spaced: bool = True) -> Any:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from dllm_client.commands.batch.source import PIECE, STANDARD_STREAM
+from dllm_client.commands.batch.lines import PIECE, STANDARD_STREAM
 from dllm_client.protocol.errors import InvalidRequest
 from dllm_client.protocol.results import Completion
 

@@ -11,7 +11,6 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing, suppress
 from itertools import islice, zip_longest
 
-from dllm_client.commands.batch.keys import Keys
 from dllm_client.commands.batch.lines import Line, Lines
 from dllm_client.commands.batch.results import (
     FORMAT,
@@ -21,10 +20,9 @@ from dllm_client.commands.batch.results import (
     encoded,
     is_late,
 )
-from dllm_client.commands.batch.tasks import Options, Task, line_fields, refuse_ambiguous_keys
-from dllm_client.commands.progress import progress_bar
+from dllm_client.commands.batch.tasks import Keys, Options, Task, line_fields, refuse_ambiguous_keys
 from dllm_client.commands.target import Target
-from dllm_client.commands.terminal import harmless
+from dllm_client.commands.terminal import harmless, progress_bar
 from dllm_client.protocol.errors import DllmError, InvalidRequest, Unavailable, stops_any_request
 from dllm_client.protocol.requests import EXPECTED_FINGERPRINT, Inputs, identify_inputs, own_inputs
 from dllm_client.protocol.results import Completion, join

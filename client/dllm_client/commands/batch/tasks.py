@@ -1,15 +1,25 @@
-"""What a line asks for, and what of it comes back with the answer."""
+"""What a line asks for, and which of its keys are the user's data, returned with the answer."""
 
 import json
+import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
-from dllm_client.commands.batch.keys import AMBIGUOUS_KEYS, Keys
 from dllm_client.commands.batch.lines import Line
 from dllm_client.protocol.errors import InvalidRequest
+from dllm_client.protocol.hints import nearest
 from dllm_client.protocol.requests import Prompt
+
+logger = logging.getLogger(__name__)
+
+# Parameters with names that data sets use as often.
+AMBIGUOUS_KEYS = ("choice", "labels", "template", "suffix")
+CLIENTS_PARAMETERS = ("images", "tools", "request_id")
+SLIP_LIKENESS = 0.8  # nearer than a hint needs, since `topic` and `step` are no slips
+USUAL_IN_DATA_SETS = ("label", "choices", "num_tokens")  # though each is near one of ours
 
 PROMPT_KEYS = {"prompt": str, "text_input": str, "messages": list, "input_ids": list}
 ID_KEYS = ("id", "custom_id")
@@ -18,6 +28,29 @@ PARAMETER_COLUMNS = ("max_tokens", "temperature", "top_p", "seed")
 PARAMETERS_KEY = "sampling_parameters"
 
 Json = dict[str, Any]
+
+
+class Keys:
+    def __init__(self, parameters: Collection[str]) -> None:
+        """Plugins add parameters, so their names come from the model."""
+        self._parameters = frozenset(parameters)
+
+    def is_data(self, key: str, value: object) -> bool:
+        """A slip for a parameter is none, so that the model refuses it with a hint."""
+        if key == "confidence":
+            return value not in ("model", "sampled")
+        if key in self._parameters or key in CLIENTS_PARAMETERS:
+            return key in AMBIGUOUS_KEYS  # the run has stopped for any that is still in doubt
+        return _is_no_slip(key, self._parameters)
+
+
+@lru_cache(1024)  # which also keeps the notice to one
+def _is_no_slip(key: str, parameters: frozenset[str]) -> bool:
+    meant = None if key in USUAL_IN_DATA_SETS else nearest(key, parameters, SLIP_LIKENESS)
+    if meant in (None, "confidence"):
+        logger.warning("%.80a is no parameter, so it comes back under extra", key)
+        return True
+    return False
 
 
 @dataclass(frozen=True)

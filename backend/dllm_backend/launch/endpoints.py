@@ -1,15 +1,42 @@
-"""Which of Triton's APIs are open, as its own flags for restricting them."""
+"""Where `serve` listens, and which of Triton's APIs are open there."""
 
 import argparse
+import contextlib
 import secrets
+import socket
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 
+from dllm_backend.errors import StartupError
 from dllm_client.protocol.keys import DIGEST_HEADER, KEY_HEADERS, digest
 
 # They change the server for everyone, and any web page could post to them.
 CLOSED_APIS = ("logging", "trace", "shared-memory")
 CLOSED_HEADER = "closed-unless-serve-has-open-api"  # Triton's refusal shows this name
 FLAGS = ("--http-restricted-api", "--grpc-restricted-protocol")
+
+
+@dataclass(frozen=True)
+class Addresses:
+    host: str
+    ports: dict[str, int]  # by endpoint: Triton's three, and perhaps openai
+
+    def local(self, endpoint: str) -> str:
+        """host:port, for a client on this machine."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"{f'[{host}]' if ':' in host else host}:{self.ports[endpoint]}"
+
+    def check_free(self) -> None:
+        with contextlib.ExitStack() as held:
+            for endpoint, port in self.ports.items():
+                family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+                try:
+                    held.enter_context(socket.create_server((self.host, port), family=family))
+                except OSError as error:
+                    reason = str(error.strerror).partition(" (")[0]
+                    raise StartupError(
+                        f"can't listen on {self.host} port {port} (--{endpoint}-port): {reason}"
+                    ) from None
 
 
 def door_arguments(

@@ -1,1 +1,0 @@
-"""Checkpoints that are stored quantized: what their configs say, and their tensors."""
