@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 from dllm_client.classify import probabilities, read_parameters
+from dllm_client.offload import offload_if_large
 from dllm_client.protocol.errors import ConnectionFailed, InvalidRequest
 from dllm_client.protocol.keys import (
     DIGEST_HEADER,
@@ -18,7 +19,6 @@ from dllm_client.protocol.keys import (
 from dllm_client.protocol.requests import Inputs, Prompt, embedding_inputs, own_inputs
 from dllm_client.protocol.results import Completion, join
 from dllm_client.protocol.tensors import Body, json_bytes, read_chunk, write_body
-from dllm_client.turns import in_turns
 
 DEFAULT_URL = "grpc://127.0.0.1:8001"
 DEFAULT_MODEL = "dllm"
@@ -172,7 +172,9 @@ async def _async_chunks(client: AsyncClient, body: Body) -> AsyncGenerator[Compl
     chunk = None
     async with aclosing(client._transport.send(body)) as responses:
         async for outputs in responses:
-            yield (chunk := await in_turns(partial(read_chunk, outputs), json_bytes(outputs)))
+            yield (
+                chunk := await offload_if_large(partial(read_chunk, outputs), json_bytes(outputs))
+            )
     if not chunk or not chunk.stats:
         raise ConnectionFailed(CUT_SHORT)
 

@@ -18,8 +18,8 @@ from tritonclient.utils import InferenceServerException
 from dllm_backend import Settings
 from dllm_backend.launch.repository import write_repository
 from dllm_client import AsyncClient, Client
+from dllm_client.offload import free_in_parts
 from dllm_client.protocol.limits import check_json_values
-from dllm_client.turns import free_in_parts
 from load import worst
 from load.bench.isolation import MAX_REFUSAL_BYTES, watching_memory
 from support.server import COMMAND, Server, eventually

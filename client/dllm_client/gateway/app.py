@@ -31,8 +31,8 @@ from dllm_client.gateway.connections import BoundedServer
 from dllm_client.gateway.errors import REQUEST_ID_KEY, ApiError
 from dllm_client.gateway.guard import API_KEY, Callers, Guard
 from dllm_client.gateway.upstream import Catalog, Upstream
+from dllm_client.offload import offload_if_large
 from dllm_client.protocol.errors import DllmError
-from dllm_client.turns import in_turns
 
 BodyT = TypeVar("BodyT", bound=Body)
 
@@ -126,7 +126,7 @@ class Gateway:
     ) -> Route:
         async def endpoint(request: Request) -> Response:
             raw = await request.body()
-            body = await in_turns(partial(kind.read, raw), len(raw))
+            body = await offload_if_large(partial(kind.read, raw), len(raw))
             return await answer(await self._upstream(request, body.model), body)
 
         return Route(path, endpoint, methods=["POST"])

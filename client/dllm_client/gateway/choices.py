@@ -14,10 +14,10 @@ from dllm_client.gateway.bodies import Body, Echoed, Json, Part, TextFormat
 from dllm_client.gateway.errors import ApiError, json_response
 from dllm_client.gateway.events import EventStream, event, logprob_bytes
 from dllm_client.gateway.upstream import Upstream
+from dllm_client.offload import free_in_parts, offload_if_large
 from dllm_client.protocol.errors import InvalidRequest
 from dllm_client.protocol.requests import Prompt, generation_inputs
 from dllm_client.protocol.results import Completion, Sample
-from dllm_client.turns import free_in_parts, in_turns
 
 DONE = "data: [DONE]\n\n"
 
@@ -72,7 +72,7 @@ class Choices(ABC):
             return await EventStream.of(self, self._upstream.stream(requests))
         completions = await self._upstream.whole(requests)
         size = sum(map(logprob_bytes, completions))
-        return await in_turns(partial(self._whole, completions), size)
+        return await offload_if_large(partial(self._whole, completions), size)
 
     def of_chunk(self, number: int, chunk: Completion) -> Iterator[str]:
         for choice in self._choices(number, chunk):

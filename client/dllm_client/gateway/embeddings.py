@@ -11,9 +11,9 @@ from starlette.responses import Response
 from dllm_client.gateway.bodies import Body
 from dllm_client.gateway.errors import json_response
 from dllm_client.gateway.upstream import Upstream
+from dllm_client.offload import offload_if_large
 from dllm_client.protocol.requests import embedding_inputs
 from dllm_client.protocol.results import Completion
-from dllm_client.turns import in_turns
 
 
 class EmbeddingBody(Body):
@@ -24,7 +24,7 @@ class EmbeddingBody(Body):
 async def answer(upstream: Upstream, body: EmbeddingBody) -> Response:
     (result,) = await upstream.whole([embedding_inputs(body.input, body.extras())])
     size = sum(len(sample.text) for sample in result.samples)
-    return await in_turns(partial(_response, result, body, upstream.name), size)
+    return await offload_if_large(partial(_response, result, body, upstream.name), size)
 
 
 def _response(result: Completion, body: EmbeddingBody, model: str) -> Response:

@@ -7,6 +7,7 @@ from typing import Any
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Scope
 
+from dllm_client.offload import HEAVY_BYTES, json_parts
 from dllm_client.protocol.errors import (
     TOO_LONG,
     UNAUTHORIZED,
@@ -15,7 +16,6 @@ from dllm_client.protocol.errors import (
     Unavailable,
     code_of,
 )
-from dllm_client.turns import HEAVY_BYTES, json_parts
 
 REQUEST_ID_KEY = "dllm.request_id"  # in the ASGI scope
 ANTHROPIC_PATH = "/v1/messages"

@@ -12,9 +12,9 @@ from starlette.types import Receive, Scope, Send
 from dllm_client.gateway.bodies import Json
 from dllm_client.gateway.errors import ApiError
 from dllm_client.gateway.upstream import Chunks
+from dllm_client.offload import json_parts, offload_if_large
 from dllm_client.protocol.errors import DllmError
 from dllm_client.protocol.results import Completion, Sample
-from dllm_client.turns import in_turns, json_parts
 
 ENTRY_BYTES = 64  # of a log-probability, roughly
 
@@ -75,7 +75,7 @@ class EventStream(StreamingResponse):
         try:
             while item:
                 write = partial(self._text_of, *item)
-                if text := await in_turns(write, logprob_bytes(item[1])):
+                if text := await offload_if_large(write, logprob_bytes(item[1])):
                     yield text
                 item = await anext(self._rest, None)
             yield "".join(await self._events.at_end())

@@ -12,7 +12,7 @@ HEAVY_BYTES = 256 << 10  # of JSON, which takes a few milliseconds to read or wr
 _threads = ThreadPoolExecutor(2, "dllm-heavy")  # more would leave the loop too little of the GIL
 
 
-async def in_turns(work: Callable[[], T], size: int) -> T:
+async def offload_if_large(work: Callable[[], T], size: int) -> T:
     """`size` is roughly that of the JSON that it reads or writes, in bytes."""
     if size < HEAVY_BYTES:
         return work()
