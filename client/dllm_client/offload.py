@@ -13,14 +13,14 @@ _threads = ThreadPoolExecutor(2, "dllm-heavy")  # more would leave the loop too 
 
 
 async def offload_if_large(work: Callable[[], T], size: int) -> T:
-    """`size` is roughly that of the JSON that it reads or writes, in bytes."""
+    """Runs large work on a thread. `size` is roughly the bytes of JSON that it reads or writes."""
     if size < HEAVY_BYTES:
         return work()
     return await asyncio.get_running_loop().run_in_executor(_threads, work)
 
 
 def json_parts(value: object, depth: int) -> Iterator[str]:
-    """Of `json.dumps`, which holds the GIL throughout and so is called only this far down."""
+    """`json.dumps` in pieces, split `depth` levels down, since one call holds the GIL for long."""
     if depth and value and isinstance(value, list):
         for index, item in enumerate(value):
             yield ", " if index else "["

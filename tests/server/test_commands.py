@@ -13,7 +13,7 @@ import pytest
 from dllm_client import AsyncClient, InvalidRequest
 from dllm_client.client import send_async
 from dllm_client.commands.batch.lines import read_lines
-from dllm_client.commands.batch.results import Results
+from dllm_client.commands.batch.results import ResultFile
 from dllm_client.commands.batch.run import Batch
 from dllm_client.commands.batch.tasks import Options
 from dllm_client.commands.target import Target
@@ -239,7 +239,7 @@ def test_a_run_stops_if_its_server_changes_its_model(server, agent_server, tmp_p
 
     (tmp_path / "in.txt").write_text("spell 1\n" * 9)
     first, second = AsyncClient(server.http), AsyncClient(agent_server.http)
-    run = Batch(read_lines(tmp_path / "in.txt"), Results(str(tmp_path / "out")), Options(user))
+    run = Batch(read_lines(tmp_path / "in.txt"), ResultFile(str(tmp_path / "out")), Options(user))
     with pytest.raises(InvalidRequest, match="model_changed: the server now has 'bundled:agent'"):
         run.run(Target(None, send), 1)
     assert [record["text"] for record in results(tmp_path / "out")] == ["one"] * 2

@@ -9,7 +9,7 @@ RUN = """
 import json, sys
 from dllm_client import Completion, Sample, Unavailable
 from dllm_client.commands.batch.lines import read_lines
-from dllm_client.commands.batch.results import Results
+from dllm_client.commands.batch.results import ResultFile
 from dllm_client.commands.batch.run import Batch
 from dllm_client.commands.batch.tasks import Options
 from dllm_client.commands.target import Target
@@ -20,7 +20,7 @@ async def send(inputs):
     text = json.dumps({"model": "m" * 400, "fingerprint": "f", "parameters": []})
     yield Completion([Sample(text, [], "stop", [])], 1, None)
 
-batch = Batch(read_lines(sys.argv[1]), Results(sys.argv[2]), Options(str))
+batch = Batch(read_lines(sys.argv[1]), ResultFile(sys.argv[2]), Options(str))
 failed = batch.run(Target(None, send), 32)
 print(failed, open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """

@@ -1,1 +1,1 @@
-"""Decoding rules, one a file. They see tensors of canvases, and nothing of pages or queues."""
+"""Decoding algorithms, one per file. They see tensors of canvases, and no pages or queues."""

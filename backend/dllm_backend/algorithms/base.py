@@ -1,4 +1,4 @@
-"""What a decoding rule is: its parameters, and one step over a batch of canvases."""
+"""What a decoding algorithm is: its parameters, and one step over a batch of canvases."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from dllm_backend.request import Sampling
 from dllm_backend.validation import Fields, Number
 
 Probability = Annotated[Number, Field(ge=0, le=1)]
-Parameters = Mapping[str, Tensor]  # float32 [n, 1] each: a row a request
+Parameters = Mapping[str, Tensor]  # float32 [n, 1] each: one row per request
 # What a canvas starts from. A family says which kinds it can work with.
 CanvasKind = Literal["masks", "noise", "guesses", "speculation"]
 
@@ -99,7 +99,7 @@ class Algorithm(Fields):
         return {}
 
     def guess(self, tokens: Sequence[int], leftover: Sequence[int], count: int) -> list[int] | None:
-        """Opening tokens for the `count` slots after `tokens`, or None for masks."""
+        """Initial tokens for the `count` slots after `tokens`, or None to start from masks."""
         return None
 
     def feed(self, canvases: Canvases, noise_keys: Tensor, vocabulary: Vocabulary) -> Tensor:
@@ -107,7 +107,7 @@ class Algorithm(Fields):
         return canvases.tokens
 
     def adopt(self, sampling: Sampling) -> tuple[Self, Sampling]:
-        """Lets a rule that samples by itself take over the request's sampling parameters."""
+        """Lets an algorithm that does its own sampling take over the request's parameters."""
         return self, sampling
 
     @property

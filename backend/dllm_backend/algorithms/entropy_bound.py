@@ -1,4 +1,4 @@
-"""Settle the longest run of surest slots whose entropies, less the largest, stay under a bound."""
+"""Settle the most confident slots, as many as fit a bound on (total entropy - max entropy)."""
 
 from pydantic import Field
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Fast-dLLM's rule: settle the n surest slots, for the largest n with (n + 1)(1 - p_n) <= f."""
+"""Fast-dLLM: settle the n most confident slots, for the largest n with (n + 1)(1 - p_n) <= f."""
 
 from pydantic import Field
 
@@ -18,6 +18,6 @@ class Factor(Algorithm):
         tokens, confidence = scores.proposal
         due = canvases.first_open_part(parameters["sub_block_size"])
         _, rank = ranks(confidence, due)
-        # The left side grows with the rank, so the slots that pass are the surest ones.
+        # The left side grows with the rank, so the slots that pass are the most confident.
         passes = (rank + 2) * (1 - confidence) <= parameters["factor"]
         return canvases.settle(due & (passes | (rank == 0)), tokens)

@@ -1,4 +1,4 @@
-"""Nemotron's rule: `low_confidence` with a lower bar, which a slot need only reach."""
+"""Nemotron's algorithm: `low_confidence` with a lower threshold, compared by >= and not >."""
 
 from dllm_backend.algorithms.base import Algorithm, Canvases, Parameters, Probability
 from dllm_backend.algorithms.scores import Scores

@@ -1,4 +1,4 @@
-"""Spread a canvas over a set number of passes, surest slots first, as LLaDA and Dream do."""
+"""Spread a canvas over a set number of passes, most confident first, as LLaDA and Dream do."""
 
 from dataclasses import replace
 from typing import Literal
@@ -18,7 +18,7 @@ class FixedSteps(Algorithm):
     name = "fixed_steps"
     can_be_captured = True
 
-    steps: Integer = Field(0, ge=0, le=4096)  # 0 is one a slot
+    steps: Integer = Field(0, ge=0, le=4096)  # 0 means one step per slot
     ranking: Ranking = "confidence"
     schedule: Literal["even", "linear_time"] = "even"
 

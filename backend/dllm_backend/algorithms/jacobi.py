@@ -29,7 +29,7 @@ class Jacobi(Algorithm):
         return 1
 
     def guess(self, tokens: Sequence[int], leftover: Sequence[int], count: int) -> list[int] | None:
-        """What followed the same words earlier in the text, or else the last pass's rejects."""
+        """What followed the same words earlier in the text, or else the last rejected tail."""
         guesses = [*(_what_followed(list(tokens[-LOOKBACK:]), count) or leftover)][:count]
         return guesses + [tokens[-1]] * (count - len(guesses))
 

@@ -1,4 +1,4 @@
-"""LLaDA2.1's rule: fill open slots by confidence, and from the same scores correct filled ones."""
+"""LLaDA2.1's algorithm: fill open slots by confidence, and edit filled ones in the same pass."""
 
 from dataclasses import replace
 
@@ -29,7 +29,7 @@ class JointThreshold(Algorithm):
 
     def step(self, canvases: Canvases, scores: Scores, parameters: Parameters) -> Canvases:
         penalty = parameters["penalty_lambda"] * (canvases.slot_numbers() > 0)
-        scores.lower(canvases.tokens.roll(1, 1), penalty)  # against stuttering
+        scores.lower(canvases.tokens.roll(1, 1), penalty)  # discourages repeating the last token
         tokens, confidence = scores.proposal
         full_passes = canvases.state["full_passes"] + canvases.is_full()
         sure = canvases.open & (confidence > parameters["threshold"])

@@ -1,4 +1,4 @@
-"""LLaDA2.2's rule: `joint_threshold`, where a slot may also delete itself or open a gap."""
+"""LLaDA2.2's algorithm: `joint_threshold`, where a slot may also delete itself or open a gap."""
 
 from dataclasses import replace
 
@@ -45,7 +45,7 @@ class JointThresholdInDel(Algorithm):
         is_late = ~original.any(1, keepdim=True)
         late_passes = state["late_passes"] + is_late
 
-        # Only a fill is drawn. An edit takes the best token, or the block would never settle.
+        # Only fills are sampled. An edit takes the argmax, or the block would never settle.
         drawn, best = scores.proposal, scores.best
         tokens = drawn.tokens.where(canvases.open, best.tokens)
         confidence = drawn.confidence.where(canvases.open, best.confidence)
@@ -84,7 +84,7 @@ class JointThresholdInDel(Algorithm):
 def _leave_cycle(
     canvases: Canvases, scores: Scores, tokens: Tensor, confidence: Tensor, written: Tensor
 ) -> Tensor:
-    """On an input seen before, the least sure change takes its best token not yet tried there."""
+    """Breaks a loop: on an input seen before, the least confident change tries a new token."""
     seen = (canvases.state["inputs"] == canvases.tokens[:, None]).all(2).any(1, keepdim=True)
     chosen = canvases.best_open(-confidence, written & seen & (tokens != canvases.tokens))
     slot, writes = chosen.byte().argmax(1, keepdim=True), canvases.state["writes"]

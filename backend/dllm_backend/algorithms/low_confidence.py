@@ -1,4 +1,4 @@
-"""Settle every open slot that is sure enough, and always the surest one."""
+"""Settle every open slot whose confidence is above a threshold, and always the most confident."""
 
 from pydantic import Field
 

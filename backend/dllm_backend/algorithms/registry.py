@@ -9,7 +9,7 @@ from dllm_backend.validation import brief, parse_fields
 
 
 class AlgorithmRegistry:
-    """A request's parameters beat the server's, which beat the family's, which beat the rule's."""
+    """A parameter comes from the request, else the server, the family or the algorithm."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""DiffusionGemma's rule: sample every slot, keep the surest, and turn the rest back into noise."""
+"""DiffusionGemma's algorithm: sample every slot, keep the most certain, and renoise the rest."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -32,8 +32,8 @@ class Renoise(Algorithm):
     t_max: Number = Field(0.8, ge=1e-3, le=100)
     entropy_bound: Number = Field(0.1, ge=0, le=1e6)
     confidence_threshold: Number = Field(0.005, ge=0, le=100)
-    # The request's. It multiplies the schedule for draws only: on entropies, a low one would make
-    # every slot look sure at the first pass.
+    # The request's temperature. It scales the schedule only for sampling. If it scaled entropies
+    # too, a low one would make every slot look certain at the first pass.
     temperature: Number = Field(1, gt=0, le=100)
 
     def adopt(self, sampling: Sampling) -> tuple[Self, Sampling]:

@@ -1,4 +1,4 @@
-"""What the model thinks of each slot, after each request's own sampling rules."""
+"""Each slot's proposed token, confidence and entropy, under its request's sampling parameters."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Proposal(NamedTuple):
 
 
 class Scores:
-    """Logits for the slots that can still change. For other slots, every figure reads 0.
+    """Logits for the slots that can still change. For other slots, every score reads 0.
 
     The mask is never proposed, but it keeps its share of the softmax, as in the families' own
     decoders.
@@ -78,7 +78,7 @@ class Scores:
         return (slice(i, i + at_once) for i in range(0, max(1, len(self.logits)), at_once))
 
     def lower(self, tokens: Tensor, amount: Tensor) -> None:
-        """Lowers one token's logit in each slot. Call it before reading any figure."""
+        """Lowers one token's logit in each slot. Call it before reading any score."""
         tokens, amount = self.gather(tokens), self.gather(amount)
         self.logits.scatter_add_(1, tokens[:, None], -amount[:, None])
         if self.vocabulary.mask_token_id is not None:
@@ -117,7 +117,7 @@ class Scores:
         return self.spread(torch.cat(parts) + torch.special.entr((self.mask_logit - total).exp()))
 
     def certainty(self, ranking: Ranking) -> Tensor:
-        """[n, width]: higher is surer."""
+        """[n, width]: higher is more certain."""
         if ranking == "margin":
             best, second = (self.logits.topk(2).values - self.log_total[:, None]).exp().unbind(1)
             return self.spread(best - second)

@@ -1,4 +1,4 @@
-"""Nemotron's lossless mode: draft a canvas in one two-way pass, then check it as `jacobi` does."""
+"""Nemotron's lossless mode: draft a canvas in one bidirectional pass, and verify it as `jacobi`."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -25,7 +25,7 @@ class ScoredSlots(ABC):
 
 
 class SomeSlots(ScoredSlots):
-    """Only the slots that can still change. A CPU pays by the row, so it projects no others."""
+    """Only the slots that can still change. On a CPU, each row of logits costs time."""
 
     def __init__(self, indices: Tensor, shape: torch.Size) -> None:
         self._indices, self._shape = indices, shape  # [rows], into the flattened [n, width]

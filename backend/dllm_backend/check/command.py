@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from dllm_backend.check.networks import Network, load_network
+from dllm_backend.check.networks import ReferenceNetwork, load_network
 from dllm_backend.check.reference import Reference
 from dllm_backend.check.replay import Replay
 from dllm_backend.engine import loading
@@ -82,7 +82,7 @@ def _serve(
     return [], served
 
 
-def _judge(case: Served, reference: Reference, network: Network, tolerance: float) -> bool:
+def _judge(case: Served, reference: Reference, network: ReferenceNetwork, tolerance: float) -> bool:
     print(f"\n{case.prompt!r}\n  served: {case.answer.text!r}")
     if not case.has_right_prompt:
         print("  DIFFERENT prompt tokens than the checkpoint's own tokenizer and template give")

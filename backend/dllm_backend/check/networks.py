@@ -30,17 +30,19 @@ logger = logging.getLogger(__name__)
 
 LOADERS = ("AutoModelForCausalLM", "AutoModelForMaskedLM", "AutoModel")
 
-NOT_THE_TWINS = ["model_type", "architectures", "auto_map", "attn_implementation"]
+DROPPED_CONFIG_KEYS = ["model_type", "architectures", "auto_map", "attn_implementation"]
 
 
-class Network(Protocol):
+class ReferenceNetwork(Protocol):
     description: str
 
     def logits(self, tokens: list[int], visible_until: list[int]) -> Tensor:
         """[rows, vocab]. Row i attends to the positions before `visible_until[i]`."""
 
 
-def load_network(reference: Reference, settings: Settings, precision: Precision) -> Network:
+def load_network(
+    reference: Reference, settings: Settings, precision: Precision
+) -> ReferenceNetwork:
     offered = reference.config.get("auto_map") or {}
     if settings.trust_remote_code and (loader := next((x for x in LOADERS if x in offered), None)):
         try:
@@ -63,9 +65,9 @@ class Transformers:
         self, model: Any, description: str, reference: Reference, precision: Precision
     ) -> None:
         self.description, self._precision = description, precision
-        self._model, self._recipe = model.to(precision.device).eval(), reference.recipe
+        self._model = model.to(precision.device).eval()
+        self._recipe = recipe = reference.recipe
         self._as_mask: Callable[[Tensor], Tensor | None] = lambda sees: None
-        recipe = self._recipe
         if type(model).__module__.startswith("transformers."):
             self._as_mask = self._additive
         elif recipe.layout.context == "full" or recipe.is_left_to_right:
@@ -116,8 +118,10 @@ class OurLayers:
         self._runner = TorchRunner(reference.checkpoint, info, plain, precision)
 
     def logits(self, tokens: list[int], visible_until: list[int]) -> Tensor:
-        runner, positions, zero = self._runner, np.arange(len(tokens)), np.zeros(1, np.int64)
-        size, ends = runner.capacity.page_size, zero + len(tokens)
+        runner, size = self._runner, self._runner.capacity.page_size
+        positions = np.arange(len(tokens))
+        zero = np.zeros(1, np.int64)
+        ends = zero + len(tokens)
         rows = Rows(
             counts=ends,
             ends=ends,
@@ -137,7 +141,9 @@ class OurLayers:
 def load_twin(reference: Reference, dtype: torch.dtype) -> Any:
     recipe, raw = reference.recipe, reference.config
     assert recipe.twin
-    values = {key: value for key, value in as_dequantized(raw).items() if key not in NOT_THE_TWINS}
+    values = {
+        key: value for key, value in as_dequantized(raw).items() if key not in DROPPED_CONFIG_KEYS
+    }
     values |= {new: raw[old] for new, old in recipe.config_keys.items() if raw.get(old) is not None}
     model_class = getattr(transformers, recipe.twin)
     config = model_class.config_class.from_dict({**recipe.config_defaults, **values})
@@ -159,7 +165,7 @@ def load_twin(reference: Reference, dtype: torch.dtype) -> Any:
 
 
 def _split(name: str, tensor: Tensor, config: Any) -> dict[str, Tensor]:
-    """Takes apart what some checkpoints store joined."""
+    """Splits the fused QKV matrices and stacked experts that some checkpoints store."""
     if "query_key_value" in name:
         heads = config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads
         parts = tensor.split([len(tensor) * count // sum(heads) for count in heads])
@@ -187,7 +193,8 @@ class RoutedByBlock(torch.nn.Module):
         self.capacity, self.block_size = capacity, block_size
 
     def forward(self, batch: Tensor) -> Tensor:
-        mixture, config, outputs = self.mixture, self.config, []
+        mixture, config = self.mixture, self.config
+        outputs = []
         for block in batch[0].split(self.block_size):
             scores = (block.float() @ mixture.gate.weight.float().T).sigmoid()
             ranking = scores + mixture.gate.e_score_correction_bias

@@ -19,6 +19,7 @@ from dllm_backend.models.family import Family, ModelInfo
 from dllm_backend.models.identify import find_family
 from dllm_backend.settings import Settings
 from dllm_backend.tokenizer.pretrained import load_pretrained
+from dllm_backend.tools.markers import any_of
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Recipe:
     mask_token_id: int | None = None
     stop_token_ids: tuple[int, ...] = ()  # allowed besides those that the checkpoint names
     renames: Mapping[str, str] = field(default_factory=dict)  # patterns of tensor names, in order
-    config_keys: Mapping[str, str] = field(default_factory=dict)  # the twin's, and the checkpoint's
+    config_keys: Mapping[str, str] = field(default_factory=dict)  # twin's key -> checkpoint's key
     config_defaults: Mapping[str, Any] = field(default_factory=dict)
     template_options: Mapping[str, Any] = field(default_factory=dict)
     tokenizer_type: str | None = None
@@ -50,9 +51,9 @@ class Recipe:
         return cls(
             None,
             layout,
-            family.block_size,
-            family.mask_token_id,
-            family.stop_token_ids,
+            block_size=family.block_size,
+            mask_token_id=family.mask_token_id,
+            stop_token_ids=family.stop_token_ids,
             config_keys={"block_size": family.block_size_key},
             template_options=family.template_defaults,
             tokenizer_type=family.tokenizer_type,
@@ -63,10 +64,12 @@ class Recipe:
 
 GRID, FULL, CAUSAL = Layout("grid"), Layout("full"), Layout("causal", shift=True)
 QWEN_STOPS = (151643, 151645)
-SDAR = Recipe("Qwen3ForCausalLM", GRID, 4, 151669, QWEN_STOPS)
+SDAR = Recipe(
+    "Qwen3ForCausalLM", GRID, block_size=4, mask_token_id=151669, stop_token_ids=QWEN_STOPS
+)
 RECIPES = {
     **{
-        f"{base}ForCausalLM": Recipe(f"{base}ForCausalLM", CAUSAL, 1)
+        f"{base}ForCausalLM": Recipe(f"{base}ForCausalLM", CAUSAL, block_size=1)
         for base in ("Llama", "Qwen2", "Qwen3")
     },
     "SDARForCausalLM": SDAR,
@@ -87,9 +90,9 @@ RECIPES = {
     "DreamModel": Recipe(
         "Qwen2ForCausalLM",
         Layout("full", shift=True),
-        1024,
-        151666,
-        QWEN_STOPS,
+        block_size=1024,
+        mask_token_id=151666,
+        stop_token_ids=QWEN_STOPS,
         tokenizer_type="qwen2",
     ),
     "NemotronLabsDiffusionModel": Recipe(
@@ -151,7 +154,7 @@ RECIPES = {
     "DiffusionGemmaForBlockDiffusion": Recipe(
         "DiffusionGemmaForBlockDiffusion",
         Layout("causal", two_way_canvas=True),
-        256,
+        block_size=256,
         stop_token_ids=(1, 50, 106),
         config_keys={"block_size": "canvas_length"},
         starts_from_noise=True,
@@ -174,7 +177,8 @@ class Reference:
     """
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        self.checkpoint, self.config = checkpoint, (config := checkpoint.read_json("config.json"))
+        self.checkpoint = checkpoint
+        self.config = config = checkpoint.read_json("config.json")
         name = PurePath(checkpoint.published_name).name
         if not re.search("mdlm|bd3lm", name.lower()):  # then only the user knows A2D's kind
             name += f"-{settings.family}"
@@ -202,7 +206,7 @@ class Reference:
             self.mask_token_id = None
 
     def request(self, prompt: str) -> tuple[dict[str, Any], list[int], list[int]]:
-        """Its fields for the server, and the right tokens before and after the answer."""
+        """The request's fields, and the tokens that should stand before and after the answer."""
         if self.tokenizer.chat_template:
             messages = [{"role": "user", "content": prompt}]
             options = {"add_generation_prompt": True, **self.recipe.template_options}
@@ -244,9 +248,10 @@ class Reference:
         for conversation in (turns, [{"role": "system", "content": "be brief"}, *turns]):
             with suppress(Exception):  # there is no template, or it takes no such conversation
                 text = text or self.tokenizer.apply_chat_template(conversation, tokenize=False)
-        rest, added = text.partition("assistant speaks")[2], self.tokenizer.added_tokens_decoder
+        rest = text.partition("assistant speaks")[2]
+        added = self.tokenizer.added_tokens_decoder
         ids = {token.content: index for index, token in added.items() if token.content.strip()}
-        marker = "|".join(map(re.escape, sorted(ids, key=len, reverse=True))) or "(?!)"
+        marker = any_of(ids).pattern
         run = re.match(rf"(\s*({marker}))*", rest)
         markers = [ids[content] for content in re.findall(marker, run[0] if run else "")]
         return next((i for i in markers if added[i].special), markers[0] if markers else None)

@@ -1,7 +1,7 @@
 """Follows a served answer pass by pass, and asks whether the reference would have done the same.
 
-Both decode by the plainest rule: each pass settles the surest open slot of its block. Following the
-served choice, where the reference has a near-tie, keeps rounding from passing for a fault.
+Both use the simplest algorithm: each pass settles the most confident open slot of its block. At a
+near-tie the reference follows the served choice, so that rounding is not reported as a fault.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dllm_backend.check.networks import Network
+from dllm_backend.check.networks import ReferenceNetwork
 from dllm_backend.check.reference import Reference
 from dllm_backend.request import SlotLogprob
 
@@ -21,21 +21,21 @@ ALTERNATIVES = 3
 @dataclass(frozen=True)
 class Comparison:
     token: int  # its number in the answer
-    gap: float  # the most that a log-probability differs, or that the reference prefers another
+    gap: float  # the max log-probability error, or the reference's lead for another token
     preferred: int  # the reference's token there
 
 
 class Replay:
     def __init__(
-        self, reference: Reference, prompt: list[int], closing: list[int], least: int
+        self, reference: Reference, prompt: list[int], closing: list[int], min_tokens: int
     ) -> None:
-        self._reference, self._layout = reference, reference.recipe.layout
-        self._prompt, self._closing, self._width = prompt, closing, reference.block_size
+        self._reference, self._prompt, self._closing = reference, prompt, closing
+        self._layout, self._width = reference.recipe.layout, reference.block_size
         self._offset = -len(prompt) % self._width if self._layout.grid_ends_with_prompt else 0
         self.parameters: dict[str, Any] = {"logprobs": ALTERNATIVES, "ignore_eos": True}
         # The answer runs to the end of a block, so that every slot that a pass saw is known.
         self._end = len(prompt)
-        while self._end < len(prompt) + least:
+        while self._end < len(prompt) + min_tokens:
             self._end = self._block_end(self._end)
         if reference.recipe.starts_from_noise:
             # Later passes are fed random draws, so only the first can be compared.
@@ -47,12 +47,13 @@ class Replay:
         else:
             self.parameters |= {"algorithm": "low_confidence", "threshold": 1, "sub_block_size": 0}
         if self._layout.context == "full" or reference.recipe.is_left_to_right:
-            self._end = len(prompt) + least
+            self._end = len(prompt) + min_tokens
         self.parameters["max_tokens"] = self._end - len(prompt)
 
-    def compare(self, network: Network, served: list[SlotLogprob]) -> Iterator[Comparison]:
+    def compare(self, network: ReferenceNetwork, served: list[SlotLogprob]) -> Iterator[Comparison]:
         """In the order in which the tokens were settled."""
-        first, recipe = len(self._prompt), self._reference.recipe
+        recipe = self._reference.recipe
+        first = len(self._prompt)
         entries = dict(enumerate(served, first))
         tokens = self._prompt + [entry.token_id for entry in served]
         if recipe.starts_from_noise or recipe.is_left_to_right:
@@ -76,7 +77,7 @@ class Replay:
             start = end
 
     def _pass(
-        self, network: Network, tokens: list[int], start: int, end: int, is_open: list[int]
+        self, network: ReferenceNetwork, tokens: list[int], start: int, end: int, is_open: list[int]
     ) -> dict[int, Tensor]:
         """The log-probabilities of the positions that this pass may settle."""
         layout, mask = self._layout, self._reference.mask_token_id
@@ -92,7 +93,7 @@ class Replay:
         logprobs = self._logprobs(network, fed, start)
         return {position: logprobs[position - layout.shift] for position in is_open}
 
-    def _logprobs(self, network: Network, tokens: list[int], canvas_start: int) -> Tensor:
+    def _logprobs(self, network: ReferenceNetwork, tokens: list[int], canvas_start: int) -> Tensor:
         def visible_until(position: int) -> int:
             if self._layout.context == "full" or position >= canvas_start:
                 return len(tokens)
@@ -112,9 +113,6 @@ class Replay:
 def _comparison(number: int, served: SlotLogprob, logprobs: Tensor, best: Tensor) -> Comparison:
     pairs = [(served.token_id, served.logprob), *served.alternatives]
     gaps = [(logprobs[token] - value).abs() for token, value in pairs]
-    gap = (
-        torch.stack([*gaps, best - logprobs[served.token_id]])
-        .max()
-        .nan_to_num(torch.inf, torch.inf)
-    )
+    gaps.append(best - logprobs[served.token_id])
+    gap = torch.stack(gaps).max().nan_to_num(torch.inf, torch.inf)
     return Comparison(number, float(gap), int(logprobs.argmax()))

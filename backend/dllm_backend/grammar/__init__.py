@@ -1,1 +1,1 @@
-"""JSON schemas and other grammars, kept to by llguidance."""
+"""JSON schemas and other grammars, enforced by llguidance."""

@@ -15,7 +15,7 @@ from dllm_client.protocol.limits import OPTIONAL_PROPERTIES
 if TYPE_CHECKING:  # imported on first use: `make gpu-check` runs without it
     from llguidance import LLMatcher, LLTokenizer
 
-ITEMS_IN_A_ROW = 5 * OPTIONAL_PROPERTIES  # the parser holds four for each that may come next
+ITEMS_IN_A_ROW = 5 * OPTIONAL_PROPERTIES  # the parser holds 4 per property that may come next
 
 
 class Matcher:
@@ -71,7 +71,7 @@ class GrammarCompiler:
         self._lock = threading.Lock()
 
     def prepare(self) -> None:
-        """Reading a large vocabulary holds the GIL for a second."""
+        """Loads the vocabulary at start-up, since a large one holds the GIL for a second."""
         with contextlib.suppress(ValueError):  # a request with a grammar will be told why
             if self._stops:
                 self._load_vocabulary("a grammar")

@@ -22,7 +22,8 @@ Schema = dict[str, Any]
 # Unbounded whitespace lets a model pad its way to `max_tokens`.
 JSON_WHITESPACE = r"[\x20\x0A]{1,2}"
 
-KNOWN = {
+# String formats that llguidance knows. Others become a stricter one of these, or a pattern.
+KNOWN_FORMATS = {
     "date-time",
     "date",
     "time",
@@ -34,10 +35,11 @@ KNOWN = {
     "uuid",
     "uri",
 }
-NARROWER = {"url": "uri", "iri": "uri", "idn-email": "email", "idn-hostname": "hostname"}
-NARROWER |= {"ip-address": "ipv4", "host-name": "hostname"}
+STRICTER_FORMATS = {"url": "uri", "iri": "uri", "idn-email": "email", "idn-hostname": "hostname"}
+STRICTER_FORMATS |= {"ip-address": "ipv4", "host-name": "hostname"}
 
-_HEX, _OCTET = "[0-9a-fA-F]", "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_HEX = "[0-9a-fA-F]"
+_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _URI_PART = "([A-Za-z0-9._~!$&'()*+,;=@-]|%[0-9A-Fa-f]{2})"
 _POINTER = "(/([^/~]|~[01])*)*"
 _BASE64 = "([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?"
@@ -45,7 +47,7 @@ _REFERENCE = (
     r"([a-z][a-z0-9+.-]*://[A-Za-z0-9.-]+(:[0-9]{1,5})?/)?"
     rf"/?({_URI_PART}+/)*{_URI_PART}*(\?({_URI_PART}|[/:?])*)?(#({_URI_PART}|[/:?])*)?"
 )
-PATTERNS = {
+FORMAT_PATTERNS = {
     **{
         f"uuid{n}": f"{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}"
         for n in range(1, 9)
@@ -58,7 +60,7 @@ PATTERNS = {
     "iri-reference": _REFERENCE,
     "ipv4interface": rf"({_OCTET}\.){{3}}{_OCTET}/(3[0-2]|[12]?[0-9])",
 }
-CHECKED_AFTERWARDS = {"regex", "uri-template"}
+FORMATS_CHECKED_AFTERWARDS = {"regex", "uri-template"}
 
 TRUE_OF_ANY_NAME = [("type", "string"), ("type", ["string"]), ("minLength", 0)]
 MAX_DEPENDENCIES = 4  # each doubles the grammar
@@ -69,8 +71,14 @@ BEYOND_GRAMMARS |= {"not", "if", "then", "else", "propertyNames", "unevaluatedPr
 BEYOND_GRAMMARS |= {"dependencies", "dependentRequired", "dependentSchemas"}
 
 DEFINITIONS = ("$defs", "definitions")
-HOLD_DATA = ("const", "enum", "default", "examples", "dependentRequired")
-HOLD_NAMES = ("properties", "patternProperties", "dependencies", "dependentSchemas", *DEFINITIONS)
+DATA_KEYWORDS = ("const", "enum", "default", "examples", "dependentRequired")
+NAMED_SCHEMA_KEYWORDS = (
+    "properties",
+    "patternProperties",
+    "dependencies",
+    "dependentSchemas",
+    *DEFINITIONS,
+)
 ANNOTATIONS = {"title", "description", "$comment", "default", "examples", "deprecated", "$schema"}
 NAMED_REF = re.compile(r"#/(\$defs|definitions)/([^/~%]+)")
 
@@ -85,7 +93,7 @@ class Prepared:
         return self.validator is not None
 
     def fault_in(self, text: str) -> str | None:
-        """For a text that the grammar has accepted."""
+        """Why a text that the grammar has accepted breaks the schema, or None."""
         try:
             if self.validator:
                 self.validator.validate(json.loads(text))
@@ -96,9 +104,10 @@ class Prepared:
 
 def prepare(given: Schema, field: str) -> Prepared:
     """Each stage is tried only if the one before leaves a schema that llguidance refuses."""
-    if (most := max(map(count_optional, parts(given)))) > limits.OPTIONAL_PROPERTIES:
+    optional = max(map(count_optional, parts(given)))
+    if optional > limits.OPTIONAL_PROPERTIES:
         raise InvalidRequest(
-            f"{field} has an object with {most} optional properties: at most "
+            f"{field} has an object with {optional} optional properties: at most "
             f"{limits.OPTIONAL_PROPERTIES}. Group them into nested objects, make them required, or "
             "describe them all with additionalProperties"
         )
@@ -112,7 +121,7 @@ def prepare(given: Schema, field: str) -> Prepared:
     schema.pop("$schema", None)  # it may name no draft that llguidance knows
     # These allow no value that the schema forbids.
     for rewrite in (
-        as_pattern,
+        rewrite_format,
         list_names,
         expand_dependencies,
         list_sets,
@@ -122,7 +131,7 @@ def prepare(given: Schema, field: str) -> Prepared:
     if _compiles(schema):
         return Prepared(schema)
 
-    for loosen in STAGES:
+    for loosen in LOOSENING_STAGES:
         for part in list(parts(schema)):
             loosen(part)
         if _compiles(schema):
@@ -171,17 +180,20 @@ def _fetch_nothing(address: str) -> Any:
     raise ValueError("a $ref must stay within its schema")
 
 
-def as_pattern(part: Schema, root: Schema) -> None:
-    """Any other format, such as `path` or `password`, is only a label, as the standard has it."""
-    if not isinstance(name := part.get("format"), str) or name in KNOWN | CHECKED_AFTERWARDS:
+def rewrite_format(part: Schema, root: Schema) -> None:
+    """A format that we don't know either, such as `path`, is dropped, as the standard allows."""
+    if (
+        not isinstance(name := part.get("format"), str)
+        or name in KNOWN_FORMATS | FORMATS_CHECKED_AFTERWARDS
+    ):
         return
     del part["format"]
-    if name in NARROWER:
-        part["format"] = NARROWER[name]
+    if name in STRICTER_FORMATS:
+        part["format"] = STRICTER_FORMATS[name]
     elif name == "ipvanyaddress":
-        also(part, {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]})
-    elif name in PATTERNS:
-        also(part, {"pattern": f"^{PATTERNS[name]}$"})
+        add_rule(part, {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]})
+    elif name in FORMAT_PATTERNS:
+        add_rule(part, {"pattern": f"^{FORMAT_PATTERNS[name]}$"})
 
 
 def drop_free_names(part: Schema) -> None:
@@ -192,13 +204,14 @@ def drop_free_names(part: Schema) -> None:
 
 
 def list_names(part: Schema, root: Schema) -> None:
-    """A dictionary whose keys are an enum, or keep to a pattern."""
+    """Rewrites a `propertyNames` that is an enum or a pattern as (pattern) properties."""
     if properties(part) or "patternProperties" in part:
         return
-    names, value = followed(root, part.get("propertyNames")), part.get("additionalProperties", True)
+    names = followed(root, part.get("propertyNames"))
+    value = part.get("additionalProperties", True)
     match {key: inner for key, inner in names.items() if (key, inner) not in TRUE_OF_ANY_NAME}:
-        case {"enum": list(words), **others} if not others:
-            part["properties"] = {word: value for word in words if isinstance(word, str)}
+        case {"enum": list(listed), **others} if not others:
+            part["properties"] = {word: value for word in listed if isinstance(word, str)}
         case {"pattern": str(pattern), **others} if not others:
             part["patternProperties"] = {pattern: value}
         case _:
@@ -208,16 +221,19 @@ def list_names(part: Schema, root: Schema) -> None:
 
 
 def expand_dependencies(part: Schema, root: Schema) -> None:
-    """Either a key is absent, or what depends on it holds."""
+    """Rewrites each dependency as: either its key is absent, or its rule holds."""
     for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
         if isinstance(rules := part.get(keyword), dict) and len(rules) <= MAX_DEPENDENCIES:
             for key, rule in part.pop(keyword).items():
                 follows = {"required": rule} if isinstance(rule, list) else rule
-                also(part, {"anyOf": [{"properties": {key: False}}, follows]})
+                add_rule(part, {"anyOf": [{"properties": {key: False}}, follows]})
 
 
 def list_exhaustible_patterns(root: Schema) -> None:
-    """Once a pattern's keys are all written, llguidance would still allow a comma."""
+    """Turns a pattern that matches only names in the schema into plain properties.
+
+    Otherwise llguidance would allow a comma after the last possible key, which is a dead end.
+    """
     every = list(parts(root))
     names = {
         json.dumps(name, ensure_ascii=False).encode(errors="replace")
@@ -274,20 +290,22 @@ def list_sets(part: Schema, root: Schema) -> None:
         distinct = list({json.dumps(value): value for value in values}.values())
         if len(distinct) <= MAX_SET_MEMBERS and "prefixItems" not in part:
             sizes = range(len(distinct) + 1)
-            also(part, {"enum": [list(own) for n in sizes for own in combinations(distinct, n)]})
+            add_rule(
+                part, {"enum": [list(own) for n in sizes for own in combinations(distinct, n)]}
+            )
             del part["uniqueItems"]
 
 
 def _drop_keywords(part: Schema) -> None:
     for keyword in BEYOND_GRAMMARS & part.keys():
         del part[keyword]
-    if str(part.get("format")) in CHECKED_AFTERWARDS:
+    if str(part.get("format")) in FORMATS_CHECKED_AFTERWARDS:
         del part["format"]
 
 
 def _allow_overlap(part: Schema) -> None:
     if "oneOf" in part and "anyOf" in part:
-        also(part, {"anyOf": part.pop("oneOf")})
+        add_rule(part, {"anyOf": part.pop("oneOf")})
     elif "oneOf" in part:
         part["anyOf"] = part.pop("oneOf")
 
@@ -304,19 +322,24 @@ def _drop_beside_refs(part: Schema) -> None:
             del part[keyword]
 
 
-STAGES = _drop_keywords, _allow_overlap, _drop_counts, _drop_beside_refs
+LOOSENING_STAGES = _drop_keywords, _allow_overlap, _drop_counts, _drop_beside_refs
+
+
+# The functions below accept malformed schemas, since it is compiling that reports those.
 
 
 def parts(value: object) -> Iterator[Schema]:
-    """A constant, or a property's name, is never taken for a schema or a keyword."""
+    """The schema and all its subschemas. Constants and property names are not taken for them."""
     if isinstance(value, list):
         for item in value:
             yield from parts(item)
     elif isinstance(value, dict):
         yield value
         for key, inner in value.items():
-            if key not in HOLD_DATA:
-                yield from parts(list(mapping(inner).values()) if key in HOLD_NAMES else inner)
+            if key not in DATA_KEYWORDS:
+                yield from parts(
+                    list(mapping(inner).values()) if key in NAMED_SCHEMA_KEYWORDS else inner
+                )
 
 
 def mapping(value: object) -> Schema:
@@ -342,9 +365,10 @@ def constraints(schema: object) -> Schema:
 
 
 def members(schema: object) -> list[tuple[str, object, bool]] | None:
-    """For an object that is no more than its properties: each, with whether it is required."""
+    """(name, schema, is required) per property. None if the object has other constraints."""
     own, named = constraints(schema), properties(schema)
-    required, is_closed = own.pop("required", []), own.pop("additionalProperties", True) is False
+    required = own.pop("required", [])
+    is_closed = own.pop("additionalProperties", True) is False
     if own.pop("type", None) != "object" or own.keys() - {"properties"} or not (named or is_closed):
         return None
     if not isinstance(required, list) or not set(map(str, required)) <= named.keys():
@@ -353,7 +377,7 @@ def members(schema: object) -> list[tuple[str, object, bool]] | None:
 
 
 def words(schema: object) -> list[str]:
-    """The texts that it allows, if it is no more than a list of those."""
+    """The strings of a schema that is only an `enum` or `const` of strings. Otherwise empty."""
     own = constraints(schema)
     listed = [own.pop("const")] if "const" in own else own.pop("enum", None)
     is_plain = own in ({}, {"type": "string"}) and isinstance(listed, list)
@@ -361,7 +385,7 @@ def words(schema: object) -> list[str]:
 
 
 def types(schema: object) -> set[str]:
-    """Those that it names, itself or in an `anyOf`."""
+    """The JSON types that the schema names, itself or in an `anyOf`."""
     own = mapping(schema)
     named, options = own.get("type", []), own.get("anyOf")
     found = set(map(str, named if isinstance(named, list) else [named]))
@@ -380,18 +404,18 @@ def followed(root: Schema, schema: object) -> Schema:
 
 
 def has_only_named_refs(root: Schema) -> bool:
-    """Then a part of it means the same when taken out with `inside`."""
+    """Whether every $ref names a definition, so that `inside` keeps a subschema's meaning."""
     return all(resolve(root, part["$ref"]) is not None for part in parts(root) if "$ref" in part)
 
 
 def inside(root: Schema, part: object) -> Schema:
-    """A part as a schema of its own."""
+    """A subschema as a standalone schema, with the root's definitions if it needs them."""
     own = part if isinstance(part, dict) else {"allOf": [part]}
     has_refs = any("$ref" in inner for inner in parts(own))
     return own | {key: root[key] for key in DEFINITIONS if key in root and has_refs}
 
 
-def also(schema: Schema, rule: Schema) -> None:
-    """Adds a rule that must hold besides."""
+def add_rule(schema: Schema, rule: Schema) -> None:
+    """Adds it to the schema's `allOf`."""
     if isinstance(others := schema.setdefault("allOf", []), list):
         others.append(rule)

@@ -1,4 +1,4 @@
-"""An image file, as people send it, to the picture that they see."""
+"""Decodes an uploaded image file into the RGB picture that a viewer would show."""
 
 import base64
 import hashlib
@@ -11,7 +11,7 @@ from dllm_backend.errors import InvalidRequest
 from dllm_client.protocol import limits
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-TURNS = {  # by EXIF orientation
+TRANSPOSITIONS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -57,7 +57,7 @@ def decode(file: bytes, field: str) -> Image.Image:
 
 
 def content_key(picture: Image.Image) -> bytes:
-    """A server has one image processor, so its options need not count."""
+    """The cache key. A server has one image processor, so its options need not be part of it."""
     digest = hashlib.sha256(str(picture.size).encode())
     digest.update(picture.tobytes())
     return digest.digest()
@@ -66,10 +66,10 @@ def content_key(picture: Image.Image) -> bytes:
 def _upright(picture: Image.Image) -> Image.Image:
     """Unlike `ImageOps.exif_transpose`, and like a viewer, it does not mind faulty EXIF."""
     try:
-        turn = TURNS[picture.getexif()[ExifTags.Base.Orientation]]
+        transposition = TRANSPOSITIONS[picture.getexif()[ExifTags.Base.Orientation]]
     except Exception:
         return picture
-    return picture.transpose(turn)
+    return picture.transpose(transposition)
 
 
 def _as_rgb(picture: Image.Image) -> Image.Image:

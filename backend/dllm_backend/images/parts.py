@@ -20,7 +20,7 @@ def count_placeholders(messages: Any) -> int:
 def take_images(messages: Any) -> tuple[Any, list[tuple[str, str]]]:
     """The messages with a placeholder for each image, and each image's field and base64.
 
-    What is malformed in other ways passes, for the input processor to refuse.
+    Messages that are malformed in other ways pass through, and are refused later.
     """
     found: list[tuple[str, str]] = []
 

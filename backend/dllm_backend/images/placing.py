@@ -25,7 +25,8 @@ def place_images(
             f"{len(places)}: they must be equal"
         )
     prompt: list[int] = []
-    spans, read = [], 0
+    spans = []
+    read = 0
     for place, (field, text) in zip(places, given, strict=True):
         stop_if_cancelled()
         file = files.read_base64(text, field)
@@ -33,14 +34,23 @@ def place_images(
             size, key = thread.submit(_size_and_key, file, field).result()
         with as_refusal():
             own = processor.tokens(*size)
-        image, row = Image(salt + key, file, own.count(placeholder)), 0
-        prompt, read = prompt + tokens[read:place], place + 1
+        image = Image(salt + key, file, own.count(placeholder))
+        prompt += tokens[read:place]
+        read = place + 1
+        row = 0
         for is_rows, run in groupby(own, placeholder.__eq__):
             start = len(prompt)
             prompt += run
             if is_rows:
-                view = processor.two_way, processor.window
-                spans.append(ImageSpan(start, len(prompt), image, row, *view))
+                span = ImageSpan(
+                    start,
+                    len(prompt),
+                    image,
+                    row,
+                    two_way=processor.two_way,
+                    window=processor.window,
+                )
+                spans.append(span)
                 row += len(prompt) - start
         if len(prompt) > max_tokens:
             raise TooLong(f"the prompt has {len(prompt)} tokens up to {field}: {max_tokens} fit")

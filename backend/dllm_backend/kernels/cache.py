@@ -6,7 +6,7 @@ import os
 import secrets
 from pathlib import Path
 
-DIGEST_BYTES = 32  # before the content, since loading half a library would crash the process
+DIGEST_BYTES = 32  # a file starts with its SHA-256, since loading half a library would crash
 
 
 def name_for(kind: str, *recipe: object) -> str:
@@ -15,7 +15,7 @@ def name_for(kind: str, *recipe: object) -> str:
 
 
 def read(name: str) -> bytes | None:
-    """Not another user's file: it would be run."""
+    """None if it is missing, damaged or another user's, since its content may be run as code."""
     with contextlib.suppress(OSError, RuntimeError), _path(name).open("rb") as file:
         digest, content = file.read(DIGEST_BYTES), file.read()
         is_ours = os.fstat(file.fileno()).st_uid == os.getuid()

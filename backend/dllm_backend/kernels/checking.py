@@ -1,4 +1,4 @@
-"""Holds a kernel against plain torch, and against its own earlier results."""
+"""Checks that a kernel agrees with plain torch, and gives the same result each time."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -31,10 +31,10 @@ def find_fault(kernel: K, trials: Sequence[Trial[K]], tolerance: float) -> Fault
                 return Fault(f"differs from plain torch {difference}", is_wrong_result=True)
         del expected
 
-        least, most = (MIN_REPEATS, MAX_REPEATS) if index == 0 else (1, 1)
+        min_repeats, max_repeats = (MIN_REPEATS, MAX_REPEATS) if index == 0 else (1, 1)
         deadline = time.perf_counter() + REPEAT_SECONDS
-        for repeat in range(most):
-            if repeat >= least and time.perf_counter() > deadline:
+        for repeat in range(max_repeats):
+            if repeat >= min_repeats and time.perf_counter() > deadline:
                 break
             with _PoisonedAllocations():
                 again = trial.run(kernel)
@@ -58,7 +58,7 @@ def describe_difference(result: Tensor, expected: Tensor, tolerance: float) -> s
 
 
 class _PoisonedAllocations(TorchFunctionMode):
-    """Or an output that a kernel fails to write could hold the right values of the run before."""
+    """Fills new tensors with NaN, so an unwritten output can't hold the last run's right values."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

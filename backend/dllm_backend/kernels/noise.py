@@ -56,7 +56,7 @@ def plain_noise_keys(sample_keys: Tensor, positions: Tensor, steps: Tensor) -> T
 
 
 def numpy_noise_keys(sample_keys: Tensor, positions: Tensor, steps: Tensor) -> Tensor:
-    """Its operators cost less than torch's on so few numbers."""
+    """On so few numbers, numpy's operators have less overhead than torch's."""
     by_position = scramble((sample_keys.numpy() + positions.numpy()).astype(np.int32))
     return torch.from_numpy(scramble(by_position + steps.numpy().astype(np.int32)))
 

@@ -31,13 +31,13 @@ class Recorder(ABC):
 
         It may run the work, which is harmless: a step never reads what it has stored.
         """
-        # A collection could destroy another recorder's graphs, which ruins a running capture.
+        # Garbage collection could destroy another recorder's graphs, which ruins a capture.
         with collector_paused():
             return self._capture(work)
 
     @abstractmethod
     def _capture(self, work: Work) -> Work:
-        """Adds a graph to `_graphs` first."""
+        """Must add its graph to `_graphs` first, so that the graph is kept if the capture fails."""
 
     @abstractmethod
     def close(self) -> None:
@@ -48,11 +48,13 @@ class CudaRecorder(Recorder):
     def __init__(self) -> None:
         super().__init__()
         self._graphs: list[torch.cuda.CUDAGraph]  # type: ignore[assignment]
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
 
     def _capture(self, work: Work) -> Work:
         stream = self._stream
-        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
         stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(stream):

@@ -18,8 +18,9 @@ from dllm_backend.kernels.selection import Kernels
 
 SampleKernel = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
-SORTED_AT_ONCE = 1 << 22  # logits, in the plain sampler
-TRIAL_RULES = [(0, 1, 0, 0, 0), (1, 1, 0, 0, 1), (0.7, 0.9, 0, 0, 0), (1.3, 0.8, 40, 0.02, 1)]
+MAX_SORTED_LOGITS = 1 << 22  # at a time, in the plain sampler
+# Each is (temperature, top_p, top_k, min_p, sampled_confidence).
+TRIAL_SAMPLING = [(0, 1, 0, 0, 0), (1, 1, 0, 0, 1), (0.7, 0.9, 0, 0, 0), (1.3, 0.8, 40, 0.02, 1)]
 
 
 class Draw(NamedTuple):
@@ -51,11 +52,11 @@ class Sampler(Operation[SampleKernel]):
         return [*found, Candidate.of(PLAIN, plain_sample, can_be_captured=False)]
 
     def trials(self, max_rows: int) -> list[Trial[SampleKernel]]:
-        rows, device = len(TRIAL_RULES), self.target.device
+        rows, device = len(TRIAL_SAMPLING), self.target.device
         inputs = (
             4 * self.noise(rows, self._vocab_size, dtype=torch.float32),
             self.noise(rows, dtype=torch.float32),
-            torch.tensor(TRIAL_RULES, dtype=torch.float32, device=device),
+            torch.tensor(TRIAL_SAMPLING, dtype=torch.float32, device=device),
             scramble(torch.arange(rows, dtype=torch.int32, device=device)),
         )
         # Rounding may put one token on the other side of top_p's cut-off.
@@ -72,9 +73,10 @@ def plain_sample(logits: Tensor, mask_logit: Tensor, sampling: Tensor, keys: Ten
     """
     best, tokens = logits.max(1)
     log_total = logits.logsumexp(1).logaddexp(mask_logit)
-    confidence, size = (best - log_total).exp(), logits.shape[1]
+    confidence = (best - log_total).exp()
+    size = logits.shape[1]
     (sampled,) = ((sampling[:, 0] > 0) & log_total.isfinite()).nonzero(as_tuple=True)
-    for rows in sampled.split(max(1, SORTED_AT_ONCE // size)) if len(sampled) else ():
+    for rows in sampled.split(max(1, MAX_SORTED_LOGITS // size)) if len(sampled) else ():
         temperature, *limits, sampled_confidence = sampling[rows].split(1, 1)
         scaled = _truncate((logits[rows] - best[rows, None]) / temperature, *limits)
         tokens[rows] = drawn = (scaled + gumbel(keys[rows], size)).argmax(1)
@@ -87,10 +89,11 @@ def plain_sample(logits: Tensor, mask_logit: Tensor, sampling: Tensor, keys: Ten
 def _truncate(scaled: Tensor, top_p: Tensor, top_k: Tensor, min_p: Tensor) -> Tensor:
     """Top-k, then top-p, then min-p, each [rows, 1]. A token that ties with a kept one is kept."""
     if ((top_k > 0) | (top_p < 1)).any():
-        ordered, size = scaled.sort(1, descending=True).values, scaled.shape[1]
+        ordered = scaled.sort(1, descending=True).values
+        size = scaled.shape[1]
         kth = ordered.gather(1, top_k.where(top_k > 0, size).clamp(max=size).long() - 1)
         shares = ordered.where(ordered >= kth, -torch.inf).double().softmax(1)
         is_kept = (ordered >= kth) & ((shares.cumsum(1) - shares < top_p) | (top_p >= 1))
-        least = ordered.where(is_kept, torch.inf).amin(1, keepdim=True)
-        scaled = scaled.where(scaled >= least, -torch.inf)
+        cutoff = ordered.where(is_kept, torch.inf).amin(1, keepdim=True)
+        scaled = scaled.where(scaled >= cutoff, -torch.inf)
     return scaled.where(scaled.exp() >= min_p, -torch.inf)

@@ -1,7 +1,8 @@
 """Chooses a model's kernels. None but plain torch is used until it has passed a check here.
 
 The choice is made as a site's first layer is built, so that the others can pack their weights for
-the winner at once, and loading never holds the model twice.
+the winner at once, and loading never holds the model twice. A *site* is all the layers of one kind
+and shape, and a *class of rows* is a range of batch sizes that share a kernel.
 """
 
 import functools
@@ -28,12 +29,12 @@ Mode = Literal["auto", "untuned", "plain"]
 Build = Callable[[Candidate[Any]], Any]
 
 PROGRESS_S = 10
-# Timing goes round copies of a layer's weights, of this many bytes in all, to outgrow the caches.
+# Timing cycles through copies of a layer's weights, this many bytes in all, to defeat the caches.
 CPU_COLD_BYTES, GPU_COLD_BYTES, MAX_COPIES = 48 << 20, 256 << 20, 16
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class KernelChoice:
     """The kernel of one site, for one class of rows."""
 
     kind: str
@@ -51,22 +52,24 @@ class _StartOver(Exception):
 
 class Kernels:
     def __init__(self, bare: Target, mode: Mode) -> None:
-        """It adds to the target the compilers that work here."""
+        """`self.target` is `bare` with the compilers that work on this machine."""
         self.target, self.mode = bare, mode
         self.fallbacks = 0  # fast paths that failed on this machine, and were replaced
-        self.checks, self.checking_s, self.untimed = 0, 0.0, 0
+        self.checks, self.checking_s = 0, 0.0
+        self.untimed = 0  # choices left for the next start, because tuning ran out of time
         try:
             self.target = bare if mode == "plain" else _with_compilers(bare)
         except target.NoCompiler as error:
             self.fall_back(f"passes will be slower, because {error}")
-        self._sites: dict[str, list[Choice]] = {}  # a choice for each class of rows
+        self._sites: dict[str, list[KernelChoice]] = {}  # a choice for each class of rows
         self._checked: set[tuple[str, int, str]] = set()  # a site, a class and a candidate
-        self._struck: set[tuple[str, str]] = set()  # a site or a whole kind, and a candidate
-        self._profile, self._tuner = tuning.Profile(self.target), tuning.Tuner(self.target)
+        self._rejected: set[tuple[str, str]] = set()  # a site or a whole kind, and a candidate
+        self._profile = tuning.Profile(self.target)
+        self._tuner = tuning.Tuner(self.target)
         self._report_at = time.monotonic() + PROGRESS_S
 
     @property
-    def choices(self) -> list[Choice]:
+    def choices(self) -> list[KernelChoice]:
         return [choice for own in self._sites.values() for choice in own]
 
     @property
@@ -121,22 +124,22 @@ class Kernels:
         which = "; ".join(f"{kind}: {', '.join(own)}" for kind, own in names.items())
         return [f"{self.mode}: {', '.join(how)}", which]
 
-    def _choose(self, operation: Operation[Any], build: Build) -> list[Choice]:
+    def _choose(self, operation: Operation[Any], build: Build) -> list[KernelChoice]:
         ranked = {rows: self._rank(operation, rows, build) for rows in operation.row_classes}
-        while True:  # a failure in one class strikes the candidate from the classes before it
-            struck = len(self._struck)
+        while True:  # a failure in one class removes the candidate from the classes before it
+            rejected = len(self._rejected)
             chosen = {
                 rows: next(own for own in order if self._passes(operation, rows, own, build))
                 for rows, (order, _) in ranked.items()
             }
-            if struck == len(self._struck):
+            if rejected == len(self._rejected):
                 break
-        if any((choice.kind, choice.name) in self._struck for choice in self.choices):
+        if any((choice.kind, choice.name) in self._rejected for choice in self.choices):
             raise _StartOver
         for rows, own in chosen.items():
             logger.debug("%s, up to %d rows: %s", operation.site, rows, own.name)
         return [
-            Choice(
+            KernelChoice(
                 kind=operation.kind,
                 shape=operation.shape,
                 max_rows=rows,
@@ -158,10 +161,10 @@ class Kernels:
         for own in candidates[:-1]:
             if cause := self._profile.fatal.get(f"{operation.site}: {own.name}"):
                 fault = Fault(f"broke the GPU's context at an earlier start ({cause})", False)
-                self._strike(operation, own, fault)
-        candidates = [own for own in candidates if not self._is_struck(operation, own)]
-        # A kernel that no graph can hold costs its whole step the graph, which its own time does
-        # not show. Only the largest passes are long enough to hide their launches.
+                self._reject(operation, own, fault)
+        candidates = [own for own in candidates if not self._is_rejected(operation, own)]
+        # A kernel that can't be captured makes its whole step run without a CUDA graph, a cost
+        # that its own timing does not show. Only the largest passes hide the launch overhead.
         is_large = rows == self.target.max_rows and len(operation.row_classes) > 1
         needs_graph = self.target.is_gpu and not is_large
         rivals = [own for own in candidates if own.can_be_captured or not needs_graph]
@@ -205,19 +208,21 @@ class Kernels:
         if candidate.name == PLAIN:
             return True
         key = operation.site, rows, candidate.name
-        if not self._is_struck(operation, candidate) and key not in self._checked:
+        if not self._is_rejected(operation, candidate) and key not in self._checked:
             self._report_progress(operation)
             if fault := self._check(operation, rows, candidate, build):
-                self._strike(operation, candidate, fault)
+                self._reject(operation, candidate, fault)
             self._checked.add(key)
-        return not self._is_struck(operation, candidate)
+        return not self._is_rejected(operation, candidate)
 
     def _check(
         self, operation: Operation[Any], rows: int, candidate: Candidate[Any], build: Build
     ) -> Fault | None:
-        started, tolerance = time.perf_counter(), TOLERANCES[self.target.dtype]
+        tolerance = TOLERANCES[self.target.dtype]
+        started = time.perf_counter()
         try:
-            kernel, started = build(candidate), time.perf_counter()  # packing is part of loading
+            kernel = build(candidate)
+            started = time.perf_counter()  # packing the weights counts as loading, not checking
             trials = operation.trials(rows)
             return checking.find_fault(kernel, trials, tolerance + candidate.tolerance)
         except torch.OutOfMemoryError:
@@ -229,18 +234,18 @@ class Kernels:
             self.checks += 1
             self.checking_s += time.perf_counter() - started
 
-    def _strike(self, operation: Operation[Any], candidate: Candidate[Any], fault: Fault) -> None:
-        if not self._is_struck(operation, candidate):
+    def _reject(self, operation: Operation[Any], candidate: Candidate[Any], fault: Fault) -> None:
+        if not self._is_rejected(operation, candidate):
             scope = operation.kind if fault.is_wrong_result else operation.site
-            self._struck.add((scope, candidate.name))
+            self._rejected.add((scope, candidate.name))
             self.fall_back(
                 f"the kernel {candidate.name!r} is replaced: for {operation.site}, "
                 f"it {fault.description}"
             )
 
-    def _is_struck(self, operation: Operation[Any], candidate: Candidate[Any]) -> bool:
+    def _is_rejected(self, operation: Operation[Any], candidate: Candidate[Any]) -> bool:
         scopes = operation.kind, operation.site
-        return any((scope, candidate.name) in self._struck for scope in scopes)
+        return any((scope, candidate.name) in self._rejected for scope in scopes)
 
     def _require_live_device(
         self, operation: Operation[Any], candidate: Candidate[Any], error: Exception

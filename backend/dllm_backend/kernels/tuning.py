@@ -18,10 +18,10 @@ from dllm_backend.kernels.operation import Candidate, K, Trial
 from dllm_backend.kernels.target import Target, synchronize
 
 BUDGET_S = 60.0
-MARGIN = 0.95  # a challenger may take this share of the default's time at most, in every trial
+MARGIN = 0.95  # to replace the default, a kernel needs at most this share of its time per trial
 ROUNDS, ROUND_S = 5, 0.002
-HOPELESS = 3  # times as slow as the best, after which a candidate gets no more rounds
-CALLS_IN_A_GRAPH = 16  # at least, so that its launch counts for little
+MAX_SLOWDOWN = 3  # a candidate this many times slower than the best gets no more rounds
+MIN_CALLS_PER_GRAPH = 16  # so that the graph's launch counts for little
 SOURCES = Path(__file__).parent
 CPU_FIELDS = "model", "flags", "CPU part", "Features"  # in /proc/cpuinfo, on x86 and on Arm
 
@@ -70,7 +70,8 @@ class OutOfTime(Exception):
 
 class Tuner:
     def __init__(self, target: Target) -> None:
-        self.spent_s, self._device = 0.0, target.device
+        self._device = target.device
+        self.spent_s = 0.0
         self._longest_step_s = self._step_started = 0.0
 
     @property
@@ -91,7 +92,8 @@ class Tuner:
         """
         if not self.has_time:
             raise OutOfTime
-        self._step_started, graphs = clock(), recorder.recorder_for(self._device)
+        self._step_started = clock()
+        graphs = recorder.recorder_for(self._device)
         try:
             trials = make_trials()
             runs: dict[str, list[_Run]] = {}
@@ -105,7 +107,7 @@ class Tuner:
                     ]
                 except Exception as error:
                     leave_out(candidate, error)
-            self._take_turns(runs)
+            self._time_rounds(runs)
             return {name: [run.best_s for run in own] for name, own in runs.items()}
         finally:
             if graphs:
@@ -113,7 +115,7 @@ class Tuner:
                     graphs.close()
             self.spent_s += clock() - self._step_started
 
-    def _take_turns(self, runs: dict[str, list["_Run"]]) -> None:
+    def _time_rounds(self, runs: dict[str, list["_Run"]]) -> None:
         """A machine's speed drifts, so the candidates alternate, and their best times count."""
         for same_trial in zip(*runs.values(), strict=True):
             for number in range(ROUNDS):
@@ -121,7 +123,7 @@ class Tuner:
                 best_s = min(run.best_s for run in same_trial)
                 for run in same_trial:
                     # A first call may load or compile something, so all get a second.
-                    if number == 0 or run.best_s <= HOPELESS * best_s:
+                    if number == 0 or run.best_s <= MAX_SLOWDOWN * best_s:
                         run.time_once()
 
     def _next_step(self) -> None:
@@ -143,7 +145,7 @@ class _Run:
         graphs: recorder.Recorder | None,
         device: torch.device,
     ) -> None:
-        self._calls = max(len(layers), CALLS_IN_A_GRAPH if graphs else 1)
+        self._calls = max(len(layers), MIN_CALLS_PER_GRAPH if graphs else 1)
         order = list(itertools.islice(itertools.cycle(layers), self._calls))
 
         def work() -> Sequence[Tensor]:
@@ -152,7 +154,9 @@ class _Run:
             return []
 
         self._work: recorder.Work = graphs.record(work) if graphs else work
-        self._device, self._repeats, self.best_s = device, 1, math.inf
+        self._device = device
+        self._repeats = 1
+        self.best_s = math.inf
         self.time_once()
 
     def time_once(self) -> None:

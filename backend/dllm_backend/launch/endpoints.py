@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from dllm_backend.errors import StartupError
 from dllm_client.protocol.keys import DIGEST_HEADER, KEY_HEADERS, digest
 
-# They change the server for everyone, and any web page could post to them.
+# These APIs change the server for everyone, and any web page could post to them.
 CLOSED_APIS = ("logging", "trace", "shared-memory")
 CLOSED_HEADER = "closed-unless-serve-has-open-api"  # Triton's refusal shows this name
 FLAGS = ("--http-restricted-api", "--grpc-restricted-protocol")
@@ -39,10 +39,13 @@ class Addresses:
                     ) from None
 
 
-def door_arguments(
+def access_arguments(
     api_keys: Sequence[str], opened: Collection[str], triton_arguments: list[str]
 ) -> Iterator[str]:
-    """The models check the key of an inference themselves, so Triton only passes it on."""
+    """Triton's flags that restrict its APIs, and that forward a caller's key to the models.
+
+    The models check the key of an inference themselves.
+    """
     forwarded = "|".join(["x-request-id", *(KEY_HEADERS if api_keys else ())])
     for protocol in ("http", "grpc"):
         yield f"--{protocol}-header-forward-pattern=(?i)^({forwarded})$"

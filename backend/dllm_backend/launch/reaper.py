@@ -30,9 +30,10 @@ def remove_shared_memory(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    # tritonserver writes its process id here. The input ends when `serve`, which holds it, does.
+    # tritonserver writes its process id here. The pipe closes when `serve` exits.
     if written := sys.stdin.read():
         kill_group(int(written))
         time.sleep(0.2)  # a system call that is under way may still make a file
-    remove_shared_memory(scratch := Path(sys.argv[1]))
+    scratch = Path(sys.argv[1])
+    remove_shared_memory(scratch)
     shutil.rmtree(scratch, ignore_errors=True)

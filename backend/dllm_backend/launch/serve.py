@@ -17,7 +17,7 @@ from pathlib import Path
 
 from dllm_backend.control import Controls
 from dllm_backend.errors import StartupError
-from dllm_backend.launch.endpoints import Addresses, door_arguments
+from dllm_backend.launch.endpoints import Addresses, access_arguments
 from dllm_backend.launch.repository import write_repository
 from dllm_backend.launch.supervisor import EXIT_PATIENCE_S, Supervisor, longest, say
 from dllm_backend.launch.tritonserver import TritonProcess, find_tritonserver
@@ -50,7 +50,8 @@ def serve(
     raise_file_limit()
     with tempfile.TemporaryDirectory(prefix="dllm_triton_") as folder:
         scratch = Path(folder)
-        controls, server = Controls(scratch), find_tritonserver(scratch)
+        controls = Controls(scratch)
+        server = find_tritonserver(scratch)
         if isinstance(source, Path):
             repository, models = source.absolute(), _models_in(source)
             if access.api_keys:
@@ -70,9 +71,10 @@ def serve(
                 f"warning: this tritonserver is an old build, unfit to listen on {addresses.host}. "
                 "Use a current tritonserver image, or a proxy in front that caps request bodies."
             )
-        names, has_tls = _public_names(models), _has_grpc_tls(triton_arguments)
-        doors = door_arguments(access.api_keys, open_apis, triton_arguments)
-        arguments = [*_arguments(repository, models, addresses), *doors, *triton_arguments]
+        names = _public_names(models)
+        has_tls = _has_grpc_tls(triton_arguments)
+        restrictions = access_arguments(access.api_keys, open_apis, triton_arguments)
+        arguments = [*_arguments(repository, models, addresses), *restrictions, *triton_arguments]
         signals: list[int] = []
         for number in _stop_signals():
             signal.signal(number, lambda number, _: signals.append(number))
@@ -122,7 +124,7 @@ def _arguments(repository: Path, models: Models, addresses: Addresses) -> list[s
         f"--model-repository={repository}",
         "--disable-auto-complete-config",
         "--log-info=false",
-        # Or one model that fails to load would take the others out of a balancer's rotation.
+        # With several models, one that fails to load must not make the whole server unready.
         f"--strict-readiness={str(len(models) == 1).lower()}",
         f"--exit-timeout-secs={int(sum(waits_s) + EXIT_PATIENCE_S) + 1}",
         *(f"--{endpoint}-address={addresses.host}" for endpoint in TRITON_ENDPOINTS),

@@ -17,8 +17,8 @@ from dllm_backend.settings import Settings
 # After the last response, Triton waits for idle connections, which clients may keep for ever.
 EXIT_PATIENCE_S = 4.0
 WATCH_POLL_S = 0.25
-# Bounds on how long responses may stand still, whatever `stall_timeout` allows a pass.
-MIN_SILENCE_S, LONGEST_SILENCE_S = 5.0, 60.0
+# A model that sends no heartbeat for `stall_timeout`, clamped to this range, counts as stuck.
+MIN_SILENCE_S, MAX_SILENCE_S = 5.0, 60.0
 
 
 class Supervisor:
@@ -26,9 +26,8 @@ class Supervisor:
         self._triton = triton
         self._controls = controls
         self._signals = signals
-        self._beats: dict[
-            int, tuple[int, float]
-        ] = {}  # by process: the last, and the silence since
+        # By process id: its last heartbeat, and the seconds since that changed.
+        self._beats: dict[int, tuple[int, float]] = {}
 
     def wait_until_ready(self, addresses: Addresses) -> bool:
         """False if a signal came first."""
@@ -48,7 +47,7 @@ class Supervisor:
 
     def watch(self, addresses: Addresses, models: Collection[Settings]) -> None:
         delay_s, grace_s = longest(models, "shutdown_delay"), longest(models, "shutdown_grace")
-        patience_s = min(max(longest(models, "stall_timeout"), MIN_SILENCE_S), LONGEST_SILENCE_S)
+        patience_s = min(max(longest(models, "stall_timeout"), MIN_SILENCE_S), MAX_SILENCE_S)
         while not (fault := self._fault(patience_s)) and not self._signals:
             sys.stderr.write(self._triton.read_log())
             time.sleep(WATCH_POLL_S)
@@ -83,7 +82,7 @@ class Supervisor:
         return next(filter(None, [self._models_fault(m, patience_s) for m in self._loaded()]), None)
 
     def _loaded(self) -> list[Control]:
-        """Not those that failed to load later on: whoever asked for that has been told."""
+        """Leaves out a model that failed to load after start-up, since its caller got the error."""
         return [model for model in self._controls.models() if model.heartbeat.is_sent()]
 
     def _models_fault(self, model: Control, patience_s: float) -> str | None:
@@ -92,7 +91,7 @@ class Supervisor:
             return None  # it has just been unloaded
         if is_dead:
             return "the model's process has died"
-        # Counted in polls, so that time spent suspended along with the model is no silence.
+        # Counted in polls, so that time in which we were suspended too does not count.
         last_beat, silence_s = self._beats.get(model.pid, (0, 0.0))
         silence_s = silence_s + WATCH_POLL_S if beat == last_beat else 0.0
         self._beats[model.pid] = beat, silence_s

@@ -50,7 +50,8 @@ def find_tritonserver(scratch: Path) -> Tritonserver:
         ) from None
     if int(importlib.metadata.version("numpy").split(".")[0]) >= 2:
         raise StartupError("the tritonserver in nvidia-pytriton needs numpy<2")
-    root, python = site / "pytriton/tritonserver", sysconfig.get_python_version()
+    root = site / "pytriton/tritonserver"
+    python = sysconfig.get_python_version()
     stub = root / "python_backend_stubs" / python / "triton_python_backend_stub"
     if not stub.exists():
         raise StartupError(f"the tritonserver in nvidia-pytriton does not support Python {python}")
@@ -95,15 +96,16 @@ class TritonProcess:
             start_new_session=True,
         )
         assert self._reaper.stdin
-        to_reaper, prefix = self._reaper.stdin.fileno(), reaper.shared_memory_prefix(scratch)
+        to_reaper = self._reaper.stdin.fileno()
+        prefix = reaper.shared_memory_prefix(scratch)
 
         def prepare_child() -> None:
             os.write(to_reaper, b"%d" % os.getpid())
             libc.prctl(PR_SET_PDEATHSIG, signal.SIGTERM)  # in case the reaper dies with us
             if server.from_wheel:
-                _, most = resource.getrlimit(resource.RLIMIT_STACK)
-                size = WHEEL_STACK_BYTES if most < 0 else min(most, WHEEL_STACK_BYTES)
-                resource.setrlimit(resource.RLIMIT_STACK, (size, most))
+                _, hard_limit = resource.getrlimit(resource.RLIMIT_STACK)
+                size = WHEEL_STACK_BYTES if hard_limit < 0 else min(hard_limit, WHEEL_STACK_BYTES)
+                resource.setrlimit(resource.RLIMIT_STACK, (size, hard_limit))
 
         self._process = subprocess.Popen(
             [

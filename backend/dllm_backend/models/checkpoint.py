@@ -22,9 +22,14 @@ SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 CONFIG_FILES = ["config.json", "generation_config.json"]
 TOKENIZER_SETTINGS = ["tokenizer_config.json", "chat_template.jinja"]
 VOCABULARY_FILES = ["tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"]
-# Without one of these a model would load, and answer differently. Others are missed when needed.
-TELLING_FILES = [*CONFIG_FILES, *TOKENIZER_SETTINGS, "adapter_config.json", "hf_quant_config.json"]
-TELLING_FILES += ["tokenizer.json"]
+# Without one of these a model would load, but answer differently. Other missing files raise errors.
+ESSENTIAL_FILES = [
+    *CONFIG_FILES,
+    *TOKENIZER_SETTINGS,
+    "adapter_config.json",
+    "hf_quant_config.json",
+]
+ESSENTIAL_FILES += ["tokenizer.json"]
 WEIGHT_INDEX = "model.safetensors.index.json"
 SINGLE_WEIGHT_FILE = "model.safetensors"
 
@@ -64,7 +69,7 @@ class WeightFiles:
         return found
 
     def stale_copy(self) -> str | None:
-        """What a loader that reads every file, and not the index, could wrongly take."""
+        """A duplicate tensor that a loader which ignores the index could take by mistake."""
         for file, shard in self._shards().items():
             for name in shard.keys():  # noqa: SIM118
                 if self.shard_of.get(name, file) != file:
@@ -103,7 +108,7 @@ class Checkpoint:
         if name.startswith(("/", ".", "~")):
             raise StartupError(f"model folder {name} does not exist")
         wanted = SMALL_FILES + ["*.py"] * with_code
-        return cls(name, revision, _download(name, revision, wanted, TELLING_FILES))
+        return cls(name, revision, _download(name, revision, wanted, ESSENTIAL_FILES))
 
     def read_json(self, file: str, *, optional: bool = False) -> dict[str, Any]:
         try:
@@ -132,7 +137,7 @@ class Checkpoint:
 
     @property
     def published_name(self) -> str:
-        """The name, even of a folder that is `.`, or is named for a commit in the hub's cache."""
+        """A path or id that ends in the model's name, even for `.` or a snapshot in a hub cache."""
         if not self._is_local:
             return self.name
         folder = Path(os.path.abspath(self.folder))

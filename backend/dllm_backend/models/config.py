@@ -40,7 +40,7 @@ class DecoderConfig(ModelConfig):
 
     @property
     def position_limit(self) -> int:
-        """Checkpoints are told to add YaRN's keys, and to leave their length as it is."""
+        """Model cards say to add YaRN's keys, and to leave max_position_embeddings as it is."""
         if self.rope["rope_type"] not in ("yarn", "linear"):
             return self.max_positions
         trained = self.rope.get("original_max_position_embeddings") or self.max_positions
@@ -55,11 +55,11 @@ class DecoderConfig(ModelConfig):
         values = {
             "vocab_size": size(config, "vocab_size"),
             "layers": size(config, "num_hidden_layers"),
-            "hidden_size": (hidden := size(config, "hidden_size")),
+            "hidden_size": size(config, "hidden_size"),
             "mlp_size": size(config, "intermediate_size"),
             "heads": heads,
             "kv_heads": size(config, "num_key_value_heads", heads),
-            "head_dim": size(config, "head_dim", hidden // heads),
+            "head_dim": size(config, "head_dim", size(config, "hidden_size") // heads),
             "max_positions": size(config, "max_position_embeddings"),
             "norm_eps": number(config, "rms_norm_eps", 1e-6),
             "rope": _read_rope(config),

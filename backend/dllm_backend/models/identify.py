@@ -45,7 +45,7 @@ def find_family(
             f"architecture {_list(architectures) or '(none)'}; supported: {_list(supported)}. "
             "If it is one of these renamed, name it in the setting family; else add a plugin"
         )
-    # These would have had the same config, had the model been named after them.
+    # The families that fit this config, and that only the model's name tells apart.
     twins = {twin.name for f in fitting if (twin := _claimant(fitting, config, f.name))}
     name = PurePath(checkpoint.published_name).name
     if doubt := family.doubt(checkpoint, name):
@@ -63,12 +63,13 @@ def find_family(
 
 
 def find_block_size(checkpoint: Checkpoint, family: type[Family], setting: int | None) -> int:
-    config, name = checkpoint.read_json("config.json"), PurePath(checkpoint.published_name).name
+    config = checkpoint.read_json("config.json")
+    name = PurePath(checkpoint.published_name).name
     keys = [key for key in (family.block_size_key, "block_size") if config.get(key)]
     own = size(config, keys[0]) if keys else family.block_size_in(name) or family.block_size
     if family.has_one_width and setting not in (None, own):
         raise StartupError(f"setting block_size is {setting}: {family.name} works only at {own}")
-    # Elsewhere it is a choice of decoding, and not something that the model was trained to.
+    # Only a model with block attention was trained for one size. For others any size works.
     is_trained = any(layout.context == "grid" for layout in family.layouts.values())
     if is_trained and not keys and not setting and not family.has_one_width:
         source = f"the name {name!r} says" if family.block_size_in(name) else f"{family.name} uses"

@@ -32,9 +32,9 @@ WHOLE = 0  # in a block's size: all rows, or all columns
 CODES = {("int", 4): INT4, ("int", 8): INT8, ("float", 4): FP4, ("float", 8): FP8}
 FORMATS = ["float-quantized", "int-quantized", "naive-quantized", "pack-quantized"]
 FORMATS += ["nvfp4-pack-quantized", "mixed-precision"]
-WIDE_SCALES = ("torch.float32", "torch.bfloat16", "torch.float16")
+UNQUANTIZED_SCALE_DTYPES = ("torch.float32", "torch.bfloat16", "torch.float16")
 
-# For kernels that round their inputs, or the KV cache. Ours keep those wide.
+# Scales for quantized activations or a quantized KV cache, which we don't use.
 UNUSED = {"input_scale", "input_global_scale", "input_zero_point", "output_scale"}
 UNUSED |= {"q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"}
 SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn)
@@ -64,7 +64,7 @@ class Schemes:
 
 
 def as_dequantized(config: Config) -> dict[str, Any]:
-    """For transformers, when it is handed the weights already widened."""
+    """For transformers, when it is handed the weights already dequantized."""
     return {key: value for key, value in config.items() if key not in CONFIG_KEYS}
 
 
@@ -133,7 +133,7 @@ def _compressed_tensors(section: _Section) -> Schemes:
 def _weights_scheme(weights: _Section) -> Scheme:
     code = CODES[weights.choice("type", "int", "float"), weights.choice("num_bits", 4, 8)]
     weights.choice("actorder", None, False, "weight", "static")  # the others reorder the columns
-    weights.choice("scale_dtype", None, "torch.float8_e4m3fn", *WIDE_SCALES)
+    weights.choice("scale_dtype", None, "torch.float8_e4m3fn", *UNQUANTIZED_SCALE_DTYPES)
     strategy = weights.choice("strategy", "tensor", "channel", "group", "tensor_group", "block")
     if strategy in ("tensor", "channel"):
         block = WHOLE if strategy == "tensor" else 1, WHOLE
@@ -181,7 +181,8 @@ def read_quantized(
             f"the tensor {layer}.weight_g_idx reorders columns, which is not supported"
         )
     codes, inputs = _read_codes(stored, layer, scheme.code, inputs)
-    outputs, (rows, columns) = len(codes), scheme.block
+    outputs = len(codes)
+    rows, columns = scheme.block
     rows, columns = rows or outputs, min(columns or whole_row(inputs), whole_row(inputs))
     grid = -(-outputs // rows), -(-inputs // columns)
 
@@ -193,7 +194,7 @@ def read_quantized(
         raise StartupError(f"the tensor {layer}.{scheme.scale} is damaged: it is not finite")
     if scales.dtype == torch.float8_e4m3fn:
         scales = scales.view(torch.uint8)
-    else:  # the narrower of two types that holds them exactly
+    else:  # bfloat16 if that holds them exactly, else float32
         scales = scales.float()
         scales = scales.bfloat16() if torch.equal(scales.bfloat16().float(), scales) else scales
     row_scales = torch.ones(outputs)
@@ -202,7 +203,15 @@ def read_quantized(
         row_scales = row_scales / overall if scheme.global_scale_divides else row_scales * overall
     zeros = _read_zeros(stored, f"{layer}.weight_zero_point", scheme, grid)
     zeros = None if zeros is None else by_row(zeros)
-    return QuantizedWeight(scheme.code, inputs, columns, codes, by_row(scales), row_scales, zeros)
+    return QuantizedWeight(
+        code=scheme.code,
+        inputs=inputs,
+        group=columns,
+        codes=codes,
+        scales=by_row(scales),
+        row_scales=row_scales,
+        zeros=zeros,
+    )
 
 
 def _read_codes(stored: Stored, layer: str, code: Code, inputs: int | None) -> tuple[Tensor, int]:
@@ -235,7 +244,8 @@ def _read_zeros(stored: Stored, name: str, scheme: Scheme, grid: tuple[int, int]
         if stored.holds(name) and stored.take(name).float().any():  # older files store zeros
             raise StartupError(f"the tensor {name} is not 0, but the quantization is symmetric")
         return None
-    zeros, bits = stored.take(name), scheme.code.bits
+    zeros = stored.take(name)
+    bits = scheme.code.bits
     if zeros.dtype == torch.int32:  # packed down the rows
         packed = _checked(zeros, name, (-(-grid[0] * bits // 32), grid[1]), [torch.int32])
         fields = [packed >> shift & (1 << bits) - 1 for shift in range(0, 32, bits)]
@@ -253,9 +263,8 @@ def _checked(
     tensor: Tensor, name: str, shape: tuple[int, int], kinds: Sequence[torch.dtype]
 ) -> Tensor:
     """A lone value may be stored with any shape."""
-    if (
-        tensor.shape != shape and not tensor.numel() == shape[0] * shape[1] == 1
-    ) or tensor.dtype not in kinds:
+    has_shape = tensor.shape == shape or tensor.numel() == shape[0] * shape[1] == 1
+    if not has_shape or tensor.dtype not in kinds:
         raise StartupError(
             f"the tensor {name} is {tensor.dtype} of shape {list(tensor.shape)}, "
             f"but by the quantization config it is {kinds[0]} of shape {list(shape)}, or the like"

@@ -20,11 +20,13 @@ class Rotary:
         self, rope: Mapping[str, Any], head_dim: int, max_positions: int, precision: Precision
     ) -> None:
         frequencies, self._scale = _frequencies(rope, head_dim, max_positions)
-        self._frequencies, self._rope = frequencies.to(precision.device), rope
+        self._frequencies = frequencies.to(precision.device)
+        self._rope = rope
         self.pairs = len(frequencies)
 
     def at(self, positions: Tensor) -> Rotation:
-        angles, query_scale = positions[:, None] * self._frequencies, None
+        angles = positions[:, None] * self._frequencies
+        query_scale = None
         if beta := self._rope.get("llama_4_scaling_beta"):
             laps = positions[:, None, None] // self._rope["original_max_position_embeddings"]
             query_scale = 1 + beta * laps.log1p()
@@ -41,7 +43,7 @@ def _frequencies(
     if kind == "default":
         size = int(head_dim * rope.get("partial_rotary_factor", 1.0))
         return 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
-    if kind == "proportional":  # the frequencies of a whole head, of which only the first turn
+    if kind == "proportional":  # the frequencies of a whole head, of which only the first rotate
         frequencies, _ = _frequencies({**rope, **WHOLE_HEAD}, head_dim, max_positions)
         frequencies[int(head_dim * rope.get("partial_rotary_factor", 1.0)) // 2 :] = 0
         return frequencies / rope.get("factor", 1.0), 1.0

@@ -53,23 +53,24 @@ class Detokenizer(ABC):
 class ByteLevel(Detokenizer):
     """Tokens are bytes, and each invalid sequence becomes one U+FFFD."""
 
-    _is_prompts = False  # the incomplete bytes are the prompt's, whose text has a U+FFFD for them
+    _is_from_prompt = False  # the incomplete bytes came with the prompt, which shows their U+FFFD
 
     def push(self, tokens: Sequence[int]) -> tuple[int, str]:
         data = self._incomplete + b"".join(map(self._token_bytes.bytes_of, tokens))
         text, used = utf_8_decode(data, "replace", False)
         self._incomplete = data[used:]
-        if self._is_prompts and text:
-            self._is_prompts, text = False, text.removeprefix(REPLACEMENT)
+        if self._is_from_prompt and text:
+            self._is_from_prompt = False
+            text = text.removeprefix(REPLACEMENT)
         return 0, text
 
     def finish(self) -> tuple[int, str]:
         rest, self._incomplete = self._incomplete.decode(errors="replace"), b""
-        return 0, rest[self._is_prompts :]
+        return 0, rest[self._is_from_prompt :]
 
     def _read_prompt(self, prompt: Sequence[int]) -> None:
         self.push(prompt[-3:])  # no incomplete character is longer
-        self._is_prompts = bool(self._incomplete)
+        self._is_from_prompt = bool(self._incomplete)
 
 
 class Pieces(Detokenizer):
@@ -124,7 +125,8 @@ class Pieces(Detokenizer):
         return change
 
     def _read_prompt(self, prompt: Sequence[int]) -> None:
-        token_bytes, tail = self._token_bytes, []
+        token_bytes = self._token_bytes
+        tail = []
         for token in filter(token_bytes.has, reversed(prompt)):
             tail.append(token)
             if not token_bytes.lone_byte(token):

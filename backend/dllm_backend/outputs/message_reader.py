@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from dllm_backend.errors import InvalidRequest
 from dllm_backend.grammar.schemas import Prepared
-from dllm_backend.outputs.text_reader import Reader, StopFinder, TextRules, started
+from dllm_backend.outputs.text_reader import Reader, StopFinder, TextRules, partial_match_length
 from dllm_backend.request import SampleOutput, ToolCall
 from dllm_backend.tokenizer.dialect import Dialect
 from dllm_backend.tools.choice import ToolUse
@@ -39,14 +39,15 @@ class MessageParser:
         skipped: frozenset[int],
         separates: bool,
     ) -> None:
-        """`place` is None if no thought is looked for. Unless it `separates`, one stays text."""
+        """With no `place`, thoughts are not looked for. Unless `separates`, they stay as text."""
         self.parts = Parts()
         self.has_called = self.is_over = False
-        self._syntax, self._use, self._markers = dialect.syntax, use, dialect.markers
-        self._skipped, self._rest, self._is_final = skipped, "", False
-        self._separates = separates
-        self._has_text, self._gap = False, ""  # the gap is for text on both sides of calls
-        self._strips = separates and place == "inside"  # whitespace at the start of `_rest`
+        self._syntax, self._markers = dialect.syntax, dialect.markers
+        self._use, self._skipped, self._separates = use, skipped, separates
+        self._rest = ""  # fed, and not yet parsed
+        self._is_final = self._has_text = False
+        self._gap = ""  # goes between the texts before and after a call
+        self._strips = separates and place == "inside"  # drop `_rest`'s leading whitespace
         self._before_call, self._searched = "", 0
         self._state: Callable[[], bool] = self._answer
 
@@ -61,7 +62,7 @@ class MessageParser:
             self._state = {"before": self._start, "inside": self._thought}.get(place, self._answer)
             self._is_skipped = dialect.markers.ids.get(thought.opening) in skipped
             if self._is_skipped:
-                # A special token is never talked about, so it opens a thought wherever it stands.
+                # A model never quotes a special token, so it opens a thought wherever it stands.
                 self._in_answer[self._thought_opening] = self._open_thought
 
     def feed(self, text: str, *, final: bool = False) -> None:
@@ -135,7 +136,8 @@ class MessageParser:
             return
         self.parts.calls.append(call)
         self._gap = "\n" * self._has_text
-        self.has_called, self.is_over = True, not self._use.is_parallel
+        self.has_called = True
+        self.is_over = not self._use.is_parallel
         for marker in self._syntax.result[:1]:  # the model would make up the result
             self._in_answer[self._markers.signed(marker)] = self._end
 
@@ -158,14 +160,16 @@ class MessageParser:
         return ToolCall(f"call_{secrets.token_hex(12)}", name, arguments)
 
     def _read_until(self, markers: list[str]) -> tuple[str, str, str]:
-        """Text that is safe to send. If a marker ends it, the whitespace before that, and it."""
+        """(text that is safe to send, whitespace, marker). The last two are empty if none came."""
         rest = self._rest.lstrip() if self._strips else self._rest
         found: re.Match[str] | None = any_of(markers).search(rest)
         if found:
             text, self._rest = rest[: found.start()].rstrip(), rest[found.end() :]
             space, marker = rest[len(text) : found.start()], found[0]
         else:
-            held = max((started(rest, len(rest), marker) for marker in markers), default=0)
+            held = max(
+                (partial_match_length(rest, len(rest), marker) for marker in markers), default=0
+            )
             text = rest if self._is_final or not markers else rest[: len(rest) - held].rstrip()
             self._rest, space, marker = rest[len(text) :], "", ""
         self._strips = self._strips and not text
@@ -173,7 +177,10 @@ class MessageParser:
 
 
 class MessageReader:
-    """Stop strings count only in the text, and not in a thought or a call."""
+    """Reads an answer that has reasoning or tool calls, or that must be validated.
+
+    Stop strings count only in the text, and not in a thought or a call.
+    """
 
     def __init__(
         self,
@@ -188,7 +195,8 @@ class MessageReader:
         self._stops = StopFinder(rules.stops) if rules.stops else None
         self._count = 0
         self._has_ended = False
-        self._schema, self._sent = schema, list[str]()
+        self._schema = schema
+        self._sent: list[str] = []
 
     def feed(self, tokens: Sequence[int]) -> int | None:
         for taken, token in enumerate(tokens, start=1):
@@ -201,12 +209,14 @@ class MessageReader:
         return None
 
     def take_into(self, output: SampleOutput) -> None:
-        parts, is_final = self._parser.parts, output.finish_reason is not None
+        parts = self._parser.parts
+        is_final = output.finish_reason is not None
         if is_final and not self._has_ended:
             self._parse(self._reader.take(final=True), None, final=True)
         end = len(parts.text)
         if self._stops and not is_final:
-            self._stops.drop(end := self._stops.safe_end(parts.text, end))
+            end = self._stops.safe_end(parts.text, end)
+            self._stops.drop(end)
         output.text, parts.text = parts.text[:end], parts.text[end:]
         output.reasoning, parts.reasoning = parts.reasoning, ""
         output.tool_calls, parts.calls = parts.calls, []

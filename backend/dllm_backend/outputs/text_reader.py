@@ -28,12 +28,13 @@ class StopFinder:
     """For one sample. Positions count in the text that has not been sent."""
 
     def __init__(self, stops: StopStrings) -> None:
-        self._stops, self._reach = stops, max(map(len, stops.with_markers), default=0)
+        self._stops = stops
+        self._reach = max(map(len, stops.with_markers), default=0)
         self._marks: list[tuple[int, str]] = []  # the latest skipped markers, and where they stood
         self.ended_by: str | None = None  # for its reader to set
 
     def find(self, text: str, unchanged: int, skipped: int | None) -> tuple[int, str] | None:
-        """A stop string that the last token has completed, after the place where it starts.
+        """(start, stop string) for the earliest one that the last token has completed.
 
         That token wrote `text[unchanged:]`, or is `skipped`.
         """
@@ -55,11 +56,11 @@ class StopFinder:
 
     def safe_end(self, text: str, end: int) -> int:
         """How much of `text[:end]` can't be the start of a stop string."""
-        ends = [end - started(text, end, stop) for stop in self._stops.every]
+        ends = [end - partial_match_length(text, end, stop) for stop in self._stops.every]
         if self._marks:
             tail, places = self._with_markers(text, end, end)
             for stop in self._stops.with_markers:
-                if count := started(tail, len(tail), stop):
+                if count := partial_match_length(tail, len(tail), stop):
                     ends.append(places[-count])
         return min(ends)
 
@@ -76,7 +77,7 @@ class StopFinder:
         return "".join(own for *_, own in parts), [part[0] for part in parts for _ in part[2]]
 
 
-def started(text: str, end: int, stop: str) -> int:
+def partial_match_length(text: str, end: int, stop: str) -> int:
     """How many characters before `end` could be the start of `stop`."""
     start = text.find(stop[0], max(0, end - len(stop) + 1), end)
     while start >= 0 and not stop.startswith(text[start:end]):
@@ -162,7 +163,8 @@ class Reader:
             end = len(text) - self._detokenizer.doubtful
             end = min(end, self._header_at) if self._header else end
             if self._stops:
-                self._stops.drop(end := self._stops.safe_end(text, end))
+                end = self._stops.safe_end(text, end)
+                self._stops.drop(end)
             text = text[:end]
         self._text, self._header_at = self._text[len(text) :], self._header_at - len(text)
         return text

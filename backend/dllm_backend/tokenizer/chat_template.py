@@ -34,7 +34,7 @@ Render = Callable[[Messages, dict[str, Any]], str]
 class ChatTemplate:
     def __init__(self, pretrained: Any, file: str | None = None) -> None:
         self._pretrained = pretrained
-        self._needs_parts = False  # as some for images do, which would leave out a plain text
+        self._needs_parts = False  # some vision templates drop content that is a plain string
         if isinstance(pretrained.chat_template, str):
             # An editor's byte order mark would start every prompt.
             pretrained.chat_template = pretrained.chat_template.removeprefix("\ufeff")
@@ -156,7 +156,8 @@ def refuse_omissions(
 
 
 def _outline(message: dict[str, Any], index: int, mark: Callable[[str], str]) -> dict[str, Any]:
-    role, content, field = message.get("role"), message.get("content"), f"messages[{index}]"
+    role, content = message.get("role"), message.get("content")
+    field = f"messages[{index}]"
     if role == "tool":
         name = f"{field}; put a tool's result directly after its call"
     elif role in ROLES:

@@ -64,7 +64,8 @@ class Instructed(Hermes):
         contents: list[list[Any]] = []  # of texts, and the parts that stand for images
         follows_result = False
         for message in messages:
-            given, is_result = message["content"], message["role"] == "tool"
+            given = message["content"]
+            is_result = message["role"] == "tool"
             own = [given] if isinstance(given, str) else [part.get("text", part) for part in given]
             for call in message.get("tool_calls") or ():
                 body = write_json({key: call["function"][key] for key in ("name", "arguments")})

@@ -19,7 +19,7 @@ WAY_OUT = "name a folder or hub id that has the tokenizer in the setting tokeniz
 def load_pretrained(
     checkpoint: Checkpoint, *, trust_remote_code: bool = False, tokenizer_type: str | None = None
 ) -> Any:
-    """`tokenizer_type` is transformers' equal of the class that the family's checkpoints bring."""
+    """`tokenizer_type` names the tokenizer in transformers that can replace a checkpoint's code."""
     options = checkpoint.read_json("tokenizer_config.json", optional=True)
     offered = options.get("auto_map") or {}
     has_code = "AutoTokenizer" in offered or isinstance(offered, list)
@@ -48,7 +48,7 @@ def _from_own_code(checkpoint: Checkpoint) -> Any:
 
 
 def _from_transformers(checkpoint: Checkpoint, has_code: bool, tokenizer_type: str | None) -> Any:
-    if not has_code and _leaves_no_choice(checkpoint):  # AutoTokenizer takes 2 s to import
+    if not has_code and _is_generic(checkpoint):  # AutoTokenizer takes 2 s to import
         return PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
     try:
         return _automatic(checkpoint, trust_remote_code=False)
@@ -71,8 +71,8 @@ def _from_transformers(checkpoint: Checkpoint, has_code: bool, tokenizer_type: s
     return tokenizer
 
 
-def _leaves_no_choice(checkpoint: Checkpoint) -> bool:
-    """It names the generic class, and transformers has no other in mind for its model type."""
+def _is_generic(checkpoint: Checkpoint) -> bool:
+    """Whether it names the generic class, and transformers has no other for its model type."""
     named = checkpoint.read_json("tokenizer_config.json", optional=True).get("tokenizer_class")
     kind = checkpoint.read_json("config.json", optional=True).get("model_type", "")
     return named in GENERIC_CLASS and kind not in CONFIG_MAPPING

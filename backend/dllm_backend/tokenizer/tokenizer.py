@@ -24,9 +24,9 @@ BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumera
 
 FIM_MARKERS = "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"
 JOINER = "\u2060"  # invisible
-# Encoding takes about 500 bytes a token, so a long text is first counted in pieces of this many
-# characters. A cut can add tokens, but fewer than the second figure.
-PIECE, TOKENS_FROM_A_CUT = 1 << 14, 128
+# Encoding takes about 500 bytes per token, so a long text is first counted in pieces.
+PIECE_CHARACTERS = 1 << 14
+MAX_TOKENS_PER_CUT = 128  # that cutting a text in two can add to its count
 
 
 class TokenBytes:
@@ -124,7 +124,7 @@ class Tokenizer:
         return self._guarded.encode(self._guarded.with_aliases(text, self._ordinary))
 
     def encode_inert(self, text: str) -> list[int]:
-        """So does text that spells any other marker."""
+        """Like `encode_plain`, but text that spells any other marker stays text too."""
         backend = self._guarded.backend if self._markers.search(text) else self._backend
         return _encode(backend, text, add_special_tokens=False)
 
@@ -156,15 +156,16 @@ class Tokenizer:
     ) -> list[int]:
         """Only the template can write markers, so a message can't forge a turn or a call.
 
-        The assistant's own text keeps those of a thought. Without tools it keeps all ordinary
-        ones, since its caller may be reading calls from the text.
+        The assistant's own text keeps the markers of a thought. Without tools it keeps all markers
+        that are not special tokens, since the caller may be reading calls from the text.
         """
-        nonce, hidden = secrets.token_hex(8), []
+        nonce = secrets.token_hex(8)
+        hidden = []
         uses_tools = options.get("tools") or any(m.get("tool_calls") for m in messages)
 
         def hide(marker: re.Match[str]) -> str:
             hidden.append(marker[0])
-            if len(hidden) > max(limit, PIECE):
+            if len(hidden) > max(limit, PIECE_CHARACTERS):
                 raise _too_long(limit)
             return f"\ue000{nonce}{len(hidden) - 1}\ue000"
 
@@ -241,12 +242,13 @@ def _encode(
     limit: int = limits.TOKENIZED,
 ) -> list[int]:
     # The batch call releases the GIL, so a long prompt does not stall the running streams.
-    if len(text) > PIECE and len(text.encode()) > limit:
+    if len(text) > PIECE_CHARACTERS and len(text.encode()) > limit:
         at_least = 0
-        for start in range(0, len(text), PIECE):
+        for start in range(0, len(text), PIECE_CHARACTERS):
             stop_if_cancelled()
-            (piece,) = backend.encode_batch_fast([text[start : start + PIECE]])
-            if (at_least := at_least + len(piece) - TOKENS_FROM_A_CUT) > limit:
+            (piece,) = backend.encode_batch_fast([text[start : start + PIECE_CHARACTERS]])
+            at_least += len(piece) - MAX_TOKENS_PER_CUT
+            if at_least > limit:
                 raise _too_long(limit)
     stop_if_cancelled()
     (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)

@@ -16,8 +16,8 @@ from dllm_client.protocol import limits
 NAME = r"[A-Za-z0-9_.:-]{1,128}"  # templates write it unquoted
 ANY_ARGUMENTS = {"type": "object"}
 # With any of these, `properties` may not list all that an object can hold.
-WIDENING = {"additionalProperties", "patternProperties", "propertyNames", "minProperties", "$ref"}
-WIDENING |= {"allOf", "anyOf", "oneOf", "if", "dependencies", "dependentSchemas"}
+EXTENDING = {"additionalProperties", "patternProperties", "propertyNames", "minProperties", "$ref"}
+EXTENDING |= {"allOf", "anyOf", "oneOf", "if", "dependencies", "dependentSchemas"}
 
 
 class Tool(Fields):
@@ -36,7 +36,7 @@ class Tool(Fields):
             )
         named, required = schema.get("properties") or {}, schema.get("required") or []
         is_plain = isinstance(named, dict) and isinstance(required, list)
-        if is_plain and WIDENING.isdisjoint(schema) and set(map(str, required)) <= named.keys():
+        if is_plain and EXTENDING.isdisjoint(schema) and set(map(str, required)) <= named.keys():
             schema["additionalProperties"] = False
         return schemas.prepare(schema, f"the tool {self.name}")
 
@@ -52,7 +52,7 @@ class ToolUse:
         return self.is_required or tool.strict
 
     def schema_for_grammar(self, tool: Tool) -> dict[str, Any]:
-        """Beside a strict tool, another's schema is kept to as well, if it can be."""
+        """If one tool needs a grammar, the others' schemas are enforced too, where they compile."""
         try:
             return tool.schema_of_arguments.schema
         except ValueError:
@@ -99,10 +99,9 @@ def read_tools(given: object, tool_choice: object, may_be_parallel: bool) -> Too
 
 def _tool(item: object, field: str) -> Tool:
     match item:
-        case {"type": "function", "function": dict(function), **others} if others.keys() <= {
-            "cache_control"
-        }:
-            return parse_fields(Tool, function, f"{field}.function key")
+        case {"type": "function", "function": dict(function), **others}:
+            if others.keys() <= {"cache_control"}:
+                return parse_fields(Tool, function, f"{field}.function key")
     raise InvalidRequest(
         f'{field} is {brief(item)}: it must be {{"type": "function", "function": {{...}}}}'
     )

@@ -44,7 +44,8 @@ class Lark:
     def include(self, grammar: str) -> str:
         """A whole grammar, as LLMatcher's functions write it."""
         (own,) = json.loads(grammar)["grammars"]
-        self._included.append(own | {"name": (name := f"included_{len(self._included)}")})
+        name = f"included_{len(self._included)}"
+        self._included.append(own | {"name": name})
         return f"@{name}"
 
     def source(self, start: str) -> str:

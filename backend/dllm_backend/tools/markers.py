@@ -27,7 +27,7 @@ class Markers:
         self._signed = any_of(map(self.signed, ids))
 
     def signed(self, marker: str) -> str:
-        """As it stands in the text that the parsers read."""
+        """The marker as the parsers see it: with TOKEN_SIGN, if it is a token."""
         return TOKEN_SIGN + marker[1:] if marker in self.ids else marker
 
     def sign_all(self, text: str) -> str:

@@ -37,7 +37,8 @@ class _OpenCalls:
             given, name = str(call.get("id") or ""), call["function"]["name"]
             if not given or ("id", given) in added:  # templates that do read ids need them apart
                 call["id"] = f"call{len(self.calls):05}"
-            self.calls.append(own := _Call(len(self.calls), turn, given or name, call["id"]))
+            own = _Call(len(self.calls), turn, given or name, call["id"])
+            self.calls.append(own)
             for key in (("id", given), ("name", name), None):
                 added[key].append(own)
         self._latest = added.get(None, [])
@@ -45,11 +46,11 @@ class _OpenCalls:
             self._found[key].extendleft(reversed(listed))
 
     def take(self, result: dict[str, Any], *, is_alone: bool) -> _Call | None:
-        """By its id. Where either side has none, by its name, or else by its place."""
+        """A result's call: by id, or where either has no id, by name or else by position."""
         given, name = str(result.get("tool_call_id") or ""), ("name", str(result.get("name")))
         keys: list[_Key] = [("id", given), ("id", "")] if given else [name, None]
         if len(self._latest) == 1 and is_alone and ("id", given) not in self._found:
-            keys.append(("id", self._latest[0].label))  # a slip in the id, with no other to mean
+            keys.append(("id", self._latest[0].label))  # a wrong id can only mean this call
         for key in keys:
             waiting = self._found.get(key)
             while waiting:
@@ -61,7 +62,8 @@ class _OpenCalls:
 
 def with_results_in_order(messages: Messages) -> Messages:
     """Refuses a result that would still be taken for another call's."""
-    ordered, calls = list(messages), _OpenCalls()
+    ordered = list(messages)
+    calls = _OpenCalls()
     runs = groupby(enumerate(messages), lambda pair: pair[1]["role"] == "assistant")
     for turn, (is_assistants, run) in enumerate(runs):
         if is_assistants:

@@ -10,7 +10,7 @@ from typing import Any
 
 from dllm_client.client import DEFAULT_MODEL, DEFAULT_URL
 from dllm_client.commands.batch.lines import read_lines
-from dllm_client.commands.batch.results import Results
+from dllm_client.commands.batch.results import ResultFile
 from dllm_client.commands.batch.run import Batch
 from dllm_client.commands.batch.tasks import Options
 from dllm_client.commands.target import Target, remote_target
@@ -119,7 +119,7 @@ def _generate(args: argparse.Namespace) -> int:
     parameters = _parameters(args) | ({"images": args.image} if args.image else {})
     if args.input:
         options = Options(to_prompt, parameters, frozenset(args.extra))
-        with (results := Results(args.output or "-")).locked():
+        with (results := ResultFile(args.output or "-")).locked():
             batch = Batch(read_lines(args.input), results, options)
             with args.open_target(args) as target:
                 return int(batch.run(target, args.concurrency or target.concurrency) > 0)

@@ -15,7 +15,9 @@ HOLE = " ░░"
 
 
 def watch(chunks: Iterable[Completion]) -> str:
-    started, seen, text = time.monotonic(), [], ""
+    started = time.monotonic()
+    seen = []
+    text = ""
     if sys.stdout.isatty():
         with Live(console=Console(), auto_refresh=False, transient=True) as live:
             for chunk in chunks:
@@ -28,7 +30,8 @@ def watch(chunks: Iterable[Completion]) -> str:
             seen.append(chunk)
             show(chunk.text)
     show("\n")
-    whole, seconds = join(seen), time.monotonic() - started
+    whole = join(seen)
+    seconds = time.monotonic() - started
     assert whole.stats
     count, passes = len(whole.token_ids), whole.stats.passes
     print(

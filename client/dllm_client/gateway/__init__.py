@@ -1,1 +1,1 @@
-"""OpenAI's and Anthropic's APIs, a module each: thin translations onto the async gRPC client."""
+"""OpenAI's and Anthropic's APIs, one module each: thin translations onto the async client."""

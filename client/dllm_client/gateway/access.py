@@ -63,7 +63,7 @@ def add_access_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _check_certificate(cert: str | None, key: str | None) -> None:
-    """Now, and not once the weights have loaded."""
+    """Fails early, before the weights are loaded."""
     if cert is None:
         raise InvalidRequest("--openai-tls-key needs --openai-tls-cert")
     try:

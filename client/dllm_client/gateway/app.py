@@ -67,12 +67,13 @@ def make_server(
         ssl_keyfile=access.tls_key,
     )
     # Over HTTP, a call also has a connection of its own to Triton.
-    return BoundedServer(config, files_a_call=2 if url.startswith("http") else 1)
+    return BoundedServer(config, files_per_call=2 if url.startswith("http") else 1)
 
 
 class Gateway:
     def __init__(self, catalog: Catalog) -> None:
-        self._catalog, self._started = catalog, int(time.time())
+        self._catalog = catalog
+        self._started = int(time.time())
         self.app = Starlette(
             routes=[
                 Route("/health", self._health),
@@ -97,7 +98,7 @@ class Gateway:
 
     @asynccontextmanager
     async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
-        # A full collection stops every stream while it walks a large answer's objects.
+        # A full garbage collection stops every stream while it walks a large answer's objects.
         gc.freeze()
         gc.set_threshold(10_000, 10, 1000)
         async with aclosing(self._catalog):

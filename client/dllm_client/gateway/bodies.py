@@ -12,7 +12,7 @@ from dllm_client.protocol.errors import InvalidRequest
 
 T = TypeVar("T")
 Json = dict[str, Any]
-Many = Annotated[list[T], Field(fail_fast=True)]  # or each bad item would make an error
+Many = Annotated[list[T], Field(fail_fast=True)]  # stops at the first bad item
 Effort = Literal["none", "instant", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 GRAMMARS = ("json_schema", "regex", "choice")
@@ -57,7 +57,7 @@ class Part(BaseModel):
 
 
 class Echoed(Part):
-    """One that clients copy from an answer, with whatever else their SDK has added to it."""
+    """A part that clients copy from an answer. Keys that their SDK has added are ignored."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -117,7 +117,7 @@ def with_system_role(messages: list[Json]) -> list[Json]:
 
 
 def with_template_options(parameters: Json, **options: object) -> Json:
-    """Those that the request has set itself stand."""
+    """Adds to `chat_template_kwargs`. Options that the request has set itself win."""
     if not isinstance(given := parameters.get("chat_template_kwargs", {}), dict):
         raise InvalidRequest(f"chat_template_kwargs is {reprlib.repr(given)}: it must be an object")
     return parameters | {"chat_template_kwargs": options | given}
@@ -133,7 +133,7 @@ def with_reasoning(parameters: Json, effort: str | None) -> Json:
 
 
 def with_stray_reasoning(parameters: Json) -> Json:
-    """Sets apart a thought that nobody asked for. Under a grammar that would invite one instead."""
+    """Separates reasoning that was not asked for. Not under a grammar, where that invites some."""
     choice = parameters.get("tool_choice", "auto")
     is_free = choice in ("auto", "none") and parameters.keys().isdisjoint(GRAMMARS)
     return {"separate_reasoning": is_free} | parameters
@@ -144,7 +144,8 @@ def _reason(error: ValidationError) -> str:
     fault = max(error.errors(), key=lambda own: len(own["loc"]))
     path = [part for part in fault["loc"] if isinstance(part, int) or not UNION_MEMBER.search(part)]
     name = "".join(f"[{p}]" if isinstance(p, int) else f".{p!a:.80}".replace("'", "") for p in path)
-    name, message = name.removeprefix(".") or "the body", fault["msg"].removeprefix("Value error, ")
+    name = name.removeprefix(".") or "the body"
+    message = fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "missing":
         return f"{name} is missing"
     if fault["type"] == "extra_forbidden":

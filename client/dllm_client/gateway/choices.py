@@ -93,7 +93,8 @@ class Choices(ABC):
     def _whole(self, completions: list[Completion]) -> Response:
         choices = [choice for pair in enumerate(completions) for choice in self._choices(*pair)]
         whole = {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
-        response = json_response(self._head | whole, depth=(depth := _depth(choices)))
+        depth = _depth(choices)
+        response = json_response(self._head | whole, depth=depth)
         free_in_parts(whole, depth)
         for completion in completions:
             _free_logprobs(completion)
@@ -103,8 +104,8 @@ class Choices(ABC):
         self._prompt_tokens[prompt] = chunk.num_input_tokens
         self._cached_tokens += chunk.stats.cached_tokens if chunk.stats else 0
         for index, sample in enumerate(chunk.samples, prompt * len(chunk.samples)):
-            has_news = sample.token_ids or sample.finish_reason or chunk.prompt_logprobs
-            if index in self._finished or not (has_news or sample.text):
+            has_update = sample.token_ids or sample.finish_reason or chunk.prompt_logprobs
+            if index in self._finished or not (has_update or sample.text):
                 continue
             self._written_tokens += len(sample.token_ids)
             own = {"index": index, "finish_reason": sample.finish_reason}

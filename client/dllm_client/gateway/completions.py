@@ -50,14 +50,16 @@ class CompletionChoices(Choices):
 
     def __init__(self, upstream: Upstream, body: CompletionBody, echoes: list[Echo]) -> None:
         super().__init__(upstream, body)
-        self._echoes, self._with_logprobs = echoes, "logprobs" in body.extras()
+        self._echoes = echoes
+        self._with_logprobs = "logprobs" in body.extras()
 
     def _content(self, index: int, prompt: int, chunk: Completion, sample: Sample) -> Json:
         echo = self._echoes[prompt] if self._echoes and index not in self._started else None
         text = echo.text + sample.text if echo else sample.text
         if not self._with_logprobs:
             return {"text": text, "logprobs": None}
-        entries, first = [*chunk.prompt_logprobs, *sample.logprobs], echo and echo.first_token
+        entries = [*chunk.prompt_logprobs, *sample.logprobs]
+        first = echo and echo.first_token
         logprobs = {
             "tokens": [_key(entry) if entry else first for entry in entries],
             "token_logprobs": [entry and entry.logprob for entry in entries],

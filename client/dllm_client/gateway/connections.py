@@ -28,12 +28,14 @@ SWEEP_S, FULL_PAUSE_S = 0.5, 0.02
 
 
 class BoundedServer(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, files_a_call: int) -> None:
+    def __init__(self, config: uvicorn.Config, files_per_call: int) -> None:
         config.app = partial(self._ask_to_leave_if_full, config.app)  # type: ignore[arg-type]
-        config.interface, config.backlog, config.timeout_keep_alive = "asgi3", BACKLOG, KEEP_ALIVE_S
+        config.interface = "asgi3"
+        config.backlog = BACKLOG
+        config.timeout_keep_alive = KEEP_ALIVE_S
         config.http = H11Protocol
         super().__init__(config)
-        self._most = max(1, (raise_file_limit() - SPARE_FILES) // files_a_call)
+        self._max_connections = max(1, (raise_file_limit() - SPARE_FILES) // files_per_call)
         self._tasks: set[asyncio.Task[None]] = set()
         self._opening = 0  # accepted, and not yet among uvicorn's connections
 
@@ -54,10 +56,11 @@ class BoundedServer(uvicorn.Server):
 
     @property
     def _is_full(self) -> bool:
-        return len(self.server_state.connections) + self._opening >= self._most
+        return len(self.server_state.connections) + self._opening >= self._max_connections
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
     async def _accept(self, listener: socket.socket) -> None:
@@ -72,7 +75,8 @@ class BoundedServer(uvicorn.Server):
                 await asyncio.sleep(FULL_PAUSE_S)
 
     async def _open(self, accepted: socket.socket) -> None:
-        tls, loop = self.config.ssl, asyncio.get_running_loop()
+        tls = self.config.ssl
+        loop = asyncio.get_running_loop()
         protocol = partial(H11Protocol, self.config, self.server_state, self.lifespan.state)
         try:
             await loop.connect_accepted_socket(
@@ -84,7 +88,7 @@ class BoundedServer(uvicorn.Server):
             self._opening -= 1
 
     async def _close_idle(self) -> None:
-        """Counted in sweeps, so that time in which the loop was too busy to read is no silence."""
+        """Idle time is counted in sweeps, so time in which the loop was too busy does not count."""
         idle: dict[tuple[Any, Any], float] = {}  # seconds, by connection and its last request
         while True:
             await asyncio.sleep(SWEEP_S)
@@ -103,7 +107,7 @@ class BoundedServer(uvicorn.Server):
     async def _ask_to_leave_if_full(
         self, app: ASGIApp, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        """Or callers that are never idle would keep the waiting ones out."""
+        """Sends `Connection: close` when full, or busy callers would keep waiting ones out."""
 
         async def send_with_notice(message: Message) -> None:
             if message["type"] == "http.response.start" and self._is_full:

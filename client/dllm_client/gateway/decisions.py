@@ -17,7 +17,7 @@ from dllm_client.gateway.upstream import Upstream
 from dllm_client.protocol import limits
 from dllm_client.protocol.requests import generation_inputs
 
-AT_ONCE = 32  # requests, so that one call does not fill the queue
+MAX_CONCURRENT = 32  # requests, so that one call does not fill the queue
 LEAD = "Answer:"
 YES_OR_NO = [["yes", "Yes"], ["no", "No"]]
 LETTERS, DIGITS = string.ascii_uppercase, string.digits
@@ -33,16 +33,16 @@ class Level(Part):
     description: str = ""
 
 
-class Asked(Part):
+class BaseQuestion(Part):
     instructions: items.Text
     name: str | None = None
 
 
-class Predicate(Asked):
+class PredicateQuestion(BaseQuestion):
     type: Literal["predicate"]
 
 
-class Choice(Asked):
+class ChoiceQuestion(BaseQuestion):
     type: Literal["choice"]
     choices: Many[Option] = Field(min_length=2, max_length=255)
 
@@ -54,12 +54,14 @@ class Choice(Asked):
         return choices
 
 
-class Score(Asked):
+class ScoreQuestion(BaseQuestion):
     type: Literal["score"]
     levels: Many[Level] = Field(min_length=2, max_length=10)
 
 
-Question = Annotated[Predicate | Choice | Score, Field(discriminator="type")]
+Question = Annotated[
+    PredicateQuestion | ChoiceQuestion | ScoreQuestion, Field(discriminator="type")
+]
 
 
 class DecisionBody(Body):
@@ -78,26 +80,28 @@ class Decider:
     read: int = 0
     cached: int = 0
     written: int = 0
-    room: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(AT_ONCE))
+    room: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_CONCURRENT))
 
     async def decide(self, question: Question) -> Json:
         text = items.text_of(question.instructions)
         head = {"type": question.type, "name": question.name}
-        if isinstance(question, Predicate):
+        if isinstance(question, PredicateQuestion):
             if self.knows_yes_and_no:
                 masses = await self._read(f"{text}\nAnswer yes or no.", LEAD, YES_OR_NO)
             else:
                 masses = await self._choose(text, [("yes", ""), ("no", "")])
             return head | {"probability": _shares(masses)[0]}
-        if isinstance(question, Choice):
+        if isinstance(question, ChoiceQuestion):
             values = [choice.value for choice in question.choices]
             options = [(_spelled(choice.value), choice.description) for choice in question.choices]
-            shares = _shares(masses := await self._choose(text, options))
+            masses = await self._choose(text, options)
+            shares = _shares(masses)
             listed = [{"value": v, "probability": p} for v, p in zip(values, shares, strict=True)]
             own: Json = {"choice": values[shares.index(max(shares))]}
         else:
             options = [(level.label, level.description) for level in question.levels]
-            shares = _shares(masses := await self._choose(text, options))
+            masses = await self._choose(text, options)
+            shares = _shares(masses)
             listed = [
                 {"value": value, "label": level.label, "probability": shares[value]}
                 for value, level in enumerate(question.levels)
@@ -127,7 +131,8 @@ class Decider:
 
     async def _read(self, text: str, lead: str, labels: list[list[str]]) -> list[float]:
         """Each label's probability, summed over its spellings, in the slot after `lead`."""
-        messages, parts = [*self.context], [{"type": "text", "text": text}]
+        messages = [*self.context]
+        parts = [{"type": "text", "text": text}]
         if messages[-1]["role"] == "user":  # some templates demand that roles alternate
             given = messages.pop()["content"]
             before = [{"type": "text", "text": given}] if isinstance(given, str) else given

@@ -26,8 +26,9 @@ class Callers:
     """
 
     def __init__(self, access: Access, listens_on: str) -> None:
-        self._access, self._digests = access, set(map(digest, access.api_keys))
-        # Elsewhere than on loopback, only its operator knows its names.
+        self._access = access
+        self._digests = set(map(digest, access.api_keys))
+        # On any other address we can't know the server's names, unless they were given.
         self._checks_host = is_loopback(listens_on) or bool(access.hosts)
 
     def admit(self, headers: Headers) -> str | None:
@@ -104,13 +105,14 @@ def _with_request_id(send: Send, request_id: str) -> Send:
 
 async def _read_body(receive: Receive) -> bytes | None:
     """None if the client left first."""
-    body, most = bytearray(), limits.INPUT_BYTES
+    body = bytearray()
+    max_bytes = limits.INPUT_BYTES
     while (message := await _next_part(receive))["type"] == "http.request":
         body += message.get("body", b"")
-        if len(body) > most == limits.INPUT_BYTES and b"base64" in body:
-            most = limits.BYTES_WITH_IMAGES
-        if len(body) > most:
-            raise ApiError(413, "body_too_large", f"the body is over {most} bytes")
+        if len(body) > max_bytes == limits.INPUT_BYTES and b"base64" in body:
+            max_bytes = limits.BYTES_WITH_IMAGES
+        if len(body) > max_bytes:
+            raise ApiError(413, "body_too_large", f"the body is over {max_bytes} bytes")
         if not message.get("more_body"):
             return bytes(body)
     return None

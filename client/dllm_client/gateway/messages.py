@@ -163,7 +163,7 @@ class ToolChoice(Part):
 
 
 class Thinking(Part):
-    passed_over = {"budget_tokens", "display"}  # a target, as there; `max_tokens` is the limit
+    passed_over = {"budget_tokens", "display"}  # the budget is a hint; `max_tokens` is the limit
 
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
 
@@ -190,10 +190,8 @@ class MessagesBody(Body):
         return system + [message for turn in self.messages for message in turn.as_messages()]
 
     def parameters(self) -> Json:
-        parameters, config = (
-            self.extras_for_text() | self.tool_choice.parameters(),
-            self.output_config,
-        )
+        config = self.output_config
+        parameters = self.extras_for_text() | self.tool_choice.parameters()
         parameters |= config.format.parameters("output_config.format")
         parameters["tools"] = [tool.as_function() for tool in self.tools]
         if self.stop_sequences:
@@ -211,22 +209,26 @@ class MessageEvents:
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "model": model}
         self._last: Completion | None = None
         self._open: str | None = None  # the kind of the last block, until it stops
-        self._index, self._written = -1, 0
+        self._index = -1  # of the last block
+        self._written = 0
 
     def whole(self, answer: Completion) -> Json:
-        self._last, self._written = answer, len(answer.token_ids)
+        self._last = answer
+        self._written = len(answer.token_ids)
         content = [_block(kind, piece) for kind, piece in pieces(answer.samples[0])]
         return self._message(content) | self._ending()
 
     def of_chunk(self, number: int, chunk: Completion) -> Iterator[str]:
-        is_first, self._last = self._last is None, chunk
+        is_first = self._last is None
+        self._last = chunk
         if is_first:
             yield _event("message_start", message=self._message([]))
         self._written += len(chunk.token_ids)
         for kind, piece in pieces(chunk.samples[0]):
             if kind != self._open or kind == "call":
                 yield from self._stop_block()
-                self._open, self._index = kind, self._index + 1
+                self._open = kind
+                self._index += 1
                 empty = _block(kind, piece) | {"input": {}} if kind == "call" else _block(kind, "")
                 yield _event("content_block_start", index=self._index, content_block=empty)
             if kind == "call":
@@ -251,7 +253,8 @@ class MessageEvents:
 
     def _ending(self) -> Json:
         assert self._last and self._last.finish_reason
-        reason, stop = STOP_REASONS[self._last.finish_reason], self._last.samples[0].stop_string
+        reason = STOP_REASONS[self._last.finish_reason]
+        stop = self._last.samples[0].stop_string
         was_cut = isinstance(self._max_tokens, int) and self._written < self._max_tokens
         if reason == "max_tokens" and was_cut:
             reason = "model_context_window_exceeded"

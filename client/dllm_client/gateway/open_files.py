@@ -10,5 +10,6 @@ def raise_file_limit() -> int:
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     soft, hard = (ENOUGH if limit == resource.RLIM_INFINITY else limit for limit in limits)
     if soft < min(hard, ENOUGH):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft := min(hard, ENOUGH), limits[1]))
+        soft = min(hard, ENOUGH)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, limits[1]))
     return soft

@@ -85,7 +85,8 @@ class ResponsesBody(Body):
         return system + items.as_messages(self.input)
 
     def parameters(self) -> Json:
-        choice, parameters = self.tool_choice, self.extras_for_text()
+        choice = self.tool_choice
+        parameters = self.extras_for_text()
         parameters |= self.text.format.parameters("text.format") | {
             "tools": [tool.nested() for tool in self.tools],
             "tool_choice": choice if isinstance(choice, str) else choice.nested(),
@@ -102,7 +103,8 @@ class ResponseEvents:
     """Builds the response as it goes, since the last event holds all of it."""
 
     def __init__(self, upstream: Upstream, body: ResponsesBody) -> None:
-        self._upstream, self._numbers = upstream, itertools.count()
+        self._upstream = upstream
+        self._numbers = itertools.count()
         self._output: list[Json] = []
         asked = {"instructions", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens"}
         self.response: Json = body.model_dump(include=asked) | {
@@ -121,7 +123,8 @@ class ResponseEvents:
         if self._last is None:
             yield self._event("created", response=self.response)
             yield self._event("in_progress", response=self.response)
-        self._last, self._written = chunk, self._written + len(chunk.token_ids)
+        self._last = chunk
+        self._written += len(chunk.token_ids)
         for kind, piece in pieces(chunk.samples[0]):
             if kind != self._open:
                 yield from self._close("completed")
@@ -135,10 +138,10 @@ class ResponseEvents:
         last = self._last
         assert last and last.stats
         status = "incomplete" if last.finish_reason == "length" else "completed"
-        events, thought = list(self._close(status)), 0
-        if texts := [
-            own["content"][0]["text"] for own in self._output if own["type"] == "reasoning"
-        ]:
+        events = list(self._close(status))
+        texts = [own["content"][0]["text"] for own in self._output if own["type"] == "reasoning"]
+        thought = 0
+        if texts:
             request = {"prompt": "".join(texts), "add_special_tokens": False}
             thought = min(self._written, len((await self._upstream.look_up(request))["tokens"]))
         usage = items.usage(last.num_input_tokens, last.stats.cached_tokens, self._written, thought)
@@ -149,7 +152,8 @@ class ResponseEvents:
 
     def of_error(self, error: ApiError) -> list[str]:
         # The SDK raises only for an event that has the key `error`.
-        body, number = error.openai_body(), next(self._numbers)
+        body = error.openai_body()
+        number = next(self._numbers)
         return [named_event(body["error"] | body | {"type": "error", "sequence_number": number})]
 
     def _begin(self, kind: str) -> Iterator[str]:
@@ -165,7 +169,8 @@ class ResponseEvents:
 
     def _close(self, status: str) -> Iterator[str]:
         if self._open:
-            self._open, part = None, self._output[-1]["content"][0]
+            self._open = None
+            part = self._output[-1]["content"][0]
             yield self._text_event(f"{part['type']}.done", text=part["text"], logprobs=[])
             yield self._text_event("content_part.done", part=part)
             yield self._finish(status)

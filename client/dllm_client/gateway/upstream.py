@@ -67,7 +67,7 @@ class Catalog:
 
     def _public(self, model: str) -> str:
         public = self._public_names.get(model, model)
-        return model if public in self._ever_listed else public  # another's own name is taken
+        return model if public in self._ever_listed else public  # it is another model's own name
 
     def _client(self, model: str) -> AsyncClient:
         if model not in self._clients:
@@ -94,7 +94,7 @@ class Upstream:
     client: AsyncClient
     name: str
     request_id: str
-    api_key: str | None = field(default=None, repr=False)  # the caller's, which parts the caches
+    api_key: str | None = field(default=None, repr=False)  # the caller's; each has its own cache
 
     async def whole(self, requests: Sequence[Inputs]) -> list[Completion]:
         parts: list[list[Completion]] = [[] for _ in requests]
@@ -104,7 +104,7 @@ class Upstream:
         return list(map(join, parts))
 
     def stream(self, requests: Sequence[Inputs]) -> Chunks:
-        """Closing it, or one's failure, cancels the others."""
+        """Closing the stream, or the failure of one request, cancels all the requests."""
         own = Inputs(id=self.request_id)
         if self.api_key:
             own["api_key"] = self.api_key
@@ -127,7 +127,7 @@ async def _alone(stream: AsyncGenerator[Completion]) -> Chunks:
 
 
 async def _merged(streams: list[AsyncGenerator[Completion]]) -> Chunks:
-    """The server sees separate requests, so it is here that a wide call leaves room for others."""
+    """Limits how many of a call's requests run at once, since the server sees them as separate."""
 
     def read(number: int) -> None:
         waiting[asyncio.ensure_future(anext(streams[number], None))] = number

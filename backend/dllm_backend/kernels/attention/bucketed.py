@@ -26,7 +26,8 @@ class BucketedAttention:
     """One pass's attention: planned once, then called by each layer."""
 
     def __init__(self, rows: Rows, pool: list[Tensor], padded: PaddedRows | None = None) -> None:
-        self._rows, self._pool, device = rows, pool, pool[0].device
+        self._rows, self._pool = rows, pool
+        device = pool[0].device
         self._write_slots = to_device(rows.slots(rows.segment, rows.positions), device)
         if padded:
             self._key_ranges = padded.visible_until, padded.window_end
@@ -39,7 +40,8 @@ class BucketedAttention:
 
     def __call__(self, layer: int, q: Tensor, kv: Tensor, scale: float, window: int = 0) -> Tensor:
         """Stores kv, [rows, 2 * kv_heads, d], then attends: [rows, heads, d] -> [rows, heads*d]."""
-        pool, count = self._pool[layer], len(self._write_slots)
+        pool = self._pool[layer]
+        count = len(self._write_slots)
         pool.index_copy_(0, self._write_slots, kv[:count])
         key = window, 2 * q.shape[1] // kv.shape[1]
         if key not in self._plans:
@@ -63,7 +65,7 @@ class _Bucket:
 @dataclass(frozen=True, slots=True)
 class _Plan:
     buckets: list[_Bucket]
-    unpad: Tensor | None  # [rows]: each row's place in the buckets; None if that is its own
+    unpad: Tensor | None  # [rows]: each row's place in the buckets; None if the order is unchanged
 
 
 def _plan(
@@ -74,11 +76,14 @@ def _plan(
     group: int,
     dtype: torch.dtype,
 ) -> _Plan:
-    first_rows, device = rows.first_rows, visible_until.device
+    first_rows = rows.first_rows
+    device = visible_until.device
     first_keys = np.maximum(rows.window_end[first_rows] - window, 0) * (window > 0)
     sizes = _size_class(rows.counts, SMALL_QUERY) * 64
     sizes += _size_class(rows.ends - first_keys, SMALL_CONTEXT)
-    buckets, unpad, padded_rows = [], np.empty(len(rows.positions), np.int64), 0
+    buckets = []
+    unpad = np.empty(len(rows.positions), np.int64)
+    padded_rows = 0
     for size in np.unique(sizes):
         members = np.flatnonzero(sizes == size)[:, None]
         counts, ends = rows.counts[members], rows.ends[members]
@@ -102,10 +107,12 @@ def _plan(
 
 
 def _attend(q: Tensor, pool: Tensor, bucket: _Bucket, scale: float) -> Tensor:
-    """The heads that share a key head go in as more queries. With grouped heads and a mask, a GPU
-    would fall to the kernel that holds every score in memory.
+    """The heads that share a KV head are passed as extra queries. Given grouped heads and a mask,
+    SDPA on a GPU would fall back to the kernel that holds every score in memory.
     """
-    (n, _, lanes, keys), (rows, _, size), kv_heads = bucket.bias.shape, q.shape, pool.shape[1] // 2
+    n, _, lanes, keys = bucket.bias.shape
+    rows, _, size = q.shape
+    kv_heads = pool.shape[1] // 2
     q = q.reshape(n, rows // n, kv_heads, -1, size).transpose(1, 2).reshape(n, -1, lanes, size)
     k, v = pool.index_select(0, bucket.slots).unflatten(0, (n, keys)).transpose(1, 2).chunk(2, 1)
     with sdpa_kernel(CUDA_BACKENDS) if q.is_cuda else nullcontext():

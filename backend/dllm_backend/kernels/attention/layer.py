@@ -24,7 +24,7 @@ STAGES = 3, 5  # of the Triton kernel's pipeline. Five give its keys a second bu
 
 @dataclass(frozen=True, slots=True)
 class Rotation:
-    """Element i of a head is paired with i + pairs."""
+    """The rotary embedding of one pass's rows. Element i of a head is paired with i + pairs."""
 
     cos: Tensor  # float32 [rows, pairs]
     sin: Tensor
@@ -76,7 +76,7 @@ class Attention(Operation[AttentionKernel]):
         return [*found, Candidate.of(PLAIN, partial(_plain, heads), can_be_captured=False)]
 
     def trials(self, max_rows: int) -> list[Trial[AttentionKernel]]:
-        """Contexts this long have their keys split between programs, or between threads."""
+        """The contexts are long enough for their keys to be split between programs or threads."""
         if not self.target.is_gpu:
             passes = [([300], [304]), ([0, 131, 7], [37, 135, 8])]
         elif max_rows <= PROMPT_ROWS:
@@ -87,7 +87,8 @@ class Attention(Operation[AttentionKernel]):
         return [self._trial(sample_rows(*bounds, 4, page_size)) for bounds in passes]
 
     def _trial(self, rows: Rows) -> Trial[AttentionKernel]:
-        heads, device, count = self._heads, self.target.device, len(rows.positions)
+        heads, device = self._heads, self.target.device
+        count = len(rows.positions)
         padded = pad_rows(rows, 3, device) if self.target.is_gpu else None
         total = len(padded.slots) if padded else count
         qkv = self.noise(total, heads.heads + 2 * heads.kv_heads, heads.size)
@@ -108,7 +109,8 @@ class Attention(Operation[AttentionKernel]):
 
         def run(kernel: AttentionKernel, qkv: Tensor, context: KVContext) -> list[Tensor]:
             out = kernel(0, qkv.clone(), rotation, context)
-            # A long context averages its values down, so a short one's would hide its errors.
+            # Segments are compared apart: a long context's outputs are small, being averages,
+            # so a short one's large outputs would hide their errors.
             by_segment = out.tensor_split(rows.first_rows[1:3].tolist())
             return [*by_segment, *context.pool[0].index_select(0, written).chunk(2, 1)]
 
@@ -122,8 +124,8 @@ class Attention(Operation[AttentionKernel]):
 def _in_c(
     c: CDLL, heads: Heads, layer: int, qkv: Tensor, rotation: Rotation, context: KVContext
 ) -> Tensor:
-    turned = qkv[:, : heads.heads + heads.kv_heads]
-    c_rowwise.rotate_(c, turned, rotation.cos, rotation.sin, heads.gain, heads.eps)
+    rotated = qkv[:, : heads.heads + heads.kv_heads]
+    c_rowwise.rotate_(c, rotated, rotation.cos, rotation.sin, heads.gain, heads.eps)
     attend = context.plan(PagedAttention, lambda: PagedAttention(c, context.rows, context.pool))
     q, kv = qkv.tensor_split([heads.heads], 1)
     return attend(layer, rotation.scale_(q), kv, heads.scale, heads.window)
@@ -143,8 +145,8 @@ def _in_triton(
 
 
 def _plain(heads: Heads, layer: int, qkv: Tensor, rotation: Rotation, context: KVContext) -> Tensor:
-    turned = qkv[:, : heads.heads + heads.kv_heads]
-    plain_rotate_(turned, rotation.cos, rotation.sin, heads.gain, heads.eps)
+    rotated = qkv[:, : heads.heads + heads.kv_heads]
+    plain_rotate_(rotated, rotation.cos, rotation.sin, heads.gain, heads.eps)
     attend = context.plan(
         BucketedAttention, lambda: BucketedAttention(context.rows, context.pool, context.padded)
     )
@@ -153,9 +155,9 @@ def _plain(heads: Heads, layer: int, qkv: Tensor, rotation: Rotation, context: K
 
 
 def plain_rotate_(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float) -> None:
-    """Normalizes each head of x, [rows, heads, size], if there is a weight, and turns it."""
+    """Normalizes each head of x, [rows, heads, size], if there is a weight, and rotates it."""
     if weight is not None:
         torch.mul(F.rms_norm(x, x.shape[-1:], eps=eps), weight, out=x)
-    cos, sin, turned = cos[:, None], sin[:, None], x[..., : 2 * cos.shape[1]]
-    first, second = turned.chunk(2, -1)
-    turned.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
+    cos, sin, rotated = cos[:, None], sin[:, None], x[..., : 2 * cos.shape[1]]
+    first, second = rotated.chunk(2, -1)
+    rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))

@@ -1,4 +1,4 @@
-"""Made-up passes, for trying attention's kernels and for measuring a step's memory."""
+"""Synthetic passes, for trying attention's kernels and for measuring a step's memory."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ import torch
 
 from dllm_backend.kernels.attention import tiles
 from dllm_backend.kernels.attention.context import PaddedRows, Rows
+from dllm_backend.kernels.transfer import Indices
 
 
 def sample_rows(starts: Sequence[int], ends: Sequence[int], block: int, page_size: int) -> Rows:
@@ -30,22 +31,23 @@ def sample_rows(starts: Sequence[int], ends: Sequence[int], block: int, page_siz
 
 
 def num_slots(rows: Rows) -> int:
-    """Of a pool for these rows. The last is scratch, which padding rows write."""
+    """The size of a KV pool for these rows. Its last slot is scratch, for padding rows to write."""
     return len(rows.pages) * rows.page_size + 1
 
 
 def pad_rows(rows: Rows, padding: int, device: torch.device) -> PaddedRows:
     listed = tiles.cut_into_tiles(rows, len(rows.positions) + padding, pages_at=0)
-    arrays = (
-        np.append(rows.slots(rows.segment, rows.positions), [num_slots(rows) - 1] * padding),
-        np.pad(rows.visible_until, (0, padding)),
-        np.pad(rows.window_end, (0, padding)),
-        np.append(len(listed), listed),
-        rows.pages,
-    )
-    slots, until, window_end, own_tiles, pages = (
-        torch.tensor(array, dtype=torch.long, device=device) for array in arrays
-    )
+
+    def on_device(array: Indices) -> torch.Tensor:
+        return torch.tensor(array, dtype=torch.long, device=device)
+
+    slots = rows.slots(rows.segment, rows.positions)
     return PaddedRows(
-        rows.page_size, slots, until, window_end, own_tiles, pages, tiles.new_arrivals(device)
+        page_size=rows.page_size,
+        slots=on_device(np.append(slots, [num_slots(rows) - 1] * padding)),
+        visible_until=on_device(np.pad(rows.visible_until, (0, padding))),
+        window_end=on_device(np.pad(rows.window_end, (0, padding))),
+        tiles=on_device(np.append(len(listed), listed)),
+        pages=on_device(rows.pages),
+        arrivals=tiles.new_arrivals(device),
     )

@@ -7,7 +7,8 @@ from dllm_backend.kernels.attention.context import Rows
 from dllm_backend.kernels.transfer import Indices
 
 TILE_ROWS = 16
-# First row, rows, first page, which part of the keys, of how many parts, and `Rows.displaced`.
+# A tile's fields: its first row, its row count, its first page, which part of the keys it takes,
+# the number of parts, and the three figures of `Rows.displaced`.
 TILE_FIELDS = 8
 # A tile with a large share of the pass's keys is split, or the GPU would wait for it alone.
 MAX_SPLIT_TILES, MAX_PARTS, MIN_PART_KEYS = 64, 16, 256

@@ -1,6 +1,6 @@
-// The bfloat16 and int8 products on Intel's matrix unit. A tile register holds up to 16 rows of 64
-// bytes, and one instruction adds the product of two tiles to a third. Its inputs are narrower than
-// ours, so each is cut into parts that add up to it, and nothing is rounded away.
+// The bfloat16 and int8 matmuls on Intel's matrix unit. A tile register holds up to 16 rows of 64
+// bytes, and one instruction adds the product of two tiles to a third. Its inputs have fewer bits
+// than ours, so each of ours is split into parts that add up to it, and nothing is rounded away.
 #include "int8.h"
 #if !(defined __AMX_BF16__ && defined __AMX_INT8__ && defined __AVX512BW__)
 i64 enable_amx(void) { return 0; }
@@ -17,7 +17,7 @@ i64 enable_amx(void) { return 0; }
 #define SLICE_DEPTH 2048
 _Static_assert(SLICE_ROWS <= CACHED_ROWS, "amx.py sizes the scratch by CACHED_ROWS");
 #define OUTPUTS (2 * LANES)  // in a panel: two tiles of weights
-#define PARTS 3              // of a float32, whose 24 digits are three times a bfloat16's
+#define PARTS 3              // of a float32, whose 24 significant bits are three times a bfloat16's
 
 // Linux lends the tile registers only to a process that asks.
 i64 enable_amx(void) {
@@ -26,7 +26,7 @@ i64 enable_amx(void) {
 }
 
 // Tiles 0 to 3 hold sums and 4 and 5 inputs, of `height` rows. 6 and 7 hold weights. Each thread
-// has its own tiles, whose shapes torch's kernels change too, so every product sets them anew.
+// has its own tiles, whose shapes torch's kernels change too, so every matmul sets them anew.
 static inline void shape_tiles(int height) {
     struct {
         uint8_t palette, reserved[15];
@@ -185,7 +185,7 @@ static inline void multiply_int8(const char *x, int height, const char *panel, i
     order_memory();
 }
 
-// Gives int8_matmul's very results. scratch: [tiles, steps, 2, height, 64];
+// Gives exactly int8_matmul's results. scratch: [tiles, steps, 2, height, 64];
 // weights: [panels, steps, 2, 16 quads, LANES, 4].
 void amx_int8_matmul(const float *x, char *scratch, const char *weights, const float *weight_steps,
                      float *out, i64 rows, i64 size, i64 outputs, float min_peak) {

@@ -26,7 +26,7 @@ typedef struct {
 typedef struct {
     const char *q, *pool;
     char *out;
-    i64 q_stride, heads, kv_heads, size, window, bytes;  // the last of each element of those three
+    i64 q_stride, heads, kv_heads, size, window, bytes;  // `bytes` per element of q, pool and out
     float scale;
 } Layer;
 
@@ -67,7 +67,7 @@ attend_vectors(int vectors, const Plan *plan, const Layer *layer, Tile tile, i64
     const i64 *slots = plan->slots + plan->first_keys[tile.segment];
     const int step = KEYS(vectors);
     Lanes q[size][vectors];
-    float room[MAX_KEYS][size];
+    float scratch[MAX_KEYS][size];
     Pair *sums = softmax + SUMS, best, total = {0};
     Integers from[2] = {0}, until[2] = {0};
     int32_t seen_from = INT32_MAX, seen_until = 0;
@@ -92,12 +92,12 @@ attend_vectors(int vectors, const Plan *plan, const Layer *layer, Tile tile, i64
         Pair fade;
         EACH(j, step) {  // spare keys repeat the last: an unwritten slot may hold NaN
             stored[j] = keys + slots[MIN(key + j, end - 1)] * 2 * values;
-            k[j] = widened(stored[j], size, bytes, room[j]);
+            k[j] = as_float32(stored[j], size, bytes, scratch[j]);
             later[j] = keys + slots[MIN(key + 2 * step + j, end - 1)] * 2 * values;
         }
-        // The weights have pushed the pool out of the caches, so later keys and values are asked
-        // for, a line each at a time: all at once, they would stall the core. Into L2, because
-        // into L1 a long context takes a third longer.
+        // The weights have pushed the pool out of the caches, so later keys and values are
+        // prefetched, one cache line at a time: all at once, they would stall the core. They go to
+        // L2, because with L1 a long context takes a third longer.
         for (i64 line = 0; line < size; line += CACHE_LINE) {
             EACH(j, step) __builtin_prefetch(later[j] + line * bytes, 0, 2);
             for (i64 i = line; i < MIN(size, line + CACHE_LINE); i++)
@@ -115,7 +115,7 @@ attend_vectors(int vectors, const Plan *plan, const Layer *layer, Tile tile, i64
             total[v] *= fade[v];
             EACH(j, step) total[v] += scores[v][j] = exp_lanes(scores[v][j] - top);
         }
-        EACH(j, step) k[j] = widened(stored[j] + values, size, bytes, room[j]);
+        EACH(j, step) k[j] = as_float32(stored[j] + values, size, bytes, scratch[j]);
         for (i64 line = 0; line < size; line += CACHE_LINE) {
             EACH(j, step) __builtin_prefetch(later[j] + values + line * bytes, 0, 2);
             for (i64 i = line; i < MIN(size, line + CACHE_LINE); i++) {
@@ -158,10 +158,10 @@ static void finish_tile(const Plan *plan, const Layer *layer, Tile tile, i64 par
 // then split, into as many parts as make it come out even.
 static i64 count_parts(const Plan *plan, i64 tiles, i64 size) {
     const i64 threads = omp_get_max_threads(), room = MAX_STACK / (tiles * (SUMS + size) * sizeof(Pair));
-    const i64 most = MIN(plan->visible_until[0] / MIN_PART, room);
+    const i64 max_parts = MIN(plan->visible_until[0] / MIN_PART, room);
     i64 parts = 1;
     if (plan->segments == 1)
-        while (tiles * parts % threads && parts < most) parts++;
+        while (tiles * parts % threads && parts < max_parts) parts++;
     return parts;
 }
 

@@ -16,11 +16,10 @@ class PagedAttention:
     """One pass's attention: planned once, then called by each layer."""
 
     def __init__(self, c: ctypes.CDLL, rows: Rows, pool: list[Tensor]) -> None:
-        self._c, self._pool, self._row_count = c, pool, len(rows.positions)
-        first_slots, written = (
-            rows.first_pages * rows.page_size,
-            rows.slots(rows.segment, rows.positions),
-        )
+        self._c, self._pool = c, pool
+        self._row_count = len(rows.positions)
+        first_slots = rows.first_pages * rows.page_size
+        written = rows.slots(rows.segment, rows.positions)
         slots = (rows.pages[:, None] * rows.page_size + np.arange(rows.page_size)).ravel()
         if rows.displaced is not None:
             slots[first_slots[rows.segment] + rows.positions] = written
@@ -37,7 +36,8 @@ class PagedAttention:
         self._plan = _Plan(tuple(array.ctypes.data for array in self._arrays), len(rows.counts))
 
     def __call__(self, layer: int, q: Tensor, kv: Tensor, scale: float, window: int = 0) -> Tensor:
-        pool, (rows, heads, size) = self._pool[layer], q.shape
+        pool = self._pool[layer]
+        rows, heads, size = q.shape
         if q.stride()[1:] != (size, 1) or kv.stride()[1:] != (size, 1):
             q, kv = q.contiguous(), kv.contiguous()
         width = pool.shape[1]

@@ -14,14 +14,14 @@
 #define PANEL (VECTORS * LANES)  // a matmul's outputs whose weights lie together
 #define CACHED_ROWS 192          // a matmul's rows that share one read of the weights
 #define INT8_TILE 4              // rows whose sums stay in registers
-// What comes next is fetched in this many stretches side by side. A recent Xeon's core reads memory
-// a quarter to a half faster from several pages at once than from one.
+// Weights are prefetched as this many parallel streams (stretches). A recent Xeon's core reads
+// memory a quarter to a half faster from several pages at once than from one.
 #if defined __AMX_TILE__ || defined __icelake_server__
 #define STRETCHES 8
 #else
 #define STRETCHES 1
 #endif
-// Into which cache: 3 is L1, which is about 4% faster on a Zen 5, and 2 is L2.
+// The prefetch's target cache: 3 is L1, which is about 4% faster on a Zen 5, and 2 is L2.
 #if defined __SSE4A__ && defined __AVX512BW__
 #define LOCALITY 3
 #else
@@ -37,8 +37,8 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 // Below this many elements, waking a second thread costs more than it saves.
 #define WORTH_THREADS 16384
 
-// A panel is multiplied a slab at a time, while the next slab is fetched. Two whole panels of a
-// wide matrix would not fit a core's cache.
+// A panel is multiplied one slab (a run of its inputs) at a time, while the next slab is
+// prefetched. Two whole panels of a large matrix would not fit a core's cache.
 static inline i64 slabs_in(i64 panel_bytes) { return MAX(1, panel_bytes / (64 << 10)); }
 
 // Fetches `pace` bytes, at most 2 * PANEL, of each stretch of a slab. Returns where to go on.
@@ -62,22 +62,22 @@ static inline Lanes load_bfloat16(const void *values) {
 // Activations are float32 or bfloat16, of `bytes` each. Either way the arithmetic is float32.
 static inline float load_one(const void *values, i64 index, i64 bytes) {
     if (bytes == 4) return ((const float *)values)[index];
-    union { uint32_t bits; float value; } wide = {(uint32_t)((const uint16_t *)values)[index] << 16};
-    return wide.value;
+    union { uint32_t bits; float value; } word = {(uint32_t)((const uint16_t *)values)[index] << 16};
+    return word.value;
 }
 
 static inline void store_one(void *values, i64 index, i64 bytes, float value) {
-    union { float value; uint32_t bits; } wide = {value};
-    const uint32_t nearest_even = wide.bits + 0x7fff + (wide.bits >> 16 & 1), nan = 0x7fc00000;
+    union { float value; uint32_t bits; } word = {value};
+    const uint32_t nearest_even = word.bits + 0x7fff + (word.bits >> 16 & 1), nan = 0x7fc00000;
     if (bytes == 4) ((float *)values)[index] = value;
     else ((uint16_t *)values)[index] = (value == value ? nearest_even : nan) >> 16;
 }
 
-// The values as float32: where they lie if they are that already, and otherwise in `room`.
-static inline const float *widened(const void *values, i64 count, i64 bytes, float *room) {
+// The values as float32: where they lie if they are that already, and otherwise in `scratch`.
+static inline const float *as_float32(const void *values, i64 count, i64 bytes, float *scratch) {
     if (bytes == 4) return values;
-    for (i64 i = 0; i < count; i++) room[i] = load_one(values, i, 2);
-    return room;
+    for (i64 i = 0; i < count; i++) scratch[i] = load_one(values, i, 2);
+    return scratch;
 }
 
 // Writes the panel that starts at output `first` into a row, each output times its scale.

@@ -1,11 +1,11 @@
-// float32 inputs times quantized weights. A slice of a panel is widened once, into the L1 cache,
-// for all rows. Each output is summed in one order, so a row's result does not depend on its batch.
+// float32 inputs times quantized weights. A slice of a panel is dequantized once for all rows,
+// into the L1 cache. Each output is summed in one order, so a row's result is batch-invariant.
 #include "common.h"
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
-#define TILE 6                // the most rows whose sums stay in registers
+#define TILE 6                // max rows whose sums stay in registers
 #define DEPTH (4096 / PANEL)  // inputs in a slice
 #define INLINE static inline __attribute__((always_inline))
 
@@ -16,46 +16,46 @@ typedef struct {
     i64 group, scale_bytes;
 } Panel;
 
-// gcc turns the plain forms of these two into one instruction a lane.
+// gcc turns the plain forms of these two into one instruction per lane.
 #if LANES == 16
-INLINE Lanes least(Lanes a, Lanes b) { return _mm512_min_ps(a, b); }
+INLINE Lanes min_lanes(Lanes a, Lanes b) { return _mm512_min_ps(a, b); }
 INLINE Words load_bytes(const void *bytes) { return (Words)_mm512_cvtepu8_epi32(_mm_loadu_si128(bytes)); }
 #elif defined __AVX2__
-INLINE Lanes least(Lanes a, Lanes b) { return _mm256_min_ps(a, b); }
+INLINE Lanes min_lanes(Lanes a, Lanes b) { return _mm256_min_ps(a, b); }
 INLINE Words load_bytes(const void *bytes) { return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(bytes)); }
 #else
 typedef uint8_t Bytes __attribute__((vector_size(LANES), aligned(1)));
-INLINE Lanes least(Lanes a, Lanes b) { return pick(a < b, a, b); }
+INLINE Lanes min_lanes(Lanes a, Lanes b) { return pick(a < b, a, b); }
 INLINE Words load_bytes(const void *bytes) { return __builtin_convertvector(*(const Bytes *)bytes, Words); }
 #endif
 
-// Widening is cheaper if it leaves this power of two for the scale to take out.
+// Dequantizing is cheaper if it leaves this power of two for the scale to take out.
 #define FLOAT_GAIN(bits, mantissa_bits) (float)(1 << (1 << (bits - mantissa_bits - 2)))
 
 // The float that starts at bit `at` of each lane, times its FLOAT_GAIN.
-INLINE Lanes widen_float(Words words, int at, int bits, int mantissa_bits) {
+INLINE Lanes dequantize_float(Words words, int at, int bits, int mantissa_bits) {
 #if LANES == 16
     const Lanes fp4 = {0, 2, 4, 6, 8, 12, 16, 24, -0.0, -2, -4, -6, -8, -12, -16, -24};
     if (bits == 4) return __builtin_shuffle(fp4, words >> at);
 #endif
     const Words top = words << (32 - bits - at), mask = (Words){0} + (1 << (bits - 1)) - 1;
     const Words fields = top >> (9 + mantissa_bits - bits) & mask << (23 - mantissa_bits);
-    // A subnormal has no leading 1, and the exponent of the least normal number.
+    // A subnormal has no leading 1, and the exponent of the smallest normal number.
     const Lanes normal = (Lanes)(fields | 0x40000000), subnormal = 2 * normal - 4;
-    return (Lanes)((Words)least(subnormal, normal) | (top & 0x80000000));
+    return (Lanes)((Words)min_lanes(subnormal, normal) | (top & 0x80000000));
 }
 
 INLINE Lanes load_scales(Panel panel, i64 at) {
     if (panel.scale_bytes == 2) return load_bfloat16(panel.scales + 2 * at);
     if (panel.scale_bytes == 1)
-        return widen_float(load_bytes(panel.scales + at), 0, 8, 3) / FLOAT_GAIN(8, 3);
+        return dequantize_float(load_bytes(panel.scales + at), 0, 8, 3) / FLOAT_GAIN(8, 3);
     Lanes scales;
     memcpy(&scales, panel.scales + 4 * at, sizeof scales);
     return scales;
 }
 
-INLINE void widen_slice(int bits, int mantissa_bits, Panel panel, i64 start, i64 end,
-                        Lanes slice[DEPTH][VECTORS]) {
+INLINE void dequantize_slice(int bits, int mantissa_bits, Panel panel, i64 start, i64 end,
+                             Lanes slice[DEPTH][VECTORS]) {
     const int in_word = 32 / bits;
     for (i64 i = start, group = start / panel.group; i < end; group++) {
         const i64 group_end = MIN(end, (group + 1) * panel.group);
@@ -71,7 +71,7 @@ INLINE void widen_slice(int bits, int mantissa_bits, Panel panel, i64 start, i64
             __builtin_prefetch(address + 8192 / sizeof words, 0, 2);
 #pragma GCC unroll 8
             EACH(j, in_word) slice[i - start + j][v] = scales[v] * (mantissa_bits
-                ? widen_float(words, bits * j, bits, mantissa_bits)
+                ? dequantize_float(words, bits * j, bits, mantissa_bits)
                 : __builtin_convertvector((Integers)(words >> bits * j & ((1 << bits) - 1)) - zeros[v], Lanes));
         }
     }
@@ -90,8 +90,8 @@ INLINE void add_tile(int rows, const float *x, i64 size, Lanes slice[DEPTH][VECT
 // x: [rows, size]; codes: [panels, words, PANEL]; scales and zeros: [panels, groups, PANEL];
 // row_scales: [outputs]; out: [rows, outputs].
 void dequantizing_matmul(const float *x, const uint32_t *codes, const char *scales, const uint8_t *zeros,
-                   const float *row_scales, float *out, i64 rows, i64 size, i64 outputs, i64 words,
-                   i64 group, i64 bits, i64 mantissa_bits, i64 scale_bytes) {
+                         const float *row_scales, float *out, i64 rows, i64 size, i64 outputs, i64 words,
+                         i64 group, i64 bits, i64 mantissa_bits, i64 scale_bytes) {
     const i64 groups = howmany(size, group);
     for (; rows > 0; rows -= CACHED_ROWS, x += CACHED_ROWS * size, out += CACHED_ROWS * outputs) {
         const int count = MIN(rows, CACHED_ROWS), tiles = howmany(count, TILE);
@@ -104,10 +104,10 @@ void dequantizing_matmul(const float *x, const uint32_t *codes, const char *scal
             memset(totals, 0, count * sizeof *totals);
             for (i64 start = 0; start < size; start += DEPTH) {
                 const i64 end = MIN(size, start + DEPTH);
-                if (bits == 4 && mantissa_bits) widen_slice(4, 1, panel, start, end, slice);
-                else if (bits == 4) widen_slice(4, 0, panel, start, end, slice);
-                else if (mantissa_bits) widen_slice(8, 3, panel, start, end, slice);
-                else widen_slice(8, 0, panel, start, end, slice);
+                if (bits == 4 && mantissa_bits) dequantize_slice(4, 1, panel, start, end, slice);
+                else if (bits == 4) dequantize_slice(4, 0, panel, start, end, slice);
+                else if (mantissa_bits) dequantize_slice(8, 3, panel, start, end, slice);
+                else dequantize_slice(8, 0, panel, start, end, slice);
                 EACH(tile, tiles) {
                     const int top = count * tile / tiles, height = count * (tile + 1) / tiles - top;
 #pragma GCC unroll 6

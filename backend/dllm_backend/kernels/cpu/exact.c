@@ -1,11 +1,11 @@
-// Products that round neither their inputs nor their weights, and are summed in float32.
+// Matmuls that round neither their inputs nor their weights, and are summed in float32.
 // Each output is summed in one order, so a row's result does not depend on its batch.
 #include "common.h"
 #ifdef __AVX512BF16__
 #include <immintrin.h>
 #endif
 
-#define TILE 6  // the most rows whose sums stay in registers
+#define TILE 6  // max rows whose sums stay in registers
 
 // Inputs are float32, and weights bfloat16 or float32. With PAIRS both are bfloat16, and every two
 // neighbours count as one element of four bytes.
@@ -88,7 +88,7 @@ static void multiply_panel(const float *x, const uint16_t *panel, int kind, int 
     EACH(number, slabs) {
         const i64 start = size * number / slabs, depth = size * (number + 1) / slabs - start;
         const uint16_t *slab = panel + halves * PANEL * start, *next = slab + halves * PANEL * depth;
-        EACH(tile, tiles) {  // equally tall, because a low tile waits for its own sums
+        EACH(tile, tiles) {  // of equal height, because a tile with few rows stalls on its own sums
             const int top = count * tile / tiles, height = count * (tile + 1) / tiles - top;
             const char *ahead = (const char *)next + tile * pace * halves * depth / STRETCHES;
             multiply_any_tile(height, kind, x + top * size + start * height, (const Words *)slab,

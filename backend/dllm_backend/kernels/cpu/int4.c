@@ -66,7 +66,7 @@ static inline void round_group(const float *x, i64 count, Rounded *rounded) {
     rounded->offset = 8 * sum;
 }
 
-// rounded: [groups, INT8_TILE]. `pace` bytes of each stretch are fetched a group.
+// rounded: [groups, INT8_TILE]. `pace` bytes of each stretch are fetched per group.
 static inline void multiply_tile(const Rounded *rounded, const Words *codes, const uint16_t *scales,
                                  i64 groups, const char *ahead, i64 pace,
                                  Lanes totals[INT8_TILE][VECTORS]) {

@@ -9,22 +9,22 @@ static inline void add_pairs(Integers *sums, const int16_t *x, const int8_t *wei
     int32_t pair;
     memcpy(&pair, x, sizeof pair);
 #ifdef __AVX512BW__
-    __m512i wide = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)weights));
+    __m512i weights16 = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)weights));
 #ifdef __AVX512VNNI__
-    *sums = (Integers)_mm512_dpwssd_epi32((__m512i)*sums, _mm512_set1_epi32(pair), wide);
+    *sums = (Integers)_mm512_dpwssd_epi32((__m512i)*sums, _mm512_set1_epi32(pair), weights16);
 #else
-    *sums += (Integers)_mm512_madd_epi16(_mm512_set1_epi32(pair), wide);
+    *sums += (Integers)_mm512_madd_epi16(_mm512_set1_epi32(pair), weights16);
 #endif
 #elif defined __AVX2__
-    __m256i wide = _mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)weights));
-    *sums += (Integers)_mm256_madd_epi16(_mm256_set1_epi32(pair), wide);
+    __m256i weights16 = _mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)weights));
+    *sums += (Integers)_mm256_madd_epi16(_mm256_set1_epi32(pair), weights16);
 #else
     EACH(lane, LANES) (*sums)[lane] += x[0] * weights[2 * lane] + x[1] * weights[2 * lane + 1];
 #endif
 }
 
-// Adds to `totals`. x: rows that lie `width` apart. `pace` bytes from `ahead` are fetched a turn, on
-// average. Not inlined, so that its loop has the registers to itself.
+// Adds to `totals`. x: rows that lie `width` apart. `pace` bytes from `ahead` are fetched per
+// iteration, on average. Not inlined, so that its loop has the registers to itself.
 static __attribute__((noinline)) void
 multiply_tile(const int16_t *x, i64 width, const int8_t *slab, i64 pairs, const char *ahead, i64 pace,
               Integers totals[][VECTORS]) {

@@ -52,7 +52,7 @@ def has_amx(library: ctypes.CDLL) -> bool:
 
 @functools.cache
 def constant(library: ctypes.CDLL, name: str) -> int:
-    """One that the C code defines as dllm_NAME."""
+    """Reads the constant that the C code defines as dllm_NAME."""
     return ctypes.c_int64.in_dll(library, f"dllm_{name}").value
 
 
@@ -65,7 +65,7 @@ def _load() -> ctypes.CDLL:
         if kept := cache.read(name):
             output.write_bytes(kept)
         else:
-            for file, text in sources.items():  # as they were named, even if they have been edited
+            for file, text in sources.items():  # the bytes that were hashed, even if edited since
                 Path(folder, file).write_bytes(text)
             _gcc(*sorted(Path(folder).glob("*.c")), "-lm", "-o", output)
             cache.write(name, output.read_bytes())

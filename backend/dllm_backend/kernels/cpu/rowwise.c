@@ -1,21 +1,21 @@
 // A stride is the distance between rows, in elements of `bytes`. Within a row they are contiguous.
 #include "common.h"
 
-// These loops vectorize only where `bytes` is a constant, so each is inlined once for each width.
-#define FOR_A_WIDTH static inline __attribute__((always_inline))
+// These loops vectorize only where `bytes` is a constant, so each is inlined once per type.
+#define INLINE_PER_TYPE static inline __attribute__((always_inline))
 
-FOR_A_WIDTH float norm_scale(const void *x, i64 size, i64 bytes, float eps) {
+INLINE_PER_TYPE float norm_scale(const void *x, i64 size, i64 bytes, float eps) {
     float squares = 0;
 #pragma omp simd reduction(+ : squares)
     for (i64 i = 0; i < size; i++) squares += load_one(x, i, bytes) * load_one(x, i, bytes);
     return 1 / sqrtf(squares / size + eps);
 }
 
-FOR_A_WIDTH float normed(const void *x, const void *weight, i64 index, i64 bytes, float scale) {
+INLINE_PER_TYPE float normed(const void *x, const void *weight, i64 index, i64 bytes, float scale) {
     return load_one(x, index, bytes) * scale * load_one(weight, index, bytes);
 }
 
-FOR_A_WIDTH void norm_row(const void *x, void *out, const void *weight, i64 size, i64 bytes, float eps) {
+INLINE_PER_TYPE void norm_row(const void *x, void *out, const void *weight, i64 size, i64 bytes, float eps) {
     const float scale = norm_scale(x, size, bytes, eps);
 #pragma omp simd
     for (i64 i = 0; i < size; i++) store_one(out, i, bytes, normed(x, weight, i, bytes, scale));
@@ -30,19 +30,19 @@ void rms_norm(const char *x, char *out, const void *weight, i64 rows, i64 size, 
     }
 }
 
-FOR_A_WIDTH void store_turned(void *x, i64 i, i64 pairs, i64 bytes, float a, float b, float cos, float sin) {
+INLINE_PER_TYPE void store_rotated(void *x, i64 i, i64 pairs, i64 bytes, float a, float b, float cos, float sin) {
     store_one(x, i, bytes, a * cos - b * sin);
     store_one(x, pairs + i, bytes, b * cos + a * sin);
 }
 
 // It has two loops, since one that tested `weight` would not vectorize.
-FOR_A_WIDTH void rotate_head(void *x, const float *cos, const float *sin, const void *weight,
+INLINE_PER_TYPE void rotate_head(void *x, const float *cos, const float *sin, const void *weight,
                              i64 size, i64 pairs, i64 bytes, float eps) {
     if (!weight) {
 #pragma omp simd
         for (i64 i = 0; i < pairs; i++) {
             const float a = load_one(x, i, bytes), b = load_one(x, pairs + i, bytes);
-            store_turned(x, i, pairs, bytes, a, b, cos[i], sin[i]);
+            store_rotated(x, i, pairs, bytes, a, b, cos[i], sin[i]);
         }
         return;
     }
@@ -50,12 +50,12 @@ FOR_A_WIDTH void rotate_head(void *x, const float *cos, const float *sin, const 
 #pragma omp simd
     for (i64 i = 0; i < pairs; i++) {
         const float a = normed(x, weight, i, bytes, scale), b = normed(x, weight, pairs + i, bytes, scale);
-        store_turned(x, i, pairs, bytes, a, b, cos[i], sin[i]);
+        store_rotated(x, i, pairs, bytes, a, b, cos[i], sin[i]);
     }
     for (i64 i = 2 * pairs; i < size; i++) store_one(x, i, bytes, normed(x, weight, i, bytes, scale));
 }
 
-// x: [rows, heads, size], turned in place; cos, sin: [rows, pairs]; weight: [heads, size] or null.
+// x: [rows, heads, size], rotated in place; cos, sin: [rows, pairs]; weight: [heads, size] or null.
 void rotate(char *x, i64 stride, const float *cos, const float *sin, const char *weight, i64 rows,
             i64 heads, i64 size, i64 pairs, i64 bytes, float eps) {
 #pragma omp parallel for if (rows * heads * size > WORTH_THREADS)
@@ -69,7 +69,7 @@ void rotate(char *x, i64 stride, const float *cos, const float *sin, const char 
         }
 }
 
-FOR_A_WIDTH void gate_row(const void *x, void *out, i64 size, i64 bytes) {
+INLINE_PER_TYPE void gate_row(const void *x, void *out, i64 size, i64 bytes) {
 #pragma omp simd
     for (i64 i = 0; i < size; i++) {
         const float gate = load_one(x, i, bytes), up = load_one(x, size + i, bytes);

@@ -48,9 +48,9 @@ static inline void measure(const float *weights, int32_t size, int counts, const
     }
 }
 
-static inline double mass_from(const float *weights, int32_t size, float least) {
+static inline double mass_from(const float *weights, int32_t size, float cutoff) {
     double totals[3];
-    measure(weights, size, 0, (float[]){least, least, least}, totals);
+    measure(weights, size, 0, (float[]){cutoff, cutoff, cutoff}, totals);
     return totals[0];
 }
 
@@ -74,9 +74,9 @@ static inline float find_cutoff(const float *weights, int32_t size, int counts, 
     return low;
 }
 
-// The token with the highest scaled logit plus Gumbel noise, of those whose weight reaches `least`.
+// The token with the highest scaled logit plus Gumbel noise, of those whose weight reaches `cutoff`.
 static inline int32_t draw(const float *logits, const float *weights, int32_t size, float best,
-                           float temperature, float least, uint32_t key) {
+                           float temperature, float cutoff, uint32_t key) {
     float top_score = -INFINITY, bar = 0;
     int32_t winner = 0;
     EACH_CHUNK(start, size) {
@@ -86,10 +86,10 @@ static inline int32_t draw(const float *logits, const float *weights, int32_t si
         int32_t may_win = 0;
 #pragma omp simd reduction(| : may_win)
         for (int32_t i = start; i < end; i++)
-            may_win |= (weights[i] >= least) & (weights[i] >= bar * uniform(key, i));
+            may_win |= (weights[i] >= cutoff) & (weights[i] >= bar * uniform(key, i));
         for (int32_t i = start; may_win && i < end; i++) {
             const float u = uniform(key, i);
-            if (weights[i] < bar * u || weights[i] < least) continue;
+            if (weights[i] < bar * u || weights[i] < cutoff) continue;
             const float score = (logits[i] - best) / temperature - logf(-log1pf(-u));
             if (score > top_score) top_score = score, winner = i, bar = 0.999f * expf(score);
         }
@@ -114,7 +114,7 @@ static inline int32_t summarize(const float *logits, int32_t size, float *best, 
     return first;
 }
 
-// The least weight that top-k, top-p and min-p leave.
+// The smallest weight that top-k, top-p and min-p leave.
 static inline float min_weight(const float *weights, int32_t size, Sampling sampling) {
     float low = MIN_EXPONENT;
     if (0 < sampling.top_k && sampling.top_k < size)
@@ -144,10 +144,10 @@ void sample(const float *logits, const float *mask_logit, const Sampling *sampli
 #pragma omp simd
         for (i64 i = 0; i < size; i++) weights[i] = exp_negative((x[i] - best) * sharpness);
         memset(weights + size, 0, sizeof(Lanes));  // `measure` reads whole vectors
-        const float least = min_weight(weights, size, sampling[row]);
-        tokens[row] = draw(x, weights, size, best, temperature, least, keys[row]);
+        const float cutoff = min_weight(weights, size, sampling[row]);
+        tokens[row] = draw(x, weights, size, best, temperature, cutoff, keys[row]);
         confidence[row] = sampling[row].sampled_confidence
-                              ? weights[tokens[row]] / mass_from(weights, size, least)
+                              ? weights[tokens[row]] / mass_from(weights, size, cutoff)
                               : expf(x[tokens[row]] - log_total[row]);
     }
 }

@@ -11,7 +11,8 @@ from dllm_backend.kernels.cpu.library import constant
 def sample(
     c: CDLL, logits: Tensor, mask_logit: Tensor, sampling: Tensor, keys: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (rows, size), threads = logits.shape, torch.get_num_threads()
+    rows, size = logits.shape
+    threads = torch.get_num_threads()
     assert mask_logit.shape == keys.shape == (rows,) and sampling.shape == (rows, 5)
     assert logits.dtype is mask_logit.dtype is sampling.dtype is torch.float32
     assert keys.dtype is torch.int32

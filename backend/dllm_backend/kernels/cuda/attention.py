@@ -11,7 +11,7 @@ from torch import Tensor
 from dllm_backend.kernels.attention import tiles as tiling
 from dllm_backend.kernels.attention.context import PaddedRows
 
-NARROW_CANVAS = 4  # the grid has a program for this many rows; more tiles than that take turns
+ROWS_PER_PROGRAM = 4  # sizes the grid. With more tiles than programs, each loops over several.
 ROWS, FIELDS = tl.constexpr(tiling.TILE_ROWS), tl.constexpr(tiling.TILE_FIELDS)
 
 
@@ -64,7 +64,7 @@ def attention_kernel(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PAGE: tl.constexpr,
-    SHARED: tl.constexpr,  # heads a program, all on one key head, so that they share its reads
+    SHARED: tl.constexpr,  # heads per program, all on one KV head, so they share its reads
     PADDED_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -146,18 +146,21 @@ def paged_attention(
     page_size: int,
     stages: int,
 ) -> None:
-    (rows, heads, size), kv_heads = q.shape, pool.shape[1] // 2
+    rows, heads, size = q.shape
+    kv_heads = pool.shape[1] // 2
     # These sizes keep a program within a GPU's registers and shared memory.
-    padded, group = max(16, triton.next_power_of_2(size)), heads // kv_heads
+    padded = max(16, triton.next_power_of_2(size))
+    group = heads // kv_heads
     shared = min(triton.next_power_of_2(group), 4, max(1, 512 // padded))
     keys = min(64, max(16, 16384 // (padded * q.element_size())))
-    programs, lanes = kv_heads * triton.cdiv(group, shared), tiling.TILE_ROWS * shared
+    programs = kv_heads * triton.cdiv(group, shared)
+    lanes = tiling.TILE_ROWS * shared
     assert len(arrivals) >= tiling.MAX_SPLIT_TILES * programs
     sums, scales = (
         q.new_empty(tiling.MAX_SPLIT_TILES, programs, lanes, n, dtype=torch.float32)
         for n in (padded, 2)
     )
-    attention_kernel[triton.cdiv(rows, NARROW_CANVAS) + tiling.MAX_PARTS, programs](
+    attention_kernel[triton.cdiv(rows, ROWS_PER_PROGRAM) + tiling.MAX_PARTS, programs](
         *(q, pool, tiles, pages, visible_until, window_end, arrivals, sums, scales, out),
         *(q.stride(0), scale, window, heads, kv_heads, size, page_size, shared, padded, keys),
         num_warps=4 if lanes * padded <= 4096 else 8,

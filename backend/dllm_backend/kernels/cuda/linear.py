@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dllm_backend.kernels.cuda.weights import Weights, format_of, load_weights, scale_outputs
+from dllm_backend.kernels.cuda.weights import WeightTensors, format_of, load_weights, scale_outputs
 
 MAX_ROWS = 16
 
@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     rows: int
     warps: int
     columns: int  # with gating, half are gates and half are ups
-    depth: int  # inputs a warp, a turn
+    depth: int  # inputs per warp, per iteration
     stages: int
 
     def __str__(self) -> str:
@@ -40,7 +40,7 @@ def tiles_for(max_rows: int, outputs: int, bits: int, dtype: torch.dtype) -> lis
 @triton.jit(do_not_specialize=["rows"])
 def linear_kernel(
     x: tl.tensor,  # [rows, inputs]
-    weights: Weights,  # with GATES, OUTPUTS gates and then that many ups
+    weights: WeightTensors,  # with GATES, OUTPUTS gates and then that many ups
     bias: tl.tensor,  # or None
     gain: tl.tensor,  # [inputs]: the norm's, or None for no norm
     out: tl.tensor,  # [rows, OUTPUTS]
@@ -63,8 +63,8 @@ def linear_kernel(
     # The weights are the left operand, since a tensor core takes 16 rows but only 8 columns.
     sums = tl.zeros([WARPS, COLUMNS, ROWS], tl.float32)
     squares = tl.zeros([WARPS, ROWS, DEPTH // 8], tl.float32)
-    for turn in tl.range(0, FORMAT.inputs, WARPS * DEPTH, num_stages=STAGES):
-        start = turn + tl.arange(0, WARPS)[:, None, None] * DEPTH
+    for offset in tl.range(0, FORMAT.inputs, WARPS * DEPTH, num_stages=STAGES):
+        start = offset + tl.arange(0, WARPS)[:, None, None] * DEPTH
         left = load_weights(
             weights, output[None, :, None], start, FORMAT, DEPTH, x.dtype.element_ty
         )
@@ -72,8 +72,8 @@ def linear_kernel(
         exists = (row < rows)[None, :, None] & (k < FORMAT.inputs)
         right = tl.load(x + row[None, :, None] * FORMAT.inputs + k, exists, 0.0)
         if gain is not None:
-            wide = tl.reshape(right.to(tl.float32), [WARPS, ROWS, DEPTH // 8, 8])
-            squares += tl.sum(wide * wide, 3)
+            as_float32 = tl.reshape(right.to(tl.float32), [WARPS, ROWS, DEPTH // 8, 8])
+            squares += tl.sum(as_float32 * as_float32, 3)
             right *= tl.load(gain + k, k < FORMAT.inputs, 0.0)
         sums = tl.dot(left, tl.permute(right, 0, 2, 1), sums, input_precision="ieee")
 
@@ -110,8 +110,10 @@ def fused_linear(
     tile: list[int],
 ) -> None:
     assert x.is_contiguous() and out.is_contiguous()
-    (rows, inputs), weights = x.shape, Weights(codes, scales, zeros, row_scales)
-    format, own = format_of(codes, coding, inputs), Tile(*tile)
+    rows, inputs = x.shape
+    weights = WeightTensors(codes, scales, zeros, row_scales)
+    format = format_of(codes, coding, inputs)
+    own = Tile(*tile)
     assert rows <= own.rows
     linear_kernel[(triton.cdiv(len(codes), own.columns),)](
         *(x, weights, bias, gain, out, rows, eps, format, out.shape[1], gates, adds, *own),

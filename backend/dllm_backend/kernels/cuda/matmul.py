@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dllm_backend.kernels.cuda.weights import (
-    Weights,
+    WeightTensors,
     format_of,
     load_weights,
     operands,
@@ -34,7 +34,7 @@ def tiles_for(rows: int, dtype: torch.dtype) -> list[Tile]:
     height = min(128, max(16, triton.next_power_of_2(rows)))
     if dtype.itemsize == 4:
         return [Tile(min(height, 64), 64, 32, 2)]
-    # A lower tile makes more programs, for a matrix that would leave multiprocessors idle.
+    # A smaller tile makes more programs, for a matrix that would leave multiprocessors idle.
     lower = Tile(height // 2, 64, 128, 3) if height > 16 else Tile(height, 32, 128, 3)
     return [Tile(height, 128, 64, 3) if height == 128 else Tile(height, 64, 128, 3), lower]
 
@@ -57,7 +57,7 @@ def _find_tile(
 
 @triton.jit
 def _wait_for(sums: tl.tensor) -> tl.tensor:
-    """Hopper's matmul is asynchronous, and Triton before 3.9 lets a loop's next turn overwrite the
+    """Hopper's matmul is asynchronous, and Triton before 3.9 lets the next iteration overwrite
     registers that it is still reading (triton-lang/triton#9433). A use of the sums prevents that.
     """
     if IS_COMPILED:
@@ -68,7 +68,7 @@ def _wait_for(sums: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["rows"])
 def matmul_kernel(
     x: tl.tensor,  # [rows, inputs], sorted by expert
-    weights: Weights,  # one expert's outputs after another's
+    weights: WeightTensors,  # one expert's outputs after another's
     bias: tl.tensor,  # [OUTPUTS], or None
     counts: tl.tensor,  # [experts], or None for a dense layer
     out: tl.tensor,  # [rows, OUTPUTS]
@@ -121,8 +121,11 @@ def matmul(
     tile: list[int],
 ) -> None:
     assert x.is_contiguous() and out.is_contiguous()
-    (rows, inputs), outputs, experts = x.shape, out.shape[1], 1 if counts is None else len(counts)
-    weights, format = Weights(codes, scales, zeros, row_scales), format_of(codes, coding, inputs)
+    rows, inputs = x.shape
+    outputs = out.shape[1]
+    experts = 1 if counts is None else len(counts)
+    weights = WeightTensors(codes, scales, zeros, row_scales)
+    format = format_of(codes, coding, inputs)
     own = Tile(*tile)
     max_tiles = min(rows, (rows - 1) // own.rows + experts)
     matmul_kernel[max_tiles, triton.cdiv(outputs, own.columns)](

@@ -1,4 +1,4 @@
-"""The two ends of a mixture, a kernel each. `kernels/routing.py` says what they compute."""
+"""MoE: sorting rows by expert, and mixing the outputs. `kernels/routing.py` has the reference."""
 
 import torch
 import triton

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE = 1024  # elements a program, where a row can be cut
+TILE = 1024  # elements per program, where a row can be cut
 MAX_FP8 = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
-MIN_PEAK = tl.constexpr(1e-12)  # a row of zeros still needs a step
+MIN_PEAK = tl.constexpr(1e-12)  # a row of zeros still needs a nonzero scale
 
 
 @triton.jit
@@ -38,7 +38,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
 
 
 def normalize(weight: Tensor, eps: float, x: Tensor) -> Tensor:
-    rms_norm(x, weight, eps, out := torch.empty_like(x))
+    out = torch.empty_like(x)
+    rms_norm(x, weight, eps, out)
     return out
 
 
@@ -47,7 +48,7 @@ def rotation_kernel(
     x: tl.tensor,  # [rows, heads, size], rows `stride` apart
     cos: tl.tensor,  # [rows, pairs]
     sin: tl.tensor,
-    weight: tl.tensor,  # [heads that turn, size], or None
+    weight: tl.tensor,  # [heads that rotate, size], or None
     pool: tl.tensor,  # [slots, 2 * KV_HEADS, size]
     slots: tl.tensor,  # [rows]
     stride: int,
@@ -59,14 +60,14 @@ def rotation_kernel(
     OWN_HEADS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    # A lane holds a pair. Elements that don't turn are paired among themselves, at an angle of 0.
+    # A lane holds a pair. Elements that don't rotate are paired among themselves, at an angle of 0.
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)[None, :]
     head = (tl.program_id(1) * OWN_HEADS + tl.arange(0, OWN_HEADS))[:, None]
-    turns, is_real = lane < PAIRS, (head < HEADS) & (lane < SIZE // 2)
-    first = head * SIZE + tl.where(turns, lane, lane + PAIRS)
-    second = head * SIZE + tl.where(turns, lane + PAIRS, lane + SIZE // 2)
-    c = tl.load(cos + row * PAIRS + lane, turns, 1.0)
-    s = tl.load(sin + row * PAIRS + lane, turns, 0.0)
+    rotates, is_real = lane < PAIRS, (head < HEADS) & (lane < SIZE // 2)
+    first = head * SIZE + tl.where(rotates, lane, lane + PAIRS)
+    second = head * SIZE + tl.where(rotates, lane + PAIRS, lane + SIZE // 2)
+    c = tl.load(cos + row * PAIRS + lane, rotates, 1.0)
+    s = tl.load(sin + row * PAIRS + lane, rotates, 0.0)
     a = tl.load(x + row * stride + first, is_real, 0.0).to(tl.float32)
     b = tl.load(x + row * stride + second, is_real, 0.0).to(tl.float32)
     is_value = head >= HEADS - KV_HEADS
@@ -94,8 +95,9 @@ def rotate_(
     pool: Tensor,
     slots: Tensor,
 ) -> None:
-    """x's last heads are keys and values, and go to the pool. Values don't turn."""
-    (rows, heads, size), kv_heads = x.shape, pool.shape[1] // 2
+    """x's last heads are keys and values, and go to the pool. Values don't rotate."""
+    rows, heads, size = x.shape
+    kv_heads = pool.shape[1] // 2
     assert size % 2 == 0 and x.stride()[1:] == (size, 1)
     lanes = triton.next_power_of_2(size // 2)
     own_heads = max(1, TILE // lanes)

@@ -1,4 +1,4 @@
-"""The fused sampler, a program a row.
+"""The fused sampler, with one program per row.
 
 A greedy row reads its logits once, and a sampled row twice. Top-k and top-p each add a search for
 their cut-off, which reads them until one value is left: about 5 times, and at most `ROUNDS`.
@@ -93,7 +93,7 @@ def _draw(
     logits: tl.tensor,
     best: tl.tensor,
     sharpness: tl.tensor,
-    least: tl.tensor,
+    cutoff: tl.tensor,
     key: tl.tensor,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
@@ -105,7 +105,7 @@ def _draw(
     for start in tl.range(0, SIZE, TILE, num_stages=3):
         ids = start + tl.arange(0, TILE)
         scaled = (tl.load(logits + ids, ids < SIZE, float("-inf")) - best) * sharpness
-        weight = tl.where(scaled >= least, tl.exp(scaled), 0.0)
+        weight = tl.where(scaled >= cutoff, tl.exp(scaled), 0.0)
         score = weight / _exponential(key, ids)  # the exponential of that sum saves a logarithm
         token, top = tl.where(score > top, ids, token), tl.maximum(score, top)
         mass += weight
@@ -138,14 +138,14 @@ def sample_kernel(
     top_k, min_p = tl.load(sampling + 2), tl.load(sampling + 3)
     sampled_confidence = tl.load(sampling + 4) > 0
     if (temperature > 0) & (tl.abs(log_total) < float("inf")):
-        sharpness, least = 1 / temperature, tl.full([], MIN_SCALED, tl.float32)
+        sharpness, cutoff = 1 / temperature, tl.full([], MIN_SCALED, tl.float32)
         if (top_k > 0) & (top_k < SIZE):
-            least = _find_cutoff(logits, best, sharpness, least, top_k, True, SIZE, SEARCH_TILE)
+            cutoff = _find_cutoff(logits, best, sharpness, cutoff, top_k, True, SIZE, SEARCH_TILE)
         if top_p < 1:
-            least = _find_cutoff(logits, best, sharpness, least, top_p, False, SIZE, SEARCH_TILE)
+            cutoff = _find_cutoff(logits, best, sharpness, cutoff, top_p, False, SIZE, SEARCH_TILE)
         if min_p > 0:
-            least = tl.maximum(least, tl.log(min_p))
-        token, mass = _draw(logits, best, sharpness, least, tl.load(keys + row), SIZE, TILE)
+            cutoff = tl.maximum(cutoff, tl.log(min_p))
+        token, mass = _draw(logits, best, sharpness, cutoff, tl.load(keys + row), SIZE, TILE)
         drawn = tl.load(logits + token)
         chance = tl.exp((drawn - best) * sharpness) / mass
         confidence = tl.where(sampled_confidence, chance, tl.exp(drawn - log_total))
@@ -163,7 +163,8 @@ def _empty_draw(logits: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def sample(
     logits: Tensor, mask_logit: Tensor, sampling: Tensor, keys: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    draw, (rows, size) = _empty_draw(logits), logits.shape
+    draw = _empty_draw(logits)
+    rows, size = logits.shape
     if rows:
         inputs = logits, mask_logit, sampling, keys
         sample_kernel[(rows,)](*inputs, *draw, size, TILE, SEARCH_TILE, num_warps=WARPS)
@@ -200,7 +201,8 @@ def _empty_keys(sample_keys: Tensor, positions: Tensor, steps: Tensor) -> Tensor
 
 @torch.library.custom_op("dllm::noise_keys", mutates_args=())
 def noise_keys(sample_keys: Tensor, positions: Tensor, steps: Tensor) -> Tensor:
-    out, (count, width) = _empty_keys(sample_keys, positions, steps), positions.shape
+    out = _empty_keys(sample_keys, positions, steps)
+    count, width = positions.shape
     strides = sample_keys.stride(0), steps.stride(0)
     keys_kernel[count, triton.cdiv(width, 128)](
         sample_keys, positions.contiguous(), steps, out, *strides, width, 128

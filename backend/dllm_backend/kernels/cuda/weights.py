@@ -1,7 +1,7 @@
-"""How a kernel reads a matrix, whatever its format. Narrow codes are widened in registers.
+"""How a kernel reads a matrix, whatever its format. Weights are dequantized in registers.
 
-A card can spend only about four instructions on a 4-bit weight before they outlast its memory. So
-codes are moved into the bits of 16-bit floats, two at a time, and never converted from integers.
+Beyond about four instructions per 4-bit weight, a kernel is no longer bound by memory. So codes
+are moved into the bits of 16-bit floats, two at a time, and never converted from integers.
 """
 
 from dataclasses import dataclass
@@ -15,10 +15,10 @@ from torch import Tensor
 from dllm_backend.kernels import target
 from dllm_backend.kernels.linear.quantized import Matrix
 
-DEQUANTIZED_OUTPUTS, DEQUANTIZED_INPUTS = 16, 512  # of a program
+DEQUANTIZED_OUTPUTS, DEQUANTIZED_INPUTS = 16, 512  # per program
 
 
-class Weights(NamedTuple):
+class WeightTensors(NamedTuple):
     """A `QuantizedWeight`'s tensors. A matrix that is not quantized has only `codes`."""
 
     codes: tl.tensor
@@ -43,7 +43,7 @@ class Format:
 def operands(
     matrix: Matrix,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, list[int]]:
-    """As a torch operator can take it: the `Weights`, and the bits, mantissa bits and group."""
+    """A matrix as a torch operator's arguments: its tensors, and [bits, mantissa bits, group]."""
     if isinstance(matrix, Tensor):
         return matrix, None, None, None, [8 * matrix.itemsize, 0, matrix.shape[-1]]
     tensors = matrix.codes, matrix.scales, matrix.zeros, matrix.row_scales
@@ -53,9 +53,15 @@ def operands(
 def format_of(codes: Tensor, coding: list[int], inputs: int) -> Format:
     assert codes.is_contiguous()
     bits, mantissa_bits, group = coding
-    converts_fp8 = target.capability(codes.device) >= target.ADA
-    groups = triton.cdiv(inputs, group)
-    return Format(bits, mantissa_bits, group, inputs, codes.shape[-1], groups, converts_fp8)
+    return Format(
+        bits=bits,
+        mantissa_bits=mantissa_bits,
+        group=group,
+        inputs=inputs,
+        stride=codes.shape[-1],
+        groups=triton.cdiv(inputs, group),
+        converts_fp8=target.capability(codes.device) >= target.ADA,
+    )
 
 
 @triton.jit
@@ -64,9 +70,9 @@ def _dequantize_nibbles(byte: tl.tensor, IS_FLOAT: tl.constexpr, HALF: tl.conste
     fraction: tl.constexpr = HALF.fp_mantissa_width
     pair = byte.to(tl.uint32) * 0x1001 & 0x000F000F  # a code in each half
     if IS_FLOAT:
-        # Its magnitude goes astride the exponent's end, and its sign to the top.
+        # The 3 magnitude bits straddle the exponent and the mantissa. The sign goes to the top bit.
         pair = (pair & 0x00070007) << fraction - 1 | (pair & 0x00080008) << 12
-    else:  # the last bit of this power of two counts one
+    else:  # in this power of two, the last mantissa bit is worth 1
         pair |= 0x00010001 * (HALF.exponent_bias + fraction << fraction)
     halves = tl.join(pair.to(tl.uint16), (pair >> 16).to(tl.uint16)).to(HALF, bitcast=True)
     if IS_FLOAT:
@@ -86,7 +92,7 @@ def _dequantize_fp8(byte: tl.tensor, CONVERTS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _load_scales(
-    weights: Weights, place: tl.tensor, exists: tl.tensor, FORMAT: tl.constexpr
+    weights: WeightTensors, place: tl.tensor, exists: tl.tensor, FORMAT: tl.constexpr
 ) -> tl.tensor:
     scales = tl.load(weights.scales + place, exists, 0)
     if scales.dtype == tl.uint8:
@@ -96,7 +102,7 @@ def _load_scales(
 
 @triton.jit
 def load_weights(
-    weights: Weights,
+    weights: WeightTensors,
     output: tl.tensor,  # [..., 1]
     start: tl.tensor,  # the first input, a multiple of DEPTH
     FORMAT: tl.constexpr,
@@ -110,37 +116,37 @@ def load_weights(
     if weights.scales is not None:
         if FORMAT.bits == 4:
             half: tl.constexpr = TYPE if TYPE.is_bf16() else tl.float16
-            widened = _dequantize_nibbles(values, FORMAT.mantissa_bits > 0, half)
+            dequantized = _dequantize_nibbles(values, FORMAT.mantissa_bits > 0, half)
         elif FORMAT.mantissa_bits:
-            widened = _dequantize_fp8(values, FORMAT.converts_fp8)
-        else:  # 0x4B000000 is the float 2**23, whose last bit counts one
-            widened = (values.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (
+            dequantized = _dequantize_fp8(values, FORMAT.converts_fp8)
+        else:  # 0x4B000000 is the float 2**23, whose last mantissa bit is worth 1
+            dequantized = (values.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (
                 2**23 + 128
             )
 
         run: tl.constexpr = min(FORMAT.group & -FORMAT.group, DEPTH)  # inputs that share a scale
         outputs: tl.constexpr = values.shape[:-1]
-        widened = tl.reshape(widened, outputs + [DEPTH // run, run])  # noqa: RUF005
+        dequantized = tl.reshape(dequantized, outputs + [DEPTH // run, run])  # noqa: RUF005
         group = (start // run + tl.arange(0, DEPTH // run)) // (FORMAT.group // run)
         place, exists = output * FORMAT.groups + group, group < FORMAT.groups
         if weights.zeros is not None:
             zeros = tl.load(weights.zeros + place, exists, 0).to(tl.int32) - (1 << FORMAT.bits - 1)
-            widened -= tl.expand_dims(zeros.to(widened.dtype), -1)
+            dequantized -= tl.expand_dims(zeros.to(dequantized.dtype), -1)
         if FORMAT.groups > 1:
             scales = _load_scales(weights, place, exists, FORMAT)
             stored: tl.constexpr = weights.scales.dtype.element_ty
-            is_exact: tl.constexpr = widened.dtype == TYPE and (
+            is_exact: tl.constexpr = dequantized.dtype == TYPE and (
                 stored == TYPE or stored == tl.uint8
             )
-            product: tl.constexpr = TYPE if is_exact else tl.float32
-            widened = widened.to(product) * tl.expand_dims(scales.to(product), -1)
-        values = tl.reshape(widened.to(TYPE), outputs + [DEPTH])  # noqa: RUF005
+            compute_type: tl.constexpr = TYPE if is_exact else tl.float32
+            dequantized = dequantized.to(compute_type) * tl.expand_dims(scales.to(compute_type), -1)
+        values = tl.reshape(dequantized.to(TYPE), outputs + [DEPTH])  # noqa: RUF005
     return values
 
 
 @triton.jit
 def scale_outputs(
-    sums: tl.tensor, weights: Weights, output: tl.tensor, FORMAT: tl.constexpr
+    sums: tl.tensor, weights: WeightTensors, output: tl.tensor, FORMAT: tl.constexpr
 ) -> tl.tensor:
     """sums: float32 [outputs, n]. output: [outputs, 1]."""
     if weights.scales is not None:
@@ -153,7 +159,7 @@ def scale_outputs(
 
 @triton.jit
 def dequantizing_kernel(
-    weights: Weights,
+    weights: WeightTensors,
     out: tl.tensor,  # [OUTPUTS, inputs]
     FORMAT: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -181,6 +187,6 @@ def dequantize(
     dequantizing_kernel[
         triton.cdiv(inputs, DEQUANTIZED_INPUTS), triton.cdiv(outputs, DEQUANTIZED_OUTPUTS)
     ](
-        *(Weights(codes, scales, zeros, row_scales), out, format_of(codes, coding, inputs)),
+        *(WeightTensors(codes, scales, zeros, row_scales), out, format_of(codes, coding, inputs)),
         *(outputs, DEQUANTIZED_OUTPUTS, DEQUANTIZED_INPUTS),
     )

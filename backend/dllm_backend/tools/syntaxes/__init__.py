@@ -1,4 +1,4 @@
-"""The ways in which models write a tool call, one a file."""
+"""The ways in which models write a tool call, one per file."""
 
 from dllm_backend.tools.syntaxes.base import Syntax
 from dllm_backend.tools.syntaxes.gemma import Gemma

@@ -41,7 +41,7 @@ class Syntax(ABC):
         """For the bodies of all valid calls to one function."""
 
     def ends_in_string(self, body: str) -> bool:
-        """Then a closing marker after it is part of that string."""
+        """Whether the body ends inside a string, so that a closing marker there is only text."""
         return '"' in JSON_STRING.sub("", body)
 
     def adapt(self, messages: Messages, options: dict[str, Any]) -> Messages:

@@ -71,7 +71,8 @@ class _Rules:
     """A schema as rules for the notation. What it has no rule for is written as JSON."""
 
     def __init__(self, lark: Lark, root: dict[str, Any], quote_is_token: bool) -> None:
-        self._lark, self._root, self._quote = lark, root, lark.marker(QUOTE)
+        self._lark, self._root = lark, root
+        self._quote = lark.marker(QUOTE)
         self._character = "(?s:.)" if quote_is_token else "[^<]"
         self._by_ref: dict[str, str] = {}
 
@@ -97,15 +98,16 @@ class _Rules:
             case {"anyOf": list(options), **others} if not others and all(options):
                 return lark.rule(" | ".join(map(self.value, options)))
             case {"type": "string", **sizes} if sizes.keys() <= {"minLength", "maxLength"}:
-                least, most = sizes.get("minLength", 0), sizes.get("maxLength", "")
-                return f"{self._quote} /{self._character}{{{least},{most}}}/ {self._quote}"
+                min_count, max_count = sizes.get("minLength", 0), sizes.get("maxLength", "")
+                return f"{self._quote} /{self._character}{{{min_count},{max_count}}}/ {self._quote}"
             case {"type": "array", "items": dict(items), **sizes} if (
                 sizes.keys() <= {"minItems", "maxItems"} and 1 < sizes.get("maxItems", 2) <= 64
             ):
-                item, least = lark.rule(self.value(items)), sizes.get("minItems", 0)
-                most = sizes["maxItems"] - 1 if "maxItems" in sizes else ""
-                some = f'({item} ("," {item}){{{max(0, least - 1)},{most}}})'
-                return f'"[" {some}{"" if least else "?"} "]"'
+                item = lark.rule(self.value(items))
+                min_count = sizes.get("minItems", 0)
+                max_count = sizes["maxItems"] - 1 if "maxItems" in sizes else ""
+                some = f'({item} ("," {item}){{{max(0, min_count - 1)},{max_count}}})'
+                return f'"[" {some}{"" if min_count else "?"} "]"'
         return lark.json(schemas.inside(self._root, schema))
 
     def _object(self, members: list[tuple[str, object, bool]]) -> str:

@@ -38,7 +38,9 @@ class Sections(Syntax):
         for message in messages:
             for call in message.get("tool_calls") or ():
                 own = f"functions.{call['function']['name']}:{count}"
-                own_ids[str(call.get("id"))], call["id"], count = own, own, count + 1
+                own_ids[str(call.get("id"))] = own
+                call["id"] = own
+                count += 1
             if (answered := str(message.get("tool_call_id"))) in own_ids:
                 message["tool_call_id"] = own_ids[answered]
         return messages

@@ -1,4 +1,4 @@
-"""Nemotron's, with a tag an argument. A string stands bare, and any other value as JSON:
+"""Nemotron's, with one tag per argument. A string stands bare, and any other value as JSON:
 
 <tool_call>
 <function=f>
@@ -20,7 +20,7 @@ from dllm_backend.tools.syntaxes.base import read_json, whole_match, write_json
 from dllm_backend.tools.syntaxes.hermes import Hermes
 
 END = "\n</parameter>\n"
-PYTHONS = {"True": "true", "False": "false", "None": "null"}  # as the template writes history
+PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}  # as in past calls
 PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.S)
 
 
@@ -33,11 +33,13 @@ class Tags(Hermes):
         if inner.lstrip().startswith("{"):
             return name, inner.strip()
         root = tools[name].parameters if name in tools else {}
-        described, members, at = schemas.properties(root), [], 0
+        described = schemas.properties(root)
+        members = []
+        at = 0
         while match := PARAMETER.match(inner, at):
             own = schemas.followed(root, described.get(match[1]))
-            at, value = match.end(), _as_json(match[2], own)
-            members.append(f"{write_json(match[1])}: {value}")
+            members.append(f"{write_json(match[1])}: {_as_json(match[2], own)}")
+            at = match.end()
         if inner[at:].strip():
             raise ValueError("not a call")
         return name, "{" + ", ".join(members) + "}"
@@ -74,7 +76,7 @@ def _bare_words(schema: object) -> list[str]:
 
 def _as_json(value: str, schema: object) -> str:
     """A string that a grammar holds to a pattern or a length is written in quotes."""
-    as_json = PYTHONS.get(value.strip(), value.strip())
+    as_json = PYTHON_LITERALS.get(value.strip(), value.strip())
     try:
         parsed = read_json(as_json)
     except ValueError:

@@ -37,7 +37,7 @@ PIECE = 1 << 16
 LINE_END = re.compile("(\r*\n|\r)\ufeff*")
 
 SPACE = re.compile(r"[ \t\n]*")
-LONGEST_WORD = 16  # a literal, an escape or a number's end that a piece may have cut
+MAX_CUT_CHARACTERS = 16  # of a literal, an escape or a number that a piece's end may have cut
 
 PROMPT_COLUMNS = ("prompt", "text_input", "messages")
 # One column has no delimiter, so a spreadsheet need not have quoted the commas in its cells.
@@ -60,7 +60,8 @@ class Lines:
     """Kept in a temporary file, so that their number costs no memory. One loop at a time."""
 
     def __init__(self, lines: Iterable[Line]) -> None:
-        self._file, self._count = tempfile.TemporaryFile(), 0  # noqa: SIM115
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._count = 0
         weakref.finalize(self, self._file.close)
         for line in lines:
             pickle.dump(tuple(line), self._file)
@@ -75,11 +76,11 @@ class Lines:
 
 
 def read_lines(source: str | Path) -> Lines:
-    """Those that are not blank."""
+    """The file's lines, items or rows, without the blank ones."""
     name = "standard input" if source == STANDARD_STREAM else str(source)
     with plain_text(source, name) as text:
         try:
-            lines = _split(text, Path(name.lower().removesuffix(".gz")).suffix)
+            lines = _parse_lines(text, Path(name.lower().removesuffix(".gz")).suffix)
         except ValueError as error:
             raise InvalidRequest(f"{name}: {error}") from None
         except OSError as error:
@@ -91,7 +92,7 @@ def read_lines(source: str | Path) -> Lines:
     return lines
 
 
-def _split(text: IO[str], suffix: str) -> Lines:
+def _parse_lines(text: IO[str], suffix: str) -> Lines:
     pieces = iter(partial(from_start(text).read, OPENING_CHARACTERS), "")
     opening = next(filter(None, map(str.lstrip, pieces)), "")
     may_be_json = opening.startswith(("[", "{")) and suffix not in (".txt", *TABLE_SUFFIXES)
@@ -175,8 +176,8 @@ def _with_plain_line_ends(pieces: Iterator[str]) -> Iterator[str]:
 
 
 def document_items(text: IO[str]) -> Iterator[object]:
-    """Of a text that is an array, or one object that is spread over lines. Raises ValueError."""
-    reader = _Reader(from_start(text))
+    """Streams a JSON array's items, or gives the one multi-line object. Raises ValueError."""
+    reader = _JsonReader(from_start(text))
     if not reader.take("["):
         item, written = reader.value()
         if "\n" not in written:
@@ -192,9 +193,10 @@ def document_items(text: IO[str]) -> Iterator[object]:
         raise reader.error("Extra data")
 
 
-class _Reader:
+class _JsonReader:
     def __init__(self, text: IO[str]) -> None:
-        self._text, self._decoder = text, json.JSONDecoder()
+        self._text = text
+        self._decoder = json.JSONDecoder()
         self._held, self._at = "", 0
         self._line, self._column = 1, 1  # of what is held
 
@@ -211,7 +213,7 @@ class _Reader:
         return is_next
 
     def value(self) -> tuple[object, str]:
-        """With its text."""
+        """The next value, and its source text."""
         self.peek()
         while True:
             try:
@@ -232,7 +234,7 @@ class _Reader:
         return ValueError("{}: line {} column {}".format(reason, *self._place()))
 
     def _is_near_end(self, index: int) -> bool:
-        return index + LONGEST_WORD > len(self._held)
+        return index + MAX_CUT_CHARACTERS > len(self._held)
 
     def _read_on(self) -> bool:
         """At least doubles what is unread, so that a long value is not parsed too often."""
@@ -248,12 +250,14 @@ class _Reader:
 
 
 def find_table(text: IO[str], *, is_expected: bool, only_tabs: bool) -> Iterator[Row] | None:
-    """None for a text that is no table. Only an expected one may have a title above its header."""
+    """The rows of a CSV or TSV text, or None. Only an expected table may have a title on top."""
     csv.field_size_limit(1 << 30)
     lines = [line.removesuffix("\n") for line in islice(from_start(text), MAX_TITLE_ROWS)]
     filled = [number for number, line in enumerate(lines) if line.strip(' ,;\t"')]
     for number in filled if is_expected else filled[:1]:
-        headers = {own: _header(lines[number], own) for own in ("\t" if only_tabs else DELIMITERS)}
+        headers = {
+            own: _table_header(lines[number], own) for own in ("\t" if only_tabs else DELIMITERS)
+        }
         delimiter = max(headers, key=lambda own: len(headers[own]))
         if len(header := headers[delimiter]) <= only_tabs:
             continue
@@ -266,7 +270,10 @@ def find_table(text: IO[str], *, is_expected: bool, only_tabs: bool) -> Iterator
             break  # those are rows, and so is this
         if titles:
             logger.warning("the header is on line %d; what is above is not read", number + 1)
-        return _rows(_records(text, number + 2, delimiter, len(header), is_spaced), _names(header))
+        return _table_rows(
+            _table_records(text, number + 2, delimiter, len(header), is_spaced),
+            _column_names(header),
+        )
     if is_expected:
         first = next(filter(None, map(str.strip, from_start(text))))
         raise ValueError(
@@ -276,16 +283,16 @@ def find_table(text: IO[str], *, is_expected: bool, only_tabs: bool) -> Iterator
     return None
 
 
-def _header(line: str, delimiter: str) -> list[str]:
-    """Empty if the line is none."""
+def _table_header(line: str, delimiter: str) -> list[str]:
+    """The cells, or [] if none is a prompt column. That shows which delimiter is in use."""
     with contextlib.suppress(csv.Error):
-        cells = [cell.strip() for cell in next(_reader([line], delimiter))]
+        cells = [cell.strip() for cell in next(_csv_reader([line], delimiter))]
         if any(cell.lower() in PROMPT_COLUMNS for cell in cells):
             return cells
     return []
 
 
-def _names(header: list[str]) -> list[str]:
+def _column_names(header: list[str]) -> list[str]:
     ours = (*PROMPT_COLUMNS, "id")
     names = [cell.lower() if cell.lower() in ours else cell for cell in header]
     for name, count in Counter(filter(None, names)).items():
@@ -294,7 +301,7 @@ def _names(header: list[str]) -> list[str]:
     return names
 
 
-def _records(
+def _table_records(
     text: IO[str], first: int, delimiter: str, width: int, is_spaced: bool
 ) -> Iterator[Record]:
     """Spreadsheets quote cells in TSV too. Scripts don't, and then a line is always a whole row."""
@@ -308,22 +315,25 @@ def _records(
 
     if delimiter == "\t" and all(len(cells) == width for _, cells in bare()):
         try:
-            for number, cells in _quoted(body(), first, delimiter, is_spaced):
+            for number, cells in _quoted_records(body(), first, delimiter, is_spaced):
                 if any("\n" in cell for cell in cells):
                     raise ValueError(
                         f"line {number} could be a row, or start a quoted cell. {QUOTING}"
                     )
         except _BadQuotes:
             return bare()
-    return _quoted(body(), first, delimiter, is_spaced)
+    return _quoted_records(body(), first, delimiter, is_spaced)
 
 
 class _BadQuotes(ValueError):
     pass
 
 
-def _quoted(lines: Iterable[str], first: int, delimiter: str, is_spaced: bool) -> Iterator[Record]:
-    reader, number = _reader(lines, delimiter, is_spaced), first
+def _quoted_records(
+    lines: Iterable[str], first: int, delimiter: str, is_spaced: bool
+) -> Iterator[Record]:
+    reader = _csv_reader(lines, delimiter, is_spaced)
+    number = first
     try:
         for cells in reader:
             yield number, cells
@@ -334,7 +344,7 @@ def _quoted(lines: Iterable[str], first: int, delimiter: str, is_spaced: bool) -
         ) from None
 
 
-def _rows(records: Iterable[Record], names: list[str]) -> Iterator[Row]:
+def _table_rows(records: Iterable[Record], names: list[str]) -> Iterator[Row]:
     for number, cells in records:
         if any(map(str.strip, cells[len(names) :])):
             yield number, cells
@@ -343,5 +353,5 @@ def _rows(records: Iterable[Record], names: list[str]) -> Iterator[Row]:
             yield number, {k or f"column {n}": cell for n, (k, cell) in pairs if k or cell}
 
 
-def _reader(lines: Iterable[str], delimiter: str, is_spaced: bool = True) -> Any:
+def _csv_reader(lines: Iterable[str], delimiter: str, is_spaced: bool = True) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)

@@ -27,20 +27,20 @@ Record = dict[str, Any]
 
 @dataclass
 class Progress:
-    """Of the runs before this one."""
+    """What earlier runs have left in the file."""
 
     lines: int = 0
     failed: int = 0
-    late: int = 0  # of the failed ones. They are tried again.
+    late: int = 0  # failed lines that missed their deadline, and are tried again
     models: dict[str, str] = field(default_factory=dict)  # names by fingerprint
 
 
-class Results:
+class ResultFile:
     def __init__(self, target: str) -> None:
         self._path = None if target == STANDARD_STREAM else Path(target)
         self._open: Any = gzip.open if target.lower().endswith(".gz") else open
         self.name = target if self._path else "standard output"
-        self.needs_mending = False  # before anything is added; `records` finds out
+        self.needs_mending = False  # the file's end was cut short; `records` sets this
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -48,7 +48,8 @@ class Results:
         with contextlib.ExitStack() as stack:
             if self._path and (self._path.is_file() or not self._path.exists()):
                 # A file of its own, since `replace` swaps the results' file for another.
-                path = (own := self._path.resolve()).with_name(f".{own.name}.lock")
+                own = self._path.resolve()
+                path = own.with_name(f".{own.name}.lock")
                 with self._writing():
                     if not _try_lock(stack.enter_context(path.open("ab"))):
                         raise InvalidRequest(

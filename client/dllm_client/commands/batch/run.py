@@ -15,7 +15,7 @@ from dllm_client.commands.batch.lines import Line, Lines
 from dllm_client.commands.batch.results import (
     FORMAT,
     Record,
-    Results,
+    ResultFile,
     answer_fields,
     encoded,
     is_late,
@@ -36,7 +36,7 @@ FULL_QUEUE_PAUSE_S = 0.5
 class Batch:
     """Making one checks both files, so that a mistake shows before any weights load."""
 
-    def __init__(self, lines: Lines, results: Results, options: Options) -> None:
+    def __init__(self, lines: Lines, results: ResultFile, options: Options) -> None:
         self._lines, self._results, self._options = lines, results, options
         self._earlier = results.progress(map(self._digest, lines))
         self._model: Record = {}  # its name and its fingerprint, as each result has them

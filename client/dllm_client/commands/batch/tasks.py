@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 # Parameters with names that data sets use as often.
 AMBIGUOUS_KEYS = ("choice", "labels", "template", "suffix")
 CLIENTS_PARAMETERS = ("images", "tools", "request_id")
-SLIP_LIKENESS = 0.8  # nearer than a hint needs, since `topic` and `step` are no slips
+MIN_TYPO_SIMILARITY = 0.8  # stricter than for a hint, since `topic` and `step` are no typos
 USUAL_IN_DATA_SETS = ("label", "choices", "num_tokens")  # though each is near one of ours
 
 PROMPT_KEYS = {"prompt": str, "text_input": str, "messages": list, "input_ids": list}
@@ -31,22 +31,24 @@ Json = dict[str, Any]
 
 
 class Keys:
+    """Tells a JSON line's parameters from the user's own data."""
+
     def __init__(self, parameters: Collection[str]) -> None:
         """Plugins add parameters, so their names come from the model."""
         self._parameters = frozenset(parameters)
 
     def is_data(self, key: str, value: object) -> bool:
-        """A slip for a parameter is none, so that the model refuses it with a hint."""
+        """A misspelled parameter is not data, so that the model refuses it with a hint."""
         if key == "confidence":
             return value not in ("model", "sampled")
         if key in self._parameters or key in CLIENTS_PARAMETERS:
             return key in AMBIGUOUS_KEYS  # the run has stopped for any that is still in doubt
-        return _is_no_slip(key, self._parameters)
+        return _is_no_typo(key, self._parameters)
 
 
-@lru_cache(1024)  # which also keeps the notice to one
-def _is_no_slip(key: str, parameters: frozenset[str]) -> bool:
-    meant = None if key in USUAL_IN_DATA_SETS else nearest(key, parameters, SLIP_LIKENESS)
+@lru_cache(1024)  # so the warning is also logged only once per key
+def _is_no_typo(key: str, parameters: frozenset[str]) -> bool:
+    meant = None if key in USUAL_IN_DATA_SETS else nearest(key, parameters, MIN_TYPO_SIMILARITY)
     if meant in (None, "confidence"):
         logger.warning("%.80a is no parameter, so it comes back under extra", key)
         return True
@@ -82,7 +84,8 @@ class Task:
             return
         if len(given) != 1 and line.kind != "row":  # a row's others are its user's own
             raise InvalidRequest(f"the line needs exactly one of {', '.join(PROMPT_KEYS)}")
-        value = fields.pop(key := given[0])
+        key = given[0]
+        value = fields.pop(key)
         if line.kind == "row":
             self.extra |= fields
             self.parameters = _row_parameters(fields)
@@ -107,7 +110,8 @@ class Task:
         from dllm_client.gateway.chat import ChatBody
         from dllm_client.gateway.completions import CompletionBody
 
-        url, body = fields.pop("url", "/v1/chat/completions"), json.dumps(fields.pop("body"))
+        url = fields.pop("url", "/v1/chat/completions")
+        body = json.dumps(fields.pop("body"))
         self.extra |= {name: value for name, value in fields.items() if name != "method"}
         if url == "/v1/chat/completions":
             chat = ChatBody.read(body.encode())
