@@ -21,7 +21,7 @@ def cuda_path(capability: tuple[int, int] = target.AMPERE) -> Iterator[Activity]
         mock.patch.object(target, "capability", return_value=capability),
         # One thread runs these kernels, so there is no race to find, and their times mean nothing.
         mock.patch.multiple(checking, MIN_REPEATS=0, MAX_REPEATS=0),
-        mock.patch.multiple(tuning, ROUNDS=1, ROUND_S=1e-9, CALLS_IN_A_GRAPH=1),
+        mock.patch.multiple(tuning, ROUNDS=1, ROUND_S=1e-9, MIN_CALLS_PER_GRAPH=1),
     ]
     with contextlib.ExitStack() as stack:
         for patch in patches:
