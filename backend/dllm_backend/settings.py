@@ -81,8 +81,8 @@ class Settings(Fields):
     tensor_parallel_size: Count = Field(1, le=64, description="Devices to split the model over.")
     block_size: Count | None = Field(None, le=1024, description="Canvas width, in tokens.")
     mask_token_id: Integer | None = Field(None, ge=0, description="Marks an open position.")
-    algorithm: str | None = Field(None, description="The default decoding rule.")
-    algorithm_config: JsonObject = Field({}, description="That rule's parameters, as JSON.")
+    algorithm: str | None = Field(None, description="The default decoding algorithm.")
+    algorithm_config: JsonObject = Field({}, description="That algorithm's parameters, as JSON.")
     draft_states: Drafting = Field(
         0, description="Guesses at a canvas's next states that share its pass: a number, or auto."
     )

@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerFast
 
 import dllm_client
 from dllm_backend.errors import InvalidRequest
-from dllm_backend.inputs.prompts import Chat
+from dllm_backend.inputs.conversation import read_messages
 from dllm_backend.tokenizer.tokenizer import Tokenizer
 from dllm_backend.tools.choice import Tool
 from dllm_client.gateway.chat import ChatBody
@@ -56,7 +56,8 @@ def tokenizer_for(tmp_path_factory):
 
 
 def prompt(tokenizer, messages, tools=None):
-    return tokenizer.decode(Chat(tokenizer).tokenize(messages, {"tools": tools} if tools else {}))
+    options = {"tools": tools} if tools else {}
+    return tokenizer.decode(tokenizer.encode_chat(read_messages(messages), options))
 
 
 def call(name):

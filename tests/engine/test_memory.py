@@ -118,7 +118,7 @@ def test_a_step_that_runs_out_of_memory_is_retried_smaller(sdar, overlap, caplog
 
 
 def table_bytes(table):
-    tensors = [table.canvases, table.histories.values, *table.state._tensors.values()]
+    tensors = [table.canvases, *table.state._tensors.values()]
     return sum(tensor.nbytes for tensor in tensors)
 
 

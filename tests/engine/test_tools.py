@@ -5,9 +5,9 @@ import random
 
 import jsonschema
 import pytest
+from dllm_backend.inputs.prompts import PromptReader
 
 from dllm_backend import RequestError
-from dllm_backend.inputs.prompt_reader import PromptReader
 from dllm_client.protocol import limits
 from support import agents
 from support.agents import called, tool

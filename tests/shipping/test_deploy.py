@@ -88,7 +88,7 @@ def haproxy(*replicas):
 
 def test_two_replicas_behind_haproxy(server):
     with (
-        Server("--plugins=support.faults", "--shutdown-delay=3", openai=True) as second,
+        Server("--plugins=load.faulty_plugin", "--shutdown-delay=3", openai=True) as second,
         haproxy(server, second) as (urls, openai),
     ):
         for url in urls:

@@ -65,13 +65,11 @@ def test_workarounds_apply_to_2_51_alone(triton, has_parameters, variables, appl
     with mock.patch.dict("os.environ", variables):
         workarounds = importlib.import_module("dllm_backend.bridge.triton_2_51")
         assert workarounds.is_2_51() == applies
-    own_serializer, kept = triton.serialize_byte_tensor, workarounds.KeptResponses()
-    workarounds.speed_up_serializer()
+    kept = workarounds.KeptResponses()
     workarounds.reserve_shared_memory({"x": np.zeros(1 << 20)}, [])
     response = triton.InferenceResponse()
     kept.add([response])
     response = weakref.ref(response)
-    assert (triton.serialize_byte_tensor is not own_serializer) == applies
     assert triton.InferenceRequest().exec.called == (response() is not None) == applies
 
 

@@ -1,6 +1,6 @@
 """Which model this is, so that a batch's results can belong to one.
 
-PassResults files store the fingerprint, so what goes into it must stay as it is.
+Result files store the fingerprint, so what goes into it must stay as it is.
 """
 
 import contextlib

@@ -12,9 +12,8 @@ from dllm_client.client import DEFAULT_MODEL, AsyncClient, list_models, send_asy
 from dllm_client.gateway.bodies import Json
 from dllm_client.gateway.errors import ApiError
 from dllm_client.protocol import limits
-from dllm_client.protocol.requests import Inputs, Prompt, lookup_inputs
 from dllm_client.protocol.errors import DllmError, InvalidRequest, Unavailable
-from dllm_client.protocol.keys import KEY_PARAMETER
+from dllm_client.protocol.requests import Inputs, Prompt, lookup_inputs
 from dllm_client.protocol.results import Completion, join
 
 Chunks = AsyncGenerator[tuple[int, Completion]]  # with the request's number
