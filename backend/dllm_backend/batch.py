@@ -156,12 +156,8 @@ class Capacity:
 
 
 class Worker(Protocol):
-    @property
-    def capacity(self) -> Capacity: ...
-
-    @property
-    def death(self) -> Future[str]:
-        """Gets the cause if the worker fails for good. Its passes may then never end."""
+    capacity: Capacity
+    death: Future[str]  # gets the cause if the worker fails for good; its passes may then never end
 
     @property
     def kernel_fallbacks(self) -> int:

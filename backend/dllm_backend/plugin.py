@@ -4,8 +4,7 @@ from dllm_backend.algorithms.base import Algorithm, Canvases, Parameters
 from dllm_backend.algorithms.scores import Scores
 from dllm_backend.inputs.prompts import InputProcessor
 from dllm_backend.layout import Layout
-from dllm_backend.models.family import Family
-from dllm_backend.models.vision import ImageProcessor
+from dllm_backend.models.family import Family, ImageProcessor
 
 __all__ = [
     "Algorithm",

@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from dllm_backend.layout import AttentionPattern
 from dllm_client.protocol.results import FinishReason, Stats
 
 DraftStates = int | Literal["auto"]
+ToolCall = dict[str, Any]  # in OpenAI's form
 MAX_AUTO_DRAFTS = 7
 
 
@@ -20,9 +21,7 @@ class DecodingAlgorithm(Protocol):
     def needs_host(self) -> bool:
         """True if a pass can't be launched before the result of the last one is read."""
 
-    @property
-    def edits(self) -> bool:
-        """True if a closed slot can still change."""
+    edits: ClassVar[bool]  # a closed slot can still change
 
     def max_steps(self, open_slots: int) -> int:
         """The most passes that a canvas can take."""
@@ -183,13 +182,6 @@ class SlotLogprob:
     logprob: float
     step: int  # the pass over its canvas that settled it; 0 if the request gave it
     alternatives: list[tuple[int, float]]
-
-
-@dataclass(frozen=True, slots=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: str  # JSON
 
 
 @dataclass(slots=True)

@@ -152,11 +152,8 @@ def load_settings(
         settings = parse_fields(Settings, {**stored, **variables, **flags}, "setting")
     except ValueError as error:
         raise StartupError(str(error)) from None
-    settings._origins = (
-        dict.fromkeys(stored, file.name)
-        | {key: _variable(key) for key in variables}
-        | dict.fromkeys(flags, "flag")
-    )
+    settings._origins = dict.fromkeys(stored, file.name)
+    settings._origins |= {key: _variable(key) for key in variables} | dict.fromkeys(flags, "flag")
     return settings
 
 

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Val
 
 from dllm_backend.errors import InvalidRequest
 from dllm_client.protocol import limits
-from dllm_client.protocol.hints import hint
+from dllm_client.protocol.errors import hint
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80

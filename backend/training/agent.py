@@ -15,27 +15,9 @@ from dllm_backend.settings import BUNDLED_MODEL
 from training import train
 from training.tasks import number_words
 
-MARKERS = [
-    "<tool_call>",
-    "</tool_call>",
-    "<tool_response>",
-    "</tool_response>",
-    "<think>",
-    "</think>",
-]
-PIECES = [
-    "add",
-    "multiply",
-    "Ġmultiply",
-    "Ġthen",
-    "Ġby",
-    "Ġand",
-    "use",
-    "Ġadd",
-    "name",
-    "arguments",
-]
-PIECES += ['{"', '":', 'Ġ"', '",', 'Ġ{"', "}}"]
+MARKERS = [f"<{end}{tag}>" for tag in ("tool_call", "tool_response", "think") for end in ("", "/")]
+PIECES = ["add", "multiply", "Ġmultiply", "Ġthen", "Ġby", "Ġand", "use", "Ġadd"]
+PIECES += ["name", "arguments", '{"', '":', 'Ġ"', '",', 'Ġ{"', "}}"]
 TEMPLATE = train.CHAT_TEMPLATE.replace(
     "<|assistant|>{% endif %}", "<|assistant|>{{ '<think>' if enable_thinking }}{% endif %}"
 )

@@ -1,24 +1,21 @@
 """The two clients. Keyword arguments of a call are the server's sampling parameters."""
 
 import json
+import math
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from contextlib import aclosing, closing
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from dllm_client.classify import probabilities, read_parameters
 from dllm_client.offload import offload_if_large
+from dllm_client.protocol import keys
 from dllm_client.protocol.errors import ConnectionFailed, InvalidRequest
-from dllm_client.protocol.keys import (
-    DIGEST_HEADER,
-    KEY_PARAMETER,
-    digest,
-    key_from_environment,
-    keys_in,
-)
 from dllm_client.protocol.requests import Inputs, Prompt, embedding_inputs, own_inputs
 from dllm_client.protocol.results import Completion, join
 from dllm_client.protocol.tensors import Body, json_bytes, read_chunk, write_body
+
+if TYPE_CHECKING:
+    from dllm_client.transports import grpc, http
 
 DEFAULT_URL = "grpc://127.0.0.1:8001"
 DEFAULT_MODEL = "dllm"
@@ -27,9 +24,7 @@ CUT_SHORT = "the connection closed before the answer's end"
 EmbeddingInput = str | Sequence[int] | Sequence[str | Sequence[int]]
 
 
-class Client:
-    """Blocking, and safe to share between threads."""
-
+class _Connection:
     def __init__(
         self,
         url: str = DEFAULT_URL,
@@ -39,13 +34,19 @@ class Client:
         api_key: str | None = None,
     ) -> None:
         # The server imports this package too, and needs neither of these slow imports.
-        from dllm_client.transports.grpc import GrpcTransport
-        from dllm_client.transports.http import HttpTransport
+        from dllm_client.transports import grpc, http
 
         is_grpc, tls, address = _parse_url(url)
-        transport = GrpcTransport if is_grpc else HttpTransport
+        own = grpc if is_grpc else http
+        transport = own.AsyncTransport if isinstance(self, AsyncClient) else own.Transport
         self._api_key = _choose_key(api_key, headers or {})
-        self._transport = transport(address, model, tls, headers or {})
+        self._transport: Any = transport(address, model, tls, headers or {})
+
+
+class Client(_Connection):
+    """Blocking, and safe to share between threads."""
+
+    _transport: "grpc.Transport | http.Transport"
 
     def generate(self, prompt: Prompt, /, **parameters: Any) -> Completion:
         """`prompt` is raw text, a list of chat messages, or a list of token ids.
@@ -94,24 +95,10 @@ class Client:
         self.close()
 
 
-class AsyncClient:
+class AsyncClient(_Connection):
     """Client's calls for asyncio. Cancelling a task cancels its request."""
 
-    def __init__(
-        self,
-        url: str = DEFAULT_URL,
-        *,
-        model: str = DEFAULT_MODEL,
-        headers: Mapping[str, str] | None = None,
-        api_key: str | None = None,
-    ) -> None:
-        from dllm_client.transports.grpc import AsyncGrpcTransport
-        from dllm_client.transports.http import AsyncHttpTransport
-
-        is_grpc, tls, address = _parse_url(url)
-        transport = AsyncGrpcTransport if is_grpc else AsyncHttpTransport
-        self._api_key = _choose_key(api_key, headers or {})
-        self._transport = transport(address, model, tls, headers or {})
+    _transport: "grpc.AsyncTransport | http.AsyncTransport"
 
     async def generate(self, prompt: Prompt, /, **parameters: Any) -> Completion:
         return join([chunk async for chunk in send_async(self, own_inputs(prompt, parameters))])
@@ -122,9 +109,8 @@ class AsyncClient:
         return send_async(self, own_inputs(prompt, parameters, canvas))
 
     async def embed(self, inputs: EmbeddingInput, /, **parameters: Any) -> list[list[float]]:
-        return _as_vectors(
-            [chunk async for chunk in send_async(self, embedding_inputs(inputs, parameters))]
-        )
+        chunks = send_async(self, embedding_inputs(inputs, parameters))
+        return _as_vectors([chunk async for chunk in chunks])
 
     async def classify(
         self, prompt: Prompt, /, labels: Sequence[str], **parameters: Any
@@ -172,9 +158,8 @@ async def _async_chunks(client: AsyncClient, body: Body) -> AsyncGenerator[Compl
     chunk = None
     async with aclosing(client._transport.send(body)) as responses:
         async for outputs in responses:
-            yield (
-                chunk := await offload_if_large(partial(read_chunk, outputs), json_bytes(outputs))
-            )
+            chunk = await offload_if_large(partial(read_chunk, outputs), json_bytes(outputs))
+            yield chunk
     if not chunk or not chunk.stats:
         raise ConnectionFailed(CUT_SHORT)
 
@@ -182,7 +167,7 @@ async def _async_chunks(client: AsyncClient, body: Body) -> AsyncGenerator[Compl
 async def list_models(client: AsyncClient, key: str | None) -> list[str]:
     """The names of the server's ready models that are ours, without their `_sync` twins."""
     transport = client._transport
-    index = await transport.index({DIGEST_HEADER: digest(key)} if key else {})
+    index = await transport.index({keys.DIGEST_HEADER: keys.digest(key)} if key else {})
     ready = {own["name"] for own in index if own.get("state") == "READY"}
     return [name for name in sorted(ready) if _is_ours(await transport.config(name))]
 
@@ -193,12 +178,12 @@ def _is_ours(config: dict[str, Any]) -> bool:
 
 
 def _choose_key(given: str | None, headers: Mapping[str, str]) -> str | None:
-    return given or key_from_environment() or next(iter(keys_in(headers.items())), None)
+    return given or keys.key_from_environment() or next(iter(keys.keys_in(headers.items())), None)
 
 
 def _body(inputs: Inputs, key: str | None) -> Body:
     """The gateway's inputs already have their caller's."""
-    return ({KEY_PARAMETER: key} if key else {}) | write_body(inputs)
+    return ({keys.KEY_PARAMETER: key} if key else {}) | write_body(inputs)
 
 
 def _parse_url(url: str) -> tuple[bool, bool, str]:
@@ -213,3 +198,24 @@ def _parse_url(url: str) -> tuple[bool, bool, str]:
 
 def _as_vectors(chunks: list[Completion]) -> list[list[float]]:
     return [json.loads(sample.text) for sample in join(chunks).samples]
+
+
+def read_parameters(
+    labels: Sequence[str], template: str, parameters: Mapping[str, Any]
+) -> dict[str, Any]:
+    if isinstance(labels, str) or len({label.strip() for label in labels}) < max(2, len(labels)):
+        raise InvalidRequest("labels must be a list of two or more different texts")
+    fixed = {"diffusion_read_only": True, "diffusion_max_steps": 1, "diffusion_constrained": True}
+    return {**parameters, **fixed, "labels": list(labels), "template": template}
+
+
+def probabilities(labels: Sequence[str], completion: Completion) -> list[dict[str, float]]:
+    """For each slot that the pass filled. A label's spellings count together."""
+    holes = []
+    for entry in completion.logprobs:
+        if entry.step:
+            shares = dict.fromkeys(map(str.strip, labels), 0.0)
+            for spelling in entry.alternatives:
+                shares[spelling.token.strip()] += math.exp(spelling.logprob)
+            holes.append({label: shares[label.strip()] for label in labels})
+    return holes

@@ -14,7 +14,7 @@ from transformers import DynamicCache, Qwen3Config, Qwen3ForCausalLM
 from dllm_backend import Settings, load
 from dllm_backend.engine.engine import Engine
 from dllm_backend.kernels.cpu import library
-from dllm_backend.kernels.linear import amx, cpu
+from dllm_backend.kernels.linear import cpu
 from load.bench.workload import Answer
 from load.checkpoints import BENCH, BLOCK
 
@@ -125,7 +125,7 @@ class Limit:
         shapes = BENCH.products()
         self._inputs = [inputs for _, inputs in shapes]
         c = library.build()
-        ours = amx.AmxBfloat16Linear if library.has_amx(c) else cpu.PanelLinear
+        ours = cpu.AmxBfloat16Linear if library.has_amx(c) else cpu.PanelLinear
         formats: list[Callable[[torch.Tensor], Product]] = [
             lambda weight: ours(c, weight, None),
             lambda weight: cpu.Float16Linear(weight, None),

@@ -18,7 +18,7 @@ from dllm_backend.engine.engine import Engine
 from dllm_backend.inputs.builder import RequestBuilder
 from dllm_backend.layout import Layout
 from dllm_backend.request import Generation, GenerationRequest, SequenceSpec
-from dllm_backend.scheduler.loop import Loop
+from dllm_backend.scheduler.loop import DllmScheduler
 from dllm_backend.scheduler.policies import POLICIES
 from load.bench.quality import chat
 from load.checkpoints import BENCH, BLOCK, write
@@ -70,7 +70,7 @@ def step_ms(policy: str, waiting: int) -> float:
         }
     )
     rng, worker = random.Random(0), TimedWorker()
-    scheduler = Loop(worker, lambda x: x, lambda x: x, settings)
+    scheduler = DllmScheduler(worker, settings=settings)
 
     def request(number: int) -> IncomingMessage:
         prompt = [2 + number % 8] * 128 + rng.choices(range(9, 999), k=32)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from unittest import mock
 
-from dllm_backend.kernels import checking, recorder, target, tuning
+from dllm_backend.kernels import operation, recorder, target, tuning
 from load.standin import kernels
 from load.standin.replay import Activity, ReplayRecorder
 
@@ -20,7 +20,7 @@ def cuda_path(capability: tuple[int, int] = target.AMPERE) -> Iterator[Activity]
         mock.patch.object(recorder, "recorder_for", side_effect=lambda _: ReplayRecorder(activity)),
         mock.patch.object(target, "capability", return_value=capability),
         # One thread runs these kernels, so there is no race to find, and their times mean nothing.
-        mock.patch.multiple(checking, MIN_REPEATS=0, MAX_REPEATS=0),
+        mock.patch.multiple(operation, MIN_REPEATS=0, MAX_REPEATS=0),
         mock.patch.multiple(tuning, ROUNDS=1, ROUND_S=1e-9, MIN_CALLS_PER_GRAPH=1),
     ]
     with contextlib.ExitStack() as stack:

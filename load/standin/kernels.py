@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dllm_backend.kernels.attention.context import TILE_FIELDS
 from dllm_backend.kernels.attention.layer import plain_rotate_
-from dllm_backend.kernels.attention.tiles import TILE_FIELDS
 from dllm_backend.kernels.cuda import (
     attention,
     linear,
@@ -18,10 +18,9 @@ from dllm_backend.kernels.cuda import (
     sampling,
     weights,
 )
+from dllm_backend.kernels.experts import plain_mix, plain_route
 from dllm_backend.kernels.linear.quantized import Code, QuantizedWeight
-from dllm_backend.kernels.noise import plain_noise_keys
-from dllm_backend.kernels.routing import plain_mix, plain_route
-from dllm_backend.kernels.sampling import plain_sample
+from dllm_backend.kernels.sampling import plain_noise_keys, plain_sample
 
 
 def _attend(

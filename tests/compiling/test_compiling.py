@@ -10,14 +10,12 @@ import torch
 
 from dllm_backend.kernels.attention.layer import Attention, Heads
 from dllm_backend.kernels.cuda import matmul, rowwise
-from dllm_backend.kernels.experts import StackedExperts
+from dllm_backend.kernels.experts import Routing, StackedExperts
 from dllm_backend.kernels.linear import make_head, make_linear
 from dllm_backend.kernels.linear.base import Neighbours
 from dllm_backend.kernels.linear.quantized import stack
-from dllm_backend.kernels.noise import NoiseKeys
-from dllm_backend.kernels.routing import Routing
 from dllm_backend.kernels.rowwise import RmsNorm, SiluGate
-from dllm_backend.kernels.sampling import Sampler
+from dllm_backend.kernels.sampling import NoiseKeys, Sampler
 from support import hazards
 from support.compiling import compiled_for
 from support.kernels import Unchecked, built

@@ -6,23 +6,32 @@ import torch
 import torch.nn.functional as F
 
 from dllm_backend.kernels import target
-from dllm_backend.kernels.attention import tiles
 from dllm_backend.kernels.attention.bucketed import BucketedAttention
-from dllm_backend.kernels.attention.context import KVContext, Rows
+from dllm_backend.kernels.attention.context import (
+    KVContext,
+    Rows,
+    cut_into_tiles,
+    pad_rows,
+    sample_rows,
+)
 from dllm_backend.kernels.attention.layer import STAGES, Attention, Heads, Rotation, plain_rotate_
-from dllm_backend.kernels.attention.samples import pad_rows, sample_rows
 from dllm_backend.kernels.cuda.attention import attend
 from dllm_backend.kernels.cuda.layers import Fp8Matmul
 from dllm_backend.kernels.cuda.rowwise import rotate_
 from dllm_backend.kernels.cuda.sampling import noise_keys, sample
-from dllm_backend.kernels.experts import StackedExperts
+from dllm_backend.kernels.experts import Routing, StackedExperts
 from dllm_backend.kernels.linear import make_head, make_linear
 from dllm_backend.kernels.linear.base import Neighbours
-from dllm_backend.kernels.linear.quantized import INT4, INT8, QuantizedWeight, dequantize, stack
-from dllm_backend.kernels.linear.rounding import quantize
-from dllm_backend.kernels.noise import numpy_noise_keys
-from dllm_backend.kernels.routing import Routing
+from dllm_backend.kernels.linear.quantized import (
+    INT4,
+    INT8,
+    QuantizedWeight,
+    dequantize,
+    quantize,
+    stack,
+)
 from dllm_backend.kernels.rowwise import RmsNorm, SiluGate
+from dllm_backend.kernels.sampling import numpy_noise_keys
 from support import sampler
 from support.kernels import Unchecked, built
 from support.matrices import LAYOUTS, random_weight
@@ -90,7 +99,7 @@ def test_attention_with_blocks_that_straddle_tiles_and_pages(
 @pytest.mark.parametrize(("prompt", "window"), [(4, 0), (4, 300), (520, 0)])
 def test_long_contexts_are_split_however_many_rows_a_pass_has(prompt, window, dtype, tolerance):
     rows = sample_rows(starts=[0, 1200, 610], ends=[prompt, 1204, 618], block=4, page_size=16)
-    parts = tiles.cut_into_tiles(rows, len(rows.positions), 0)[:, 4]
+    parts = cut_into_tiles(rows, len(rows.positions), 0)[:, 4]
     assert parts.max() == 4 and parts.min() == 1
     check_attention(rows, 2, 1, 128, window, 0, dtype, tolerance)
 

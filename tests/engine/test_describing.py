@@ -13,10 +13,10 @@ from huggingface_hub import snapshot_download
 from dllm_backend import RequestError, Settings, StartupError, load
 from dllm_backend.engine.describe import describe
 from dllm_backend.engine.discovery import PluginCatalog
-from dllm_backend.launch.repository import SETTINGS_FILE, write_repository
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.families.dream import Dream
 from dllm_backend.models.family import Family
+from dllm_backend.repository import SETTINGS_FILE, write_repository
 from dllm_backend.settings import load_settings
 from dllm_backend.tokenizer.pretrained import load_pretrained
 from support import checkpoints, families, published, vocabularies

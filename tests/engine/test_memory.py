@@ -14,7 +14,7 @@ from dllm_backend.engine.discovery import PluginCatalog
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family
 from dllm_backend.workers import memory, tables
-from dllm_backend.workers.limits import resolve_limits
+from dllm_backend.workers.memory import resolve_limits
 from dllm_backend.workers.sglang.launch import max_entries
 from load.checkpoints import Shape, config
 from load.standin import cuda_path

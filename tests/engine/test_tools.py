@@ -5,9 +5,9 @@ import random
 
 import jsonschema
 import pytest
-from dllm_backend.inputs.prompts import PromptReader
 
 from dllm_backend import RequestError
+from dllm_backend.inputs.prompts import PromptReader
 from dllm_client.protocol import limits
 from support import agents
 from support.agents import called, tool
@@ -67,7 +67,8 @@ class Model:
         (last,) = self.engine.wait([key])
         assert not isinstance(last, Exception), last
         parts = [m.data.samples[0] for m in self.engine.log if m.request_id == key]
-        calls = [(c.name, json.loads(c.arguments)) for part in parts for c in part.tool_calls]
+        functions = [call["function"] for part in parts for call in part.tool_calls]
+        calls = [(own["name"], json.loads(own["arguments"])) for own in functions]
         joined = ("".join(getattr(part, name) for part in parts) for name in ("reasoning", "text"))
         return *joined, calls, parts[-1].finish_reason
 
@@ -154,8 +155,9 @@ def test_required_and_named_calls_are_valid_on_random_weights(model):
         for sample in output.samples:
             assert (sample.text, sample.finish_reason) == ("", "tool_calls")
             (call,) = sample.tool_calls
-            assert call.name in [t["function"]["name"] for t in request["tools"]]
-            jsonschema.validate(json.loads(call.arguments), schemas[call.name])
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            assert name in [t["function"]["name"] for t in request["tools"]]
+            jsonschema.validate(json.loads(arguments), schemas[name])
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])

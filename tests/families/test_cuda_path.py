@@ -11,8 +11,8 @@ from dllm_backend import IncomingMessage, Settings
 from dllm_backend.engine import loading
 from dllm_backend.kernels.selection import Kernels
 from dllm_backend.kernels.target import Precision
-from dllm_backend.scheduler.loop import Loop
-from dllm_backend.workers.buffers import bucket_sizes
+from dllm_backend.scheduler.loop import DllmScheduler
+from dllm_backend.workers.graphs import bucket_sizes
 from dllm_backend.workers.torch_runner import TorchRunner
 from support.cases import FAMILIES, requests_for
 
@@ -64,7 +64,10 @@ def test_a_step_never_waits_for_the_device_nor_mixes_in_the_hosts_tensors(
         return Future()
 
     worker.executor._step, worker.submit = recorded, submit
-    loop, requests = Loop(worker, build, lambda x: x, settings), requests_for(family)
+    loop, requests = (
+        DllmScheduler(worker, request_builder=build, settings=settings),
+        requests_for(family),
+    )
     for part in (requests[:-1], requests[-1:]):
         for request in part:
             loop.inbox.put(IncomingMessage(id(request), "new_request", request))

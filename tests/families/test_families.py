@@ -6,7 +6,7 @@ import transformers
 from transformers.models.diffusion_gemma import generation_diffusion_gemma as gemma
 
 from dllm_backend import RequestError
-from dllm_backend.kernels.noise import gumbel, random_tokens, scramble
+from dllm_backend.kernels.sampling import gumbel, random_tokens, scramble
 from support import checkpoints, families
 from support.checkpoints import MASK, VOCAB
 from support.engine import Engine, ask

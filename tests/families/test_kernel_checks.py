@@ -11,11 +11,12 @@ import pytest
 import torch
 
 from dllm_backend import Settings, StartupError, load
-from dllm_backend.kernels import checking, noise, target
-from dllm_backend.kernels.cpu import attention, library, rowwise, sampling
+from dllm_backend.kernels import operation as checking
+from dllm_backend.kernels import sampling, target
+from dllm_backend.kernels.cpu import calls, library
 from dllm_backend.kernels.cuda import attention as triton_attention
 from dllm_backend.kernels.cuda import linear, matmul, routing
-from dllm_backend.kernels.linear import amx, cpu, make_linear
+from dllm_backend.kernels.linear import cpu, make_linear
 from dllm_backend.kernels.selection import Kernels
 from load.standin import cuda_path
 from support import families, kernels
@@ -28,11 +29,11 @@ PROMPTS = [random_prompt(length, length) for length in (1, 6, 41)]
 # Where each kind's C kernel is called, and how to find the tensor that it wrote.
 C_KERNELS = {
     "matmul": (cpu.ExactLinear, "_multiply", lambda result: result),
-    "norm": (rowwise, "rms_norm", lambda result: result),
-    "gating": (rowwise, "silu_gated", lambda result: result),
-    "attention": (attention.PagedAttention, "__call__", lambda result: result),
-    "sampler": (sampling, "sample", lambda result: result[0]),
-    "noise": (noise, "numpy_noise_keys", lambda result: result),
+    "norm": (calls, "rms_norm", lambda result: result),
+    "gating": (calls, "silu_gated", lambda result: result),
+    "attention": (calls.PagedAttention, "__call__", lambda result: result),
+    "sampler": (calls, "sample", lambda result: result[0]),
+    "noise": (sampling, "numpy_noise_keys", lambda result: result),
 }
 
 
@@ -155,7 +156,7 @@ def test_the_check_uses_the_models_own_weights(monkeypatch):
 
 def test_the_next_fast_kernel_comes_before_torch(monkeypatch):
     monkeypatch.setattr(library, "has_amx", lambda _: True)
-    monkeypatch.setattr(amx.AmxBfloat16Linear, "_run", lambda self, x, out, adds: out.zero_())
+    monkeypatch.setattr(cpu.AmxBfloat16Linear, "__call__", lambda self, x: torch.zeros_like(x))
     make_linear(own := Kernels(kernels.target(), "untuned"), torch.eye(8).bfloat16())
     assert [choice.name for choice in own.choices] == ["C"] and own.fallbacks == 1
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from dllm_backend.kernels.linear import amx
+from dllm_backend.kernels.linear import cpu
 from dllm_backend.kernels.linear.quantized import dequantize
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.stored import StoredTensors
@@ -118,7 +118,7 @@ def test_a_quantized_checkpoint_takes_its_own_format_and_no_other(formats, path,
 
 def test_the_matrix_units_layout_takes_rows_anywhere():
     """Its kernel needs a Xeon, but its layout does not."""
-    weight, panels = torch.randn(70, 50).bfloat16(), amx.tiled_panels(70, row_bytes=100)
+    weight, panels = torch.randn(70, 50).bfloat16(), cpu.tiled_panels(70, row_bytes=100)
     for first, end in ((0, 37), (64, 70), (37, 64)):
         panels.write(first, weight[first:end])
     held = panels.read(torch.arange(96)[64:]).view(torch.bfloat16)

@@ -16,7 +16,7 @@ import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException
 
 from dllm_backend import Settings
-from dllm_backend.launch.repository import write_repository
+from dllm_backend.repository import write_repository
 from dllm_client import AsyncClient, Client
 from dllm_client.offload import free_in_parts
 from dllm_client.protocol.limits import check_json_values

@@ -10,8 +10,7 @@ import httpx
 import pytest
 
 from dllm_backend import Settings, StartupError
-from dllm_backend.launch.repository import write_repository
-from dllm_backend.repository import load_model_settings
+from dllm_backend.repository import load_model_settings, write_repository
 from dllm_client import Client, InvalidRequest
 from load.server import running
 from support.engine import user

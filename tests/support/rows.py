@@ -1,6 +1,6 @@
 """An awkward pass, for each attention kernel's test."""
 
-from dllm_backend.kernels.attention.samples import sample_rows
+from dllm_backend.kernels.attention.context import sample_rows
 
 
 def straddling_rows():

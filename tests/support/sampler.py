@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from dllm_backend.kernels.noise import gumbel, scramble
+from dllm_backend.kernels.sampling import gumbel, scramble
 
 # temperature, top_p, top_k, min_p
 RULES = [

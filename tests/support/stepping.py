@@ -5,9 +5,8 @@ from dataclasses import astuple, replace
 import torch
 
 from dllm_backend.algorithms.base import Canvases
-from dllm_backend.algorithms.scores import Scores, Vocabulary
-from dllm_backend.algorithms.slots import AllSlots
-from dllm_backend.kernels.noise import scramble
+from dllm_backend.algorithms.scores import AllSlots, Scores, Vocabulary
+from dllm_backend.kernels.sampling import scramble
 from dllm_backend.request import Sampling
 
 MASK = 1

@@ -10,14 +10,13 @@ import torch.nn.functional as F
 from dllm_backend.kernels.attention.bucketed import BucketedAttention
 from dllm_backend.kernels.attention.context import Rows
 from dllm_backend.kernels.attention.layer import plain_rotate_
-from dllm_backend.kernels.cpu import library, rowwise
-from dllm_backend.kernels.cpu import sampling as c_sampling
-from dllm_backend.kernels.cpu.attention import PagedAttention
-from dllm_backend.kernels.linear import amx, cpu, make_linear
-from dllm_backend.kernels.linear.rounding import quantize
+from dllm_backend.kernels.cpu import calls, library
+from dllm_backend.kernels.cpu.calls import PagedAttention
+from dllm_backend.kernels.linear import cpu, make_linear
+from dllm_backend.kernels.linear.quantized import quantize
 from dllm_backend.kernels.sampling import plain_sample
 from dllm_backend.kernels.selection import Kernels
-from dllm_backend.models.rotary import Rotary
+from dllm_backend.models.layers import Rotary
 from support import sampler
 from support.kernels import target
 from support.matrices import LAYOUTS, random_weight
@@ -37,11 +36,11 @@ def c(request):
 
 
 def best_bfloat16(c):
-    return amx.AmxBfloat16Linear if library.has_amx(c) else cpu.PanelLinear
+    return cpu.AmxBfloat16Linear if library.has_amx(c) else cpu.PanelLinear
 
 
 def best_int8(c):
-    return amx.AmxInt8Linear if library.has_amx(c) else cpu.Int8Linear
+    return cpu.AmxInt8Linear if library.has_amx(c) else cpu.Int8Linear
 
 
 def noise(*shape):
@@ -71,7 +70,7 @@ def test_attention_with_blocks_that_straddle_tiles_and_pages(c, heads, kv_heads,
 def test_norms(c, rows):
     x, weight = noise(rows, 77) * 1e-3, noise(77)
     expected = F.rms_norm(x, [77], weight, 1e-6)
-    torch.testing.assert_close(rowwise.rms_norm(c, weight, 1e-6, x), expected)
+    torch.testing.assert_close(calls.rms_norm(c, weight, 1e-6, x), expected)
 
 
 @pytest.mark.parametrize("weight", [None, noise(3, 20)])
@@ -82,7 +81,7 @@ def test_rotation(c, share, weight):
     x = noise(400, 5, 20)
     expected = x.double()
     plain_rotate_(expected[:, :3], rotation.cos, rotation.sin, weight, 1e-2)
-    rowwise.rotate_(c, x[:, :3], rotation.cos, rotation.sin, weight, 1e-2)
+    calls.rotate_(c, x[:, :3], rotation.cos, rotation.sin, weight, 1e-2)
     torch.testing.assert_close(x, expected.float())
 
 
@@ -92,11 +91,11 @@ def test_bfloat16_activations_are_computed_in_float32_and_rounded_once(c):
     x[0, 7, 0], x[1, 7, 0] = torch.nan, torch.inf
 
     def run(x, gains, pool):
-        rowwise.rotate_(c, turned := x.clone(), angles.cos(), angles.sin(), gains, 0.1)
-        rowwise.rotate_(c, plain := x.clone(), angles.cos(), angles.sin(), None, 0.1)
-        normed = rowwise.rms_norm(c, gains.flatten(), 0.1, x.flatten(1))
+        calls.rotate_(c, turned := x.clone(), angles.cos(), angles.sin(), gains, 0.1)
+        calls.rotate_(c, plain := x.clone(), angles.cos(), angles.sin(), None, 0.1)
+        normed = calls.rms_norm(c, gains.flatten(), 0.1, x.flatten(1))
         attended = PagedAttention(c, rows, [pool])(0, x[:, :4], x[:, 4:], 0.3)
-        return [turned, plain, normed, rowwise.silu_gated(c, x.flatten(1)), attended, pool]
+        return [turned, plain, normed, calls.silu_gated(c, x.flatten(1)), attended, pool]
 
     inputs = x, gains, noise(36 * 15, 4, 24).bfloat16()
     expected = [out.bfloat16() for out in run(*(tensor.float() for tensor in inputs))]
@@ -110,18 +109,18 @@ def test_bfloat16_activations_are_computed_in_float32_and_rounded_once(c):
 def test_gating_over_the_whole_range_of_the_exponential(c):
     gate = torch.cat([torch.linspace(-80, 80, 40001), torch.tensor([-1e30, 1e30, torch.nan])])
     up = noise(len(gate))
-    out = rowwise.silu_gated(c, torch.cat([gate, up])[None])[0]
+    out = calls.silu_gated(c, torch.cat([gate, up])[None])[0]
     expected = (F.silu(gate.double()) * up).float()
     torch.testing.assert_close(out, expected, atol=0, rtol=6e-7, equal_nan=True)
 
 
 def test_greedy_rows_with_ties_and_values_that_are_not_finite(c):
-    sampler.check_greedy(partial(c_sampling.sample, c), CPU)
+    sampler.check_greedy(partial(calls.sample, c), CPU)
 
 
 @pytest.mark.parametrize(("size", "spread"), [(3, 1), (5003, 0.01), (5003, 5), (151936, 2)])
 def test_sampled_rows(c, size, spread):
-    sampler.check_sampled(partial(c_sampling.sample, c), CPU, size, spread)
+    sampler.check_sampled(partial(calls.sample, c), CPU, size, spread)
 
 
 @pytest.mark.parametrize(("size", "spread"), [(3, 1), (5003, 0.01), (5003, 5), (151936, 2)])

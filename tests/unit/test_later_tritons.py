@@ -28,7 +28,7 @@ def triton():
 @pytest.fixture
 def lasted(triton, monkeypatch):
     """Asks once a second, with a grace of 2 s. A reason of None is a sign of service."""
-    unloading, clock = importlib.import_module("dllm_backend.bridge.unloading"), iter(range(1, 99))
+    unloading, clock = importlib.import_module("dllm_backend.bridge.quirks"), iter(range(1, 99))
     monkeypatch.setattr(unloading, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     watch = unloading.UnloadWatch("dllm", 1)
 
@@ -63,7 +63,7 @@ def test_workarounds_apply_to_2_51_alone(triton, has_parameters, variables, appl
     triton.InferenceResponse = type("Response", (), {"parameters": None} if has_parameters else {})
     triton.InferenceRequest().exec.side_effect = RuntimeError("no/such/model")
     with mock.patch.dict("os.environ", variables):
-        workarounds = importlib.import_module("dllm_backend.bridge.triton_2_51")
+        workarounds = importlib.import_module("dllm_backend.bridge.quirks")
         assert workarounds.is_2_51() == applies
     kept = workarounds.KeptResponses()
     workarounds.reserve_shared_memory({"x": np.zeros(1 << 20)}, [])

@@ -125,14 +125,14 @@ class Favourite(LogitsProcessor):
         favourite: int | None = None
 
     @classmethod
-    def sizes_for(cls, parameters, generation, prompt, vocab_size):
-        return None if parameters.favourite is None else ()
+    def sizes_for(cls, request, vocab_size):
+        return None if request.parameters.favourite is None else ()
 
     def __init__(self, sizes, max_sequences, device):
         pass
 
-    def join(self, slot, columns, parameters, generation, prompt):
-        columns[:] = parameters.favourite
+    def join(self, slot, columns, request):
+        columns[:] = request.parameters.favourite
 
     def apply(self, logits, columns, step):
         logits.scatter_(1, step.slots.repeat(columns), 50.0)

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from dllm_backend.algorithms.scores import Vocabulary
-from dllm_backend.kernels.noise import random_tokens, scramble
+from dllm_backend.kernels.sampling import random_tokens, scramble
 from dllm_backend.request import Sampling
 from support.stepping import score_all
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import operator
 import time
 from collections import Counter
 from concurrent.futures import Future
@@ -38,7 +39,7 @@ from dllm_backend.request import (
     Scoring,
     SequenceSpec,
 )
-from dllm_backend.scheduler.loop import Loop
+from dllm_backend.scheduler.loop import DllmScheduler
 from dllm_backend.scheduler.policies import POLICIES
 from support.fake_worker import CURSED, MASK, STOP, FakeAlgorithm, FakeWorker, reference
 
@@ -63,7 +64,9 @@ class Driver:
         )
         self.worker = FakeWorker(capacity, memory_rows)
         clock = partial(next, itertools.count(0, tick_s))
-        self.loop = Loop(self.worker, lambda data: data(), lambda output: output, settings, clock)
+        self.loop = DllmScheduler(
+            self.worker, request_builder=operator.call, settings=settings, clock=clock
+        )
 
     def send(self, request_id, build):
         self.loop.inbox.put(IncomingMessage(request_id, "new_request", build))

@@ -11,7 +11,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dllm_backend.inputs import seeds
+from dllm_backend.inputs import infill
 from dllm_backend.outputs.detokenizer import Detokenizer
 from dllm_backend.outputs.text_reader import Reader, TextRules
 from dllm_backend.settings import BUNDLED_MODEL
@@ -214,10 +214,10 @@ def test_a_templates_text_is_verbatim(tmp_path, make):
     (hole,) = tokenizer.encode_plain("fig")
     for prompt, template in (("go", " the{{1}}s is big."), ("", "the{{1}}. go{{1}}")):
         before = tokenizer.encode(prompt)
-        slots = seeds.template_slots(template, tokenizer, 9, before)
+        slots = infill.template_slots(template, tokenizer, 9, before)
         text = decoded(tokenizer, before + [hole if slot is None else slot for slot in slots])
         assert text == prompt + template.replace("{{1}}", " fig")
-    assert seeds.template_slots(" the{{1}}", tokenizer, 9, [])
+    assert infill.template_slots(" the{{1}}", tokenizer, 9, [])
 
 
 def test_chat_tokens_are_transformers_own_and_a_message_cannot_forge_a_turn():

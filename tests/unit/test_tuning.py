@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from dllm_backend.kernels import checking, recorder, tuning
+from dllm_backend.kernels import operation, recorder, tuning
 from dllm_backend.kernels.experts import StackedExperts
 from dllm_backend.kernels.linear import make_head, make_linear
 from dllm_backend.kernels.operation import Candidate, Operation, Trial
@@ -26,7 +26,7 @@ class Clock:
 def clock(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(tuning, "clock", clock := Clock())
-    monkeypatch.setattr(checking, "MAX_REPEATS", 20)
+    monkeypatch.setattr(operation, "MAX_REPEATS", 20)
     return clock
 
 

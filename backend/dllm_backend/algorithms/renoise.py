@@ -12,7 +12,7 @@ from dllm_backend.algorithms.base import Algorithm, Canvases, Parameters
 from dllm_backend.algorithms.entropy_bound import within_bound
 from dllm_backend.algorithms.scores import Scores, Vocabulary
 from dllm_backend.errors import InvalidRequest
-from dllm_backend.kernels.noise import random_tokens
+from dllm_backend.kernels.sampling import random_tokens
 from dllm_backend.request import Sampling
 from dllm_backend.validation import Integer, Number
 

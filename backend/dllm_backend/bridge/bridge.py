@@ -8,15 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from dllm_backend.bridge.intake import Deliver, Intake
 from dllm_backend.bridge.metrics import Metrics
+from dllm_backend.bridge.quirks import UnloadWatch, prepare_process
 from dllm_backend.bridge.responder import Responder
-from dllm_backend.bridge.stub import prepare_process
-from dllm_backend.bridge.unloading import UnloadWatch
 from dllm_backend.collector import calm_collector
 from dllm_backend.control import Control
 from dllm_backend.engine.engine import Engine
-from dllm_backend.errors import (
-    StartupError,
-)
+from dllm_backend.errors import StartupError
 from dllm_backend.logs import start_logging
 from dllm_backend.repository import DEFAULT_NAME, load_model_settings
 from dllm_backend.scheduler.loop import DllmScheduler, as_built
@@ -40,10 +37,8 @@ class Bridge:
     def starting(self) -> Iterator[Settings]:
         """Gives the settings, and reports the cause if the start fails."""
         try:
-            instances = sum(
-                group["count"] * max(1, len(group.get("gpus", ())))
-                for group in self._config["instance_group"]
-            )
+            groups = self._config["instance_group"]
+            instances = sum(own["count"] * max(1, len(own.get("gpus", ()))) for own in groups)
             if instances != 1:
                 raise StartupError(
                     f"instance_group asks for {instances} instances, but one scheduler batches "

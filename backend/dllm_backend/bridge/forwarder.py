@@ -12,21 +12,14 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from dllm_backend.bridge.quirks import KeptResponses, prepare_process
 from dllm_backend.bridge.responder import FAILURE_TENSOR, Responder
-from dllm_backend.bridge.stub import prepare_process
-from dllm_backend.bridge.triton_2_51 import KeptResponses
 from dllm_backend.control import Control
 from dllm_backend.engine.engine import Router
 from dllm_backend.errors import RequestError, Unavailable, internal_error
 from dllm_backend.repository import forwarding_target
 from dllm_backend.request import OutgoingMessage
-from dllm_backend.wire.credentials import (
-    ABORT_KEY,
-    CALL_KEY,
-    Keyring,
-    siblings_secret,
-    take_call_keys,
-)
+from dllm_backend.wire import credentials
 from dllm_backend.wire.inputs import (
     CALLERS_PARAMETERS,
     FORWARDERS_SECRET,
@@ -53,7 +46,7 @@ class Forwarder:
         # The target's queue limit bounds these threads: past it, calls return at once.
         self._threads = ThreadPoolExecutor(sys.maxsize, "dllm-sync")
         self._kept = KeptResponses()
-        self._keyring, self._secret = Keyring(), siblings_secret()
+        self._keyring, self._secret = credentials.Keyring(), credentials.siblings_secret()
         # The latest caller's. Any valid key lets an abort in.
         self._credentials: dict[str, str] = {}
         self._call_prefix = secrets.token_hex(16)
@@ -66,7 +59,7 @@ class Forwarder:
             own = read_parameters(request)
             request_id = take_request_id(request, own)
             api_key = self._keyring.take_key(own)
-            call_key, abort_key = take_call_keys(own)
+            call_key, abort_key = credentials.take_call_keys(own)
         except RequestError as error:
             self._outbox.put(OutgoingMessage(self._responder.adopt(request, dict), "error", error))
             return
@@ -76,7 +69,7 @@ class Forwarder:
         self._credentials = {KEY_PARAMETER: api_key} if api_key else {}
         call = self._responder.adopt(request, render=dict, key=call_key)
         parameters = self._credentials | {
-            CALL_KEY: self._call_prefix + call,
+            credentials.CALL_KEY: self._call_prefix + call,
             ID_HEADER: request_id,
             CALLERS_PARAMETERS: json.dumps(own),
             FORWARDERS_SECRET: self._secret,
@@ -111,9 +104,8 @@ class Forwarder:
 
     def _abort(self, call: str) -> None:
         # In Triton 2.51 a call can't be cancelled, so the abort travels as a second request.
-        self._threads.submit(
-            self._call, [], {ABORT_KEY: self._call_prefix + call, **self._credentials}
-        )
+        parameters = {credentials.ABORT_KEY: self._call_prefix + call, **self._credentials}
+        self._threads.submit(self._call, [], parameters)
 
     def _call(self, inputs: list[Any], parameters: dict[str, str], timeout: int = 0) -> Arrays:
         """The tensors of the target's last response."""

@@ -94,12 +94,10 @@ class Intake:
             data = refusal(error)
         if data is None:
             return
+        render = Renderer(call.requested, self._results, in_parts=call.in_parts)
+        trace = Trace(self._model, call.own_id)
         request_id = self._responder.adopt(
-            request,
-            Renderer(call.requested, self._results, in_parts=call.in_parts),
-            call.call_key,
-            is_forwarded=call.is_forwarded,
-            trace=Trace(self._model, call.own_id),
+            request, render, call.call_key, is_forwarded=call.is_forwarded, trace=trace
         )
         if call.is_lookup:
             self._answer_lookup(request_id, data)
@@ -158,9 +156,8 @@ class Intake:
             job = self._lookups[request_id] = data.start_building()
             job.add_done_callback(finish)
         else:
-            self._outbox.put(
-                OutgoingMessage(request_id, "result" if isinstance(data, Output) else "error", data)
-            )
+            is_answer = isinstance(data, Output)
+            self._outbox.put(OutgoingMessage(request_id, "result" if is_answer else "error", data))
 
     def _choose_pool(
         self, tensors: Tensors, inputs: dict[str, Any], is_large: bool

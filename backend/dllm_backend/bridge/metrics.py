@@ -29,10 +29,7 @@ HISTOGRAMS = {
     "time_to_first_token_seconds": ("From arrival to the first finished block.", SECONDS),
     "e2e_request_latency_seconds": ("From arrival to the answer.", SECONDS),
     "queue_time_seconds": ("From arrival to admission.", SECONDS),
-    "steps_per_block": (
-        "Denoising steps over one canvas.",
-        [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64],
-    ),
+    "steps_per_block": ("Denoising steps over one canvas.", [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64]),
 }
 OUTCOMES = (
     "ok", "invalid", "cancelled", "deadline", "queue_full", "shutting_down", "engine_down", "error",
@@ -50,14 +47,14 @@ class Metrics:
         # it under the new one.
         labels = {"model": model, "version": version, "load": str(os.getpid())}
         kinds = pb_utils.MetricFamily
-        self._gauges = {
-            name: self._family(name, text, kinds.GAUGE).Metric(labels=labels)
-            for name, text in GAUGES.items()
-        }
-        self._counters = {
-            name: self._family(name, text, kinds.COUNTER).Metric(labels=labels)
-            for name, text in COUNTERS.items()
-        }
+
+        def metrics(texts: dict[str, str], kind: Any) -> dict[str, Any]:
+            return {n: self._family(n, texts[n], kind).Metric(labels=labels) for n in texts}
+
+        self._gauges, self._counters = (
+            metrics(GAUGES, kinds.GAUGE),
+            metrics(COUNTERS, kinds.COUNTER),
+        )
         self._histograms = {
             name: self._family(name, text, kinds.HISTOGRAM).Metric(labels=labels, buckets=buckets)
             for name, (text, buckets) in HISTOGRAMS.items()
@@ -84,14 +81,9 @@ class Metrics:
 
     def close(self) -> None:
         # Triton wants each metric deleted before its family.
-        for held in (
-            self._gauges,
-            self._counters,
-            self._histograms,
-            self._outcomes,
-            self._families,
-        ):
+        for held in (self._gauges, self._counters, self._histograms, self._outcomes):
             held.clear()
+        self._families.clear()
 
     def _family(self, name: str, description: str, kind: Any) -> Any:
         family = pb_utils.MetricFamily(name=f"dllm_{name}", description=description, kind=kind)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from dllm_backend.bridge.triton_2_51 import reserve_shared_memory
+from dllm_backend.bridge.quirks import reserve_shared_memory
 from dllm_backend.engine.engine import Router
 from dllm_backend.errors import Cancelled, RequestError, internal_error
 from dllm_backend.logs import Trace

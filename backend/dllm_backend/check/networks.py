@@ -7,6 +7,7 @@ same arithmetic), and our own layers.
 import logging
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,7 +19,7 @@ from dllm_backend.check.reference import Reference
 from dllm_backend.engine.describe import describe
 from dllm_backend.engine.discovery import PluginCatalog
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.attention.context import Rows
+from dllm_backend.kernels.attention.context import sample_rows
 from dllm_backend.kernels.target import Precision
 from dllm_backend.models.family import Family
 from dllm_backend.models.quantized import as_dequantized
@@ -118,22 +119,9 @@ class OurLayers:
         self._runner = TorchRunner(reference.checkpoint, info, plain, precision)
 
     def logits(self, tokens: list[int], visible_until: list[int]) -> Tensor:
-        runner, size = self._runner, self._runner.capacity.page_size
-        positions = np.arange(len(tokens))
-        zero = np.zeros(1, np.int64)
-        ends = zero + len(tokens)
-        rows = Rows(
-            counts=ends,
-            ends=ends,
-            first_rows=zero,
-            first_pages=zero,
-            pages=positions[::size] // size,
-            page_size=size,
-            segment=positions * 0,
-            positions=positions,
-            visible_until=np.array(visible_until),
-            window_end=positions + 1,
-        )
+        runner = self._runner
+        rows = sample_rows([0], [len(tokens)], len(tokens), runner.capacity.page_size)
+        rows = replace(rows, visible_until=np.array(visible_until))
         inputs = runner.inputs_for(torch.tensor(tokens, device=runner.device), rows, runner.pool)
         return runner.run(inputs, inputs.positions)[0]
 
@@ -141,9 +129,7 @@ class OurLayers:
 def load_twin(reference: Reference, dtype: torch.dtype) -> Any:
     recipe, raw = reference.recipe, reference.config
     assert recipe.twin
-    values = {
-        key: value for key, value in as_dequantized(raw).items() if key not in DROPPED_CONFIG_KEYS
-    }
+    values = {k: v for k, v in as_dequantized(raw).items() if k not in DROPPED_CONFIG_KEYS}
     values |= {new: raw[old] for new, old in recipe.config_keys.items() if raw.get(old) is not None}
     model_class = getattr(transformers, recipe.twin)
     config = model_class.config_class.from_dict({**recipe.config_defaults, **values})
@@ -169,10 +155,8 @@ def _split(name: str, tensor: Tensor, config: Any) -> dict[str, Tensor]:
     if "query_key_value" in name:
         heads = config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads
         parts = tensor.split([len(tensor) * count // sum(heads) for count in heads])
-        return {
-            name.replace("query_key_value", f"{x}_proj"): p
-            for x, p in zip("qkv", parts, strict=True)
-        }
+        names = [name.replace("query_key_value", f"{x}_proj") for x in "qkv"]
+        return dict(zip(names, parts, strict=True))
     stem, _, part = name.rpartition(".")
     if stem.endswith(".mlp.experts"):
         halves = {"gate_proj": 0, "up_proj": 1} if part == "gate_up_proj" else {part: 0}

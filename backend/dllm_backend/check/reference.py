@@ -196,11 +196,8 @@ class Reference:
         self.block_size: int = config.get(size_key) or config.get("block_size") or usual
 
         generation = checkpoint.read_json("generation_config.json", optional=True)
-        masks = (
-            self.tokenizer.mask_token_id,
-            config.get("mask_token_id"),
-            generation.get("mask_token_id"),
-        )
+        named = [file.get("mask_token_id") for file in (config, generation)]
+        masks = [self.tokenizer.mask_token_id, *named]
         self.mask_token_id = next((m for m in masks if m is not None), recipe.mask_token_id)
         if recipe.is_left_to_right or recipe.starts_from_noise:
             self.mask_token_id = None
@@ -219,9 +216,8 @@ class Reference:
     def stop_token_ids(self) -> set[int]:
         listed = self.checkpoint.token_ids("generation_config.json", "eos_token_id")
         stops = {*(listed or self.checkpoint.token_ids("config.json", "eos_token_id"))}
-        return stops | {
-            t for t in (self.tokenizer.eos_token_id, self._end_of_turn()) if t is not None
-        }
+        others = self.tokenizer.eos_token_id, self._end_of_turn()
+        return stops | {token for token in others if token is not None}
 
     def disagreements(self, served: ModelInfo) -> list[str]:
         """Facts are compared outright, because a few short answers may not depend on them."""
@@ -241,9 +237,8 @@ class Reference:
         ]
 
     def _end_of_turn(self) -> int | None:
-        turns = [
-            {"role": role, "content": f"{role} speaks"} for role in ("user", "assistant", "user")
-        ]
+        roles = "user", "assistant", "user"
+        turns = [{"role": role, "content": f"{role} speaks"} for role in roles]
         text = ""
         for conversation in (turns, [{"role": "system", "content": "be brief"}, *turns]):
             with suppress(Exception):  # there is no template, or it takes no such conversation

@@ -9,10 +9,9 @@ from dllm_backend.batch import Capacity
 from dllm_backend.errors import StartupError
 from dllm_backend.kernels.selection import Kernels
 from dllm_backend.models.checkpoint import Checkpoint
-from dllm_backend.models.family import Family, ModelInfo
+from dllm_backend.models.family import Family, ImageProcessor, ModelInfo
 from dllm_backend.models.identify import find_block_size, find_family, setting_name
 from dllm_backend.models.quantized import read_schemes
-from dllm_backend.models.vision import ImageProcessor
 from dllm_backend.settings import Settings
 from dllm_backend.tokenizer.pretrained import load_pretrained
 from dllm_backend.tokenizer.special_tokens import find_mask, find_stops
@@ -76,9 +75,8 @@ def find_images(
         return "the setting max_images is 0"
     try:
         # The last one found, so that a plugin's replaces ours.
-        processor = own[-1](
-            checkpoint.folder, raw, partial(tokenizer.encode, add_special_tokens=False)
-        )
+        encode = partial(tokenizer.encode, add_special_tokens=False)
+        processor = own[-1](checkpoint.folder, raw, encode)
     except (OSError, ValueError) as error:
         return f"the checkpoint's image processor can't be loaded: {error!a:.200}"
     if processor.placeholder not in tokenizer.special_ids:  # or a user's text could write it
@@ -112,7 +110,8 @@ def summary(
         shown = sorted(token for token in ids if token is not None)
         return ", ".join(f"{token} {tokenizer.decode([token])!r}" for token in shown) or "none"
 
-    own_template = "the checkpoint's" if tokenizer.has_template else "none, so only raw prompts"
+    has_template = tokenizer.template.exists
+    own_template = "the checkpoint's" if has_template else "none, so only raw prompts"
     parameters = "".join(f", {name} {value}" for name, value in algorithm)
     quantized = "" if settings.quantization == "none" else f", weights in {settings.quantization}"
     cache = settings.approximate_cache
@@ -129,7 +128,7 @@ def summary(
         "algorithm": algorithm.name + parameters,
         "tokenizer": type(tokenizer.pretrained).__name__,
         "chat template": settings.chat_template or own_template,
-        "tool calls": tokenizer.dialect.syntax.name if tokenizer.has_template else "none",
+        "tool calls": tokenizer.dialect.syntax.name if has_template else "none",
         "images": f"none: {no_images}" if no_images else f"up to {settings.max_images} a prompt",
         "mask token": tokens([info.mask_token_id]),
         "stop tokens": tokens(info.stop_token_ids),

@@ -10,11 +10,7 @@ from typing import TypeVar
 from dllm_backend.errors import StartupError
 
 ENTRY_POINT_GROUP = "dllm_triton.plugins"
-BUILT_IN = (
-    "dllm_backend.algorithms",
-    "dllm_backend.models.families",
-    "dllm_backend.logits_processors",
-)
+BUILT_IN = [f"dllm_backend.{own}" for own in ("algorithms", "models.families", "logits_processors")]
 
 T = TypeVar("T")
 

@@ -30,10 +30,9 @@ from dllm_backend.inputs.prompts import InputProcessor, PromptReader
 from dllm_backend.kernels.target import Precision
 from dllm_backend.logits_processors.base import LogitsProcessor
 from dllm_backend.models.checkpoint import Checkpoint
-from dllm_backend.models.family import Family, ModelInfo
+from dllm_backend.models.family import Family, ImageProcessor, ModelInfo
 from dllm_backend.models.fingerprint import ModelIdentity
 from dllm_backend.models.identify import setting_name
-from dllm_backend.models.vision import ImageProcessor
 from dllm_backend.request import Output
 from dllm_backend.settings import BUNDLED_MODELS, Settings
 from dllm_backend.workers.device import choose_precision
@@ -65,9 +64,8 @@ def load(settings: Settings) -> tuple[ThreadedWorker, RequestBuilder]:
     catalog = PluginCatalog(settings.plugins)
     with collector_paused():  # transformers imports most of itself only now
         info, tokenizer = describe(checkpoint, settings, catalog.find(Family).values())
-        images = find_images(
-            checkpoint, info, tokenizer, settings, catalog.find(ImageProcessor).values()
-        )
+        image_processors = catalog.find(ImageProcessor).values()
+        images = find_images(checkpoint, info, tokenizer, settings, image_processors)
     if not isinstance(images, str):
         info = replace(info, images=images)
     try:
@@ -104,9 +102,8 @@ def load(settings: Settings) -> tuple[ThreadedWorker, RequestBuilder]:
     _warm_up(worker, build_request, algorithms, settings)
     no_images = encoder if isinstance(encoder, str) else None
     kernels = worker.runner.kernels
-    logger.info(
-        "%s", summary(settings, info, tokenizer, algorithms.default, kernels, capacity, no_images)
-    )
+    text = summary(settings, info, tokenizer, algorithms.default, kernels, capacity, no_images)
+    logger.info("%s", text)
     return worker, build_request
 
 
@@ -133,11 +130,9 @@ def _identity(
     algorithm: Algorithm,
     precision: Precision,
 ) -> ModelIdentity:
-    files = [
-        *checkpoint.config_files(),
-        *tokenizer_source(checkpoint, settings).tokenizer_files(),
-        *([Path(settings.chat_template).expanduser()] if settings.chat_template else []),
-    ]
+    files = checkpoint.config_files() + tokenizer_source(checkpoint, settings).tokenizer_files()
+    if settings.chat_template:
+        files.append(Path(settings.chat_template).expanduser())
     changing_answers = {
         "family": setting_name(info.family.name),
         "block_size": info.block_size,

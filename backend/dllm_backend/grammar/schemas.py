@@ -23,18 +23,8 @@ Schema = dict[str, Any]
 JSON_WHITESPACE = r"[\x20\x0A]{1,2}"
 
 # String formats that llguidance knows. Others become a stricter one of these, or a pattern.
-KNOWN_FORMATS = {
-    "date-time",
-    "date",
-    "time",
-    "duration",
-    "email",
-    "hostname",
-    "ipv4",
-    "ipv6",
-    "uuid",
-    "uri",
-}
+KNOWN_FORMATS = {"date-time", "date", "time", "duration", "uuid"}
+KNOWN_FORMATS |= {"email", "hostname", "ipv4", "ipv6", "uri"}
 STRICTER_FORMATS = {"url": "uri", "iri": "uri", "idn-email": "email", "idn-hostname": "hostname"}
 STRICTER_FORMATS |= {"ip-address": "ipv4", "host-name": "hostname"}
 
@@ -72,13 +62,7 @@ BEYOND_GRAMMARS |= {"dependencies", "dependentRequired", "dependentSchemas"}
 
 DEFINITIONS = ("$defs", "definitions")
 DATA_KEYWORDS = ("const", "enum", "default", "examples", "dependentRequired")
-NAMED_SCHEMA_KEYWORDS = (
-    "properties",
-    "patternProperties",
-    "dependencies",
-    "dependentSchemas",
-    *DEFINITIONS,
-)
+NAMED_SCHEMAS = "properties", "patternProperties", "dependencies", "dependentSchemas", *DEFINITIONS
 ANNOTATIONS = {"title", "description", "$comment", "default", "examples", "deprecated", "$schema"}
 NAMED_REF = re.compile(r"#/(\$defs|definitions)/([^/~%]+)")
 
@@ -120,12 +104,7 @@ def prepare(given: Schema, field: str) -> Prepared:
 
     schema.pop("$schema", None)  # it may name no draft that llguidance knows
     # These allow no value that the schema forbids.
-    for rewrite in (
-        rewrite_format,
-        list_names,
-        expand_dependencies,
-        list_sets,
-    ):
+    for rewrite in (rewrite_format, list_names, expand_dependencies, list_sets):
         for part in list(parts(schema)):
             rewrite(part, schema)
     if _compiles(schema):
@@ -235,11 +214,8 @@ def list_exhaustible_patterns(root: Schema) -> None:
     Otherwise llguidance would allow a comma after the last possible key, which is a dead end.
     """
     every = list(parts(root))
-    names = {
-        json.dumps(name, ensure_ascii=False).encode(errors="replace")
-        for part in every
-        for name in _names(part)
-    }
+    quoted = (json.dumps(name, ensure_ascii=False) for part in every for name in _names(part))
+    names = {name.encode(errors="replace") for name in quoted}
     for part in every:
         patterns = mapping(part.get("patternProperties"))
         for pattern in list(patterns) if isinstance(part.get("properties", {}), dict) else ():
@@ -290,9 +266,8 @@ def list_sets(part: Schema, root: Schema) -> None:
         distinct = list({json.dumps(value): value for value in values}.values())
         if len(distinct) <= MAX_SET_MEMBERS and "prefixItems" not in part:
             sizes = range(len(distinct) + 1)
-            add_rule(
-                part, {"enum": [list(own) for n in sizes for own in combinations(distinct, n)]}
-            )
+            subsets = [list(own) for size in sizes for own in combinations(distinct, size)]
+            add_rule(part, {"enum": subsets})
             del part["uniqueItems"]
 
 
@@ -337,9 +312,7 @@ def parts(value: object) -> Iterator[Schema]:
         yield value
         for key, inner in value.items():
             if key not in DATA_KEYWORDS:
-                yield from parts(
-                    list(mapping(inner).values()) if key in NAMED_SCHEMA_KEYWORDS else inner
-                )
+                yield from parts(list(mapping(inner).values()) if key in NAMED_SCHEMAS else inner)
 
 
 def mapping(value: object) -> Schema:

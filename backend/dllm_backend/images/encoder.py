@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dllm_backend.images import files
-from dllm_backend.models.vision import ImageProcessor, Piece
+from dllm_backend.models.family import ImageProcessor, Piece
 from dllm_backend.request import Image
 from dllm_backend.thread_pool import low_priority_threads
 

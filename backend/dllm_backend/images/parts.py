@@ -9,11 +9,8 @@ PLACEHOLDER_PART = {"type": "image"}  # as chat templates want it
 
 
 def count_placeholders(messages: Any) -> int:
-    contents = (
-        [m.get("content") for m in messages if isinstance(m, dict)]
-        if isinstance(messages, list)
-        else []
-    )
+    listed = messages if isinstance(messages, list) else []
+    contents = [message.get("content") for message in listed if isinstance(message, dict)]
     return sum(own.count(PLACEHOLDER_PART) for own in contents if isinstance(own, list))
 
 

@@ -4,7 +4,7 @@ from itertools import groupby
 
 from dllm_backend.errors import InvalidRequest, TooLong, as_refusal
 from dllm_backend.images import files
-from dllm_backend.models.vision import ImageProcessor
+from dllm_backend.models.family import ImageProcessor
 from dllm_backend.request import Image, ImageSpan
 from dllm_backend.thread_pool import low_priority_threads, stop_if_cancelled
 

@@ -14,8 +14,8 @@ from dllm_backend.outputs.text_reader import Reader, TextRules
 from dllm_backend.request import TextReader
 from dllm_backend.tokenizer.tokenizer import Tokenizer
 from dllm_backend.tools.choice import ToolUse
-from dllm_backend.tools.lark import Lark, literal
 from dllm_backend.tools.markers import Place
+from dllm_backend.tools.syntaxes.base import Lark, literal
 
 
 @dataclass(frozen=True)
@@ -80,16 +80,12 @@ class AnswerForm:
         headers = {token: text for token, text in rules.headers.items() if token not in signed}
         plain = replace(rules, stops=None, skipped=rules.skipped | {*signed}, headers=headers)
         place = self.place if self._follows_thought else None
-        return [
-            MessageReader(
-                Reader(plain, copy(start), offset),
-                signed,
-                MessageParser(dialect, self.use, place, rules.skipped, self._separates),
-                rules,
-                checked,
-            )
-            for _ in range(options.n)
-        ]
+
+        def message_reader() -> MessageReader:
+            parser = MessageParser(dialect, self.use, place, rules.skipped, self._separates)
+            return MessageReader(Reader(plain, copy(start), offset), signed, parser, rules, checked)
+
+        return [message_reader() for _ in range(options.n)]
 
     @property
     def _separates(self) -> bool:

@@ -11,7 +11,6 @@ from dllm_backend.algorithms.base import traits_of
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import InvalidRequest
 from dllm_backend.grammar.compiler import GrammarCompiler
-from dllm_backend.inputs import seeds
 from dllm_backend.inputs.answer_form import AnswerForm
 from dllm_backend.inputs.embeddings import embedding_request
 from dllm_backend.inputs.generation import (
@@ -22,10 +21,10 @@ from dllm_backend.inputs.generation import (
     plan_generation,
     size_sequence,
 )
+from dllm_backend.inputs.infill import check_length, template_slots, with_suffix
 from dllm_backend.inputs.parameters import Lookup, SamplingParameters
 from dllm_backend.inputs.prompts import PromptContext, PromptReader
 from dllm_backend.inputs.scoring import plan_scoring
-from dllm_backend.inputs.suffix import with_suffix
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.models.fingerprint import ModelIdentity
 from dllm_backend.request import (
@@ -46,16 +45,8 @@ from dllm_client.protocol.requests import IDENTIFY, is_lookup
 from dllm_client.protocol.results import Stats
 
 PROMPT_FIELDS = ("text_input", "messages", "input_ids", "embedding_request")
-FIELDS = (
-    *PROMPT_FIELDS,
-    "tokenize_request",
-    "tools",
-    "image",
-    "sampling_parameters",
-    "stream",
-    "return_canvas",
-    "caller",  # a digest of the request's API key
-)
+FIELDS = [*PROMPT_FIELDS, "tokenize_request", "tools", "image", "sampling_parameters", "stream"]
+FIELDS += "return_canvas", "caller"  # the last is a digest of the request's API key
 
 
 class RequestBuilder:
@@ -128,11 +119,8 @@ class RequestBuilder:
         return self.identity.check(inputs.get("sampling_parameters") or {})
 
     def _token_facts(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        request, tokenizer, given = (
-            inputs["tokenize_request"],
-            self.tokenizer,
-            _prompt_fields(inputs),
-        )
+        request, tokenizer = inputs["tokenize_request"], self.tokenizer
+        given = _prompt_fields(inputs)
         options = self._parameters.read(self._raw_parameters(inputs)).common
         if not isinstance(request, dict):
             raise InvalidRequest(f"tokenize_request is {brief(request)}: it must be a JSON object")
@@ -156,11 +144,7 @@ class RequestBuilder:
         }
 
     def _generation(
-        self,
-        given: object,
-        context: PromptContext,
-        parsed: Options,
-        use: ToolUse | None,
+        self, given: object, context: PromptContext, parsed: Options, use: ToolUse | None
     ) -> tuple[list[SequenceSpec], Generation]:
         options, algorithm = parsed.common, parsed.algorithm
         tokenizer, text_prompt = self.tokenizer, context.prompt
@@ -168,25 +152,11 @@ class RequestBuilder:
         layout = replace(layout, approximate_cache=self._settings.approximate_cache)
         width = self._width(options.diffusion_canvas_length)
         if options.suffix:
-            seeds.check_length([options.suffix], tokenizer, "suffix", self._capacity.max_model_len)
-            context = with_suffix(
-                context,
-                options.suffix,
-                tokenizer,
-                layout,
-                width=width,
-                max_tokens=options.max_tokens,
-            )
+            check_length([options.suffix], tokenizer, "suffix", self._capacity.max_model_len)
+            context = with_suffix(context, options, tokenizer, layout, width)
         prompt, seed_canvas = context.prompt, self._seed_canvas(options, context)
         pattern, max_tokens = size_sequence(
-            options,
-            layout,
-            self._capacity,
-            width=width,
-            prompt=len(prompt),
-            seeded=len(seed_canvas),
-            closing=len(context.closing),
-            hole=context.hole,
+            options, context, layout, self._capacity, width=width, seeded=len(seed_canvas)
         )
         generation = plan_generation(parsed, max_tokens, seed_canvas, context, tokenizer, self.info)
         form = AnswerForm(tokenizer, options, use, self._place(prompt, options, use))
@@ -202,17 +172,9 @@ class RequestBuilder:
         if generation.logprobs is not None:
             offset = len(given if isinstance(given, str) else self._text(text_prompt, options))
         readers = form.readers(text_prompt, offset)
+        shared = context.spec(prompt, pattern)
         return [
-            SequenceSpec(
-                prompt,
-                pattern,
-                noise_key=_noise_key(seed, index),
-                reader=reader,
-                grammar=grammar,
-                closing=context.closing,
-                images=context.images,
-                cache_salt=context.cache_salt,
-            )
+            replace(shared, noise_key=_noise_key(seed, index), reader=reader, grammar=grammar)
             for index, (reader, grammar) in enumerate(zip(readers, grammars, strict=True))
         ], generation
 
@@ -231,9 +193,8 @@ class RequestBuilder:
         plain = SamplingParameters(skip_special_tokens=skips)
         first = self._text(context.prompt[:1], plain)
         offset = 0 if isinstance(given, str) and not given.startswith(first) else len(first)
-        (reader,) = AnswerForm(self.tokenizer, plain, None, None).readers(
-            context.prompt[:1], offset
-        )
+        form = AnswerForm(self.tokenizer, plain, None, None)
+        (reader,) = form.readers(context.prompt[:1], offset)
         width = self._width(options.diffusion_canvas_length)
         return plan_scoring(
             context, options.prompt_logprobs, reader, self.info, self._capacity, width
@@ -267,7 +228,7 @@ class RequestBuilder:
             return [*[None] * context.hole, *context.pinned]
         if options.template:
             limit = self._capacity.max_model_len
-            return seeds.template_slots(options.template, self.tokenizer, limit, context.prompt)
+            return template_slots(options.template, self.tokenizer, limit, context.prompt)
         given, vocab_size = options.diffusion_seed_canvas or [], self.info.config.vocab_size
         seed = checked_ids(given, vocab_size, "diffusion_seed_canvas")
         return [None if token == self.info.mask_token_id else token for token in seed]

@@ -8,11 +8,11 @@ from dllm_backend.algorithms.base import Algorithm, traits_of
 from dllm_backend.algorithms.registry import AlgorithmRegistry
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import InvalidRequest, TooLong, as_refusal
-from dllm_backend.inputs import seeds
+from dllm_backend.inputs.infill import label_tokens
 from dllm_backend.inputs.parameters import SamplingParameters
 from dllm_backend.inputs.prompts import PromptContext
 from dllm_backend.layout import AttentionPattern, Layout
-from dllm_backend.logits_processors.base import LogitsProcessor
+from dllm_backend.logits_processors.base import LogitsProcessor, RequestView
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.request import DraftStates, Generation, ProcessorUse
 from dllm_backend.tokenizer.tokenizer import Tokenizer
@@ -39,16 +39,11 @@ class ParameterReader:
         max_model_len: int,
     ) -> None:
         self.algorithms, self._max_model_len = algorithms, max_model_len
-        self._defaults = {
-            kind: kind.Parameters() for kind in sorted(processors, key=lambda k: k.name)
-        }
+        by_name = sorted(processors, key=lambda kind: kind.name)
+        self._defaults = {kind: kind.Parameters() for kind in by_name}
         self._common = frozenset(SamplingParameters.model_fields)
         self._of_processors = {name for k in self._defaults for name in k.Parameters.model_fields}
-        self.names = [
-            *SamplingParameters.model_fields,
-            *self._of_processors,
-            *algorithms.parameter_names,
-        ]
+        self.names = sorted(self._common | self._of_processors | algorithms.parameter_names)
 
     def read(self, raw: Mapping[str, Any]) -> Options:
         others = raw.keys() - self._common - self._of_processors
@@ -76,17 +71,15 @@ class ParameterReader:
 
 def size_sequence(
     options: SamplingParameters,
+    context: PromptContext,
     layout: Layout,
     capacity: Capacity,
     *,
     width: int,
-    prompt: int,
     seeded: int,
-    closing: int,
-    hole: int | None,
 ) -> tuple[AttentionPattern, int]:
-    """Takes lengths in tokens. Returns the sequence's pattern and its `max_tokens`."""
-    longest = capacity.max_model_len - closing
+    """Returns the sequence's pattern and its `max_tokens`. `seeded` is in slots."""
+    prompt, longest = len(context.prompt), capacity.max_model_len - len(context.closing)
     pattern = layout.pattern(width, prompt, seeded or width)
     room = pattern.last_boundary(longest) - prompt
     if options.max_tokens == 0:
@@ -100,8 +93,8 @@ def size_sequence(
                 f"a pass holds {capacity.max_batch_tokens}"
             )
         needed = end - prompt
-    elif hole:
-        needed = hole
+    elif context.hole:
+        needed = context.hole
     elif options.template:
         needed = seeded
     else:
@@ -134,7 +127,7 @@ def plan_generation(
     options, vocab_size = parsed.common, info.config.vocab_size
     stops = set(checked_ids(options.stop_token_ids, vocab_size, "stop_token_ids"))
     stops |= set() if options.ignore_eos else info.stop_token_ids | context.stops
-    listed = options.logprob_token_ids or seeds.label_tokens(options.labels, tokenizer)
+    listed = options.logprob_token_ids or label_tokens(options.labels, tokenizer)
     checked_ids(listed, vocab_size, "logprob_token_ids")
     barred = {info.mask_token_id, *(stops if options.min_tokens else ())}
     if options.diffusion_constrained and barred.issuperset(listed):
@@ -160,11 +153,11 @@ def plan_generation(
         logprob_token_ids=tuple(listed),
         opens_ahead=traits_of(type(algorithm)).opens_ahead,
     )
-    uses = [
-        ProcessorUse(kind, own, sizes)
-        for kind, own in parsed.processors.items()
-        if (sizes := kind.sizes_for(own, generation, context.prompt, vocab_size)) is not None
-    ]
+    uses = []
+    for kind, own in parsed.processors.items():
+        sizes = kind.sizes_for(RequestView(own, generation, context.prompt), vocab_size)
+        if sizes is not None:
+            uses.append(ProcessorUse(kind, own, sizes))
     return replace(generation, processors=tuple(uses)) if uses else generation
 
 

@@ -9,15 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from dllm_backend.request import Sampling
-from dllm_backend.validation import (
-    Drafting,
-    Fields,
-    Integer,
-    JsonObject,
-    Number,
-    Text,
-    from_json,
-)
+from dllm_backend.validation import Drafting, Fields, Integer, JsonObject, Number, Text, from_json
 from dllm_client.protocol import limits
 
 TokenIds = Annotated[list[Annotated[Integer, Field(ge=0)]], Field(fail_fast=True)]

@@ -15,8 +15,9 @@ from dllm_backend.images.parts import count_placeholders, take_images
 from dllm_backend.images.placing import place_images
 from dllm_backend.inputs.conversation import read_messages
 from dllm_backend.inputs.parameters import SamplingParameters
+from dllm_backend.layout import AttentionPattern
 from dllm_backend.models.family import ModelInfo
-from dllm_backend.request import ImageSpan
+from dllm_backend.request import ImageSpan, SequenceSpec
 from dllm_backend.tokenizer.tokenizer import Tokenizer
 from dllm_backend.tools.choice import ToolUse
 from dllm_backend.validation import brief, checked_ids, valid_unicode
@@ -48,6 +49,11 @@ class PromptContext:
     stops: frozenset[int] = frozenset()  # more tokens that end it
     images: tuple[ImageSpan, ...] = ()  # in the prompt
     cache_salt: bytes = b""
+
+    def spec(self, prompt: list[int], attention: AttentionPattern) -> SequenceSpec:
+        return SequenceSpec(
+            prompt, attention, closing=self.closing, images=self.images, cache_salt=self.cache_salt
+        )
 
 
 class PromptReader:
@@ -89,10 +95,10 @@ class PromptReader:
                 made = processor.tokenize(value, template_options)
         elif kind == "messages":
             made = self.tokenizer.encode_chat(read_messages(value), template_options, limit)
+        elif kind == "text_input":
+            made = text_tokens(value, self.tokenizer, kind, limit)
         else:
-            made = (
-                text_tokens(value, self.tokenizer, kind, limit) if kind == "text_input" else value
-            )
+            made = value
         if isinstance(made, list) and len(made) > limit:
             raise TooLong(f"the prompt has {len(made)} tokens: at most {limit} fit")
         tokens = checked_ids(made, self._info.config.vocab_size, kind)

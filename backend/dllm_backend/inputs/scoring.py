@@ -7,7 +7,7 @@ from dllm_backend.batch import Capacity
 from dllm_backend.errors import InvalidRequest, TooLong
 from dllm_backend.inputs.prompts import PromptContext
 from dllm_backend.models.family import ModelInfo
-from dllm_backend.request import Generation, Scoring, SequenceSpec, TextReader
+from dllm_backend.request import Generation, Scoring, TextReader
 from dllm_client.protocol import limits
 
 CAUSAL_WIDTHS = 32, 128, 512  # few, since each has a table and graphs of its own
@@ -57,9 +57,4 @@ def plan_scoring(
         logprobs=alternatives,
         opens_ahead=not is_causal,
     )
-    return Scoring(
-        SequenceSpec(
-            [first], pattern, reader=reader, closing=context.closing, cache_salt=context.cache_salt
-        ),
-        generation,
-    )
+    return Scoring(replace(context.spec([first], pattern), reader=reader), generation)

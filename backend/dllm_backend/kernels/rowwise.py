@@ -6,7 +6,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
-from dllm_backend.kernels.cpu import rowwise as in_c
+from dllm_backend.kernels.cpu import calls as in_c
 from dllm_backend.kernels.operation import PLAIN, Candidate, Operation, Trial
 from dllm_backend.kernels.selection import Kernels
 

@@ -17,9 +17,15 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels import checking, target, tuning
-from dllm_backend.kernels.checking import Fault
-from dllm_backend.kernels.operation import PLAIN, TOLERANCES, Candidate, Operation
+from dllm_backend.kernels import target, tuning
+from dllm_backend.kernels.operation import (
+    PLAIN,
+    TOLERANCES,
+    Candidate,
+    Fault,
+    Operation,
+    find_fault,
+)
 from dllm_backend.kernels.target import Target
 
 logger = logging.getLogger(__name__)
@@ -224,7 +230,7 @@ class Kernels:
             kernel = build(candidate)
             started = time.perf_counter()  # packing the weights counts as loading, not checking
             trials = operation.trials(rows)
-            return checking.find_fault(kernel, trials, tolerance + candidate.tolerance)
+            return find_fault(kernel, trials, tolerance + candidate.tolerance)
         except torch.OutOfMemoryError:
             raise  # no fault of the kernel's, and a step would need more
         except Exception as error:

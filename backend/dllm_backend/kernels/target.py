@@ -13,7 +13,7 @@ import torch
 from dllm_backend.kernels.cpu import library
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-AMPERE, ADA, HOPPER = (8, 0), (8, 9), (9, 0)
+AMPERE, ADA = (8, 0), (8, 9)
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,18 +11,23 @@ from pathlib import Path
 from typing import Any, get_args
 
 from dllm_backend.collector import collect_seldom, collector_paused
-from dllm_backend.engine.local import LocalClient
+from dllm_backend.engine.llm import LocalClient
 from dllm_backend.errors import StartupError
 from dllm_backend.launch.endpoints import CLOSED_APIS, Addresses
-from dllm_backend.launch.repository import SETTINGS_FILE, TEMPLATE, write_repository
 from dllm_backend.logs import start_logging
-from dllm_backend.repository import DEFAULT_NAME, SYNC_SUFFIX, settings_files
+from dllm_backend.repository import (
+    DEFAULT_NAME,
+    SETTINGS_FILE,
+    SYNC_SUFFIX,
+    TEMPLATE,
+    settings_files,
+    write_repository,
+)
 from dllm_backend.settings import Settings, load_settings
-from dllm_client.commands.cli import Commands, run_command
-from dllm_client.commands.definitions import add_client_commands, add_gateway_command, port_number
+from dllm_client.commands import cli
 from dllm_client.commands.target import Target, remote_target
 from dllm_client.commands.terminal import harmless
-from dllm_client.gateway.access import Access, add_access_flags
+from dllm_client.gateway.access import Access, add_access_flags, add_repeated
 
 DEFAULT_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
 
@@ -36,10 +41,10 @@ def main() -> int:
         arguments, triton_arguments = arguments[:split], arguments[split + 1 :]
     parser, commands = _build_parser()
     parser.set_defaults(triton_arguments=triton_arguments)
-    return run_command(parser, commands, arguments, StartupError)
+    return cli.run_command(parser, commands, arguments, StartupError)
 
 
-def _build_parser() -> "tuple[argparse.ArgumentParser, Commands]":
+def _build_parser() -> "tuple[argparse.ArgumentParser, cli.Commands]":
     parser = argparse.ArgumentParser(
         "dllm-triton", description="Diffusion language models on Triton."
     )
@@ -48,51 +53,35 @@ def _build_parser() -> "tuple[argparse.ArgumentParser, Commands]":
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
-    serving = commands.add_parser(
-        "serve",
-        help="run tritonserver in the foreground",
-        epilog="Arguments after -- go to tritonserver.",
-        allow_abbrev=False,
-    )
+    serving = cli.add_command(commands, "serve", "run tritonserver in the foreground", _serve)
+    serving.epilog = "Arguments after -- go to tritonserver."
     serving.add_argument("served", nargs="?", metavar="MODEL", help="The same as --model.")
     serving.add_argument(
         "--model-repository", type=Path, metavar="DIR", help="Serve what `export` wrote there."
     )
-    serving.add_argument(
-        "--host", default="127.0.0.1", help="The address to listen on (127.0.0.1)."
-    )
+    serving.add_argument("--host", default="127.0.0.1", help="Where to listen (127.0.0.1).")
     for endpoint, port in DEFAULT_PORTS.items():
-        serving.add_argument(f"--{endpoint}-port", type=port_number, default=port, help=f"({port})")
-    serving.add_argument("--openai-port", type=port_number, help="(off)")
-    serving.add_argument(
-        "--open-api",
-        action="append",
-        default=[],
-        choices=CLOSED_APIS,
-        help="Open one of Triton's administrative APIs; may be repeated.",
-    )
+        serving.add_argument(
+            f"--{endpoint}-port", type=cli.port_number, default=port, help=f"({port})"
+        )
+    serving.add_argument("--openai-port", type=cli.port_number, help="(off)")
+    text = "Open one of Triton's administrative APIs"
+    add_repeated(serving, "--open-api", text, choices=CLOSED_APIS)
     add_access_flags(serving)
     _add_setting_flags(serving)
-    serving.set_defaults(run=_serve)
 
-    export = commands.add_parser(
-        "export", help="add a model to a model repository", allow_abbrev=False
-    )
+    export = cli.add_command(commands, "export", "add a model to a model repository", _export)
     export.add_argument("folder", type=Path, metavar="DIR")
     export.add_argument("--name", default=DEFAULT_NAME, help=f"The model's name ({DEFAULT_NAME}).")
     _add_setting_flags(export)
-    export.set_defaults(run=_export)
 
-    check = commands.add_parser(
-        "check", help="compare served answers with a reference", allow_abbrev=False
-    )
+    check = cli.add_command(commands, "check", "compare served answers with a reference", _check)
     check.add_argument("checked", metavar="MODEL", help="Hub id or folder.")
     check.add_argument("--prompt", action="append", help="A chat message; may be repeated.")
     check.add_argument("--max-tokens", type=int, default=32, help="(32)")
     _add_setting_flags(check)
-    check.set_defaults(run=_check)
 
-    gsm8k = commands.add_parser("gsm8k", help="score a model on GSM8K", allow_abbrev=False)
+    gsm8k = cli.add_command(commands, "gsm8k", "score a model on GSM8K", _gsm8k)
     gsm8k.add_argument("checked", metavar="MODEL", help="Hub id or folder.")
     gsm8k.add_argument(
         "--questions", type=Path, metavar="FILE", help="GSM8K's test.jsonl (it is downloaded)."
@@ -100,12 +89,11 @@ def _build_parser() -> "tuple[argparse.ArgumentParser, Commands]":
     gsm8k.add_argument("--limit", type=int, help="Ask only this many questions (all).")
     gsm8k.add_argument("--max-tokens", type=int, help="(1024; 256 under full attention)")
     _add_setting_flags(gsm8k)
-    gsm8k.set_defaults(run=_gsm8k)
 
-    for client in add_client_commands(commands):
+    for client in cli.add_client_commands(commands):
         _add_setting_flags(client, "With --model, it runs in this process. ")
         client.set_defaults(open_target=_open_target)
-    add_gateway_command(commands)
+    cli.add_gateway_command(commands)
     return parser, commands
 
 
@@ -124,9 +112,8 @@ def _add_setting_flags(parser: argparse.ArgumentParser, lead: str = "") -> None:
 
 
 def _setting_flags(args: argparse.Namespace) -> dict[str, Any]:
-    return {
-        key: value for key in Settings.model_fields if (value := getattr(args, key)) is not None
-    }
+    values = {key: getattr(args, key) for key in Settings.model_fields}
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _settings(args: argparse.Namespace) -> Settings:
@@ -163,9 +150,8 @@ def _serve(args: argparse.Namespace) -> None:
     if args.model_repository:
         _refuse_settings(args, "can't go with --model-repository; give it to `export`")
     source = args.model_repository or _settings(args)
-    serve(
-        source, Addresses(args.host, ports), args.triton_arguments, Access.of(args), args.open_api
-    )
+    addresses = Addresses(args.host, ports)
+    serve(source, addresses, args.triton_arguments, Access.of(args), args.open_api)
 
 
 @contextmanager

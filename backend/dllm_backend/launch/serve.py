@@ -18,10 +18,15 @@ from pathlib import Path
 from dllm_backend.control import Controls
 from dllm_backend.errors import StartupError
 from dllm_backend.launch.endpoints import Addresses, access_arguments
-from dllm_backend.launch.repository import write_repository
 from dllm_backend.launch.supervisor import EXIT_PATIENCE_S, Supervisor, longest, say
 from dllm_backend.launch.tritonserver import TritonProcess, find_tritonserver
-from dllm_backend.repository import DEFAULT_NAME, SYNC_SUFFIX, load_model_settings, settings_files
+from dllm_backend.repository import (
+    DEFAULT_NAME,
+    SYNC_SUFFIX,
+    load_model_settings,
+    settings_files,
+    write_repository,
+)
 from dllm_backend.settings import VARIABLE_PREFIX, Settings
 from dllm_backend.wire.credentials import DIGESTS_VARIABLE, SECRET_VARIABLE
 from dllm_client.commands.terminal import harmless

@@ -90,11 +90,8 @@ class TritonProcess:
         log.touch()
         self._log = log.open(encoding="utf-8", errors="replace")
         libc = ctypes.CDLL(None)
-        self._reaper = subprocess.Popen(
-            [sys.executable, "-I", "-S", reaper.__file__, scratch],
-            stdin=subprocess.PIPE,
-            start_new_session=True,
-        )
+        watch = [sys.executable, "-I", "-S", reaper.__file__, str(scratch)]
+        self._reaper = subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True)
         assert self._reaper.stdin
         to_reaper = self._reaper.stdin.fileno()
         prefix = reaper.shared_memory_prefix(scratch)
@@ -107,13 +104,9 @@ class TritonProcess:
                 size = WHEEL_STACK_BYTES if hard_limit < 0 else min(hard_limit, WHEEL_STACK_BYTES)
                 resource.setrlimit(resource.RLIMIT_STACK, (size, hard_limit))
 
+        ours = f"--backend-config=python,shm-region-prefix-name={prefix}", f"--log-file={log}"
         self._process = subprocess.Popen(
-            [
-                *server.command,
-                f"--backend-config=python,shm-region-prefix-name={prefix}",
-                f"--log-file={log}",
-                *arguments,
-            ],
+            [*server.command, *ours, *arguments],
             env=server.environment | {FOLDER_VARIABLE: str(scratch)},
             stdin=subprocess.DEVNULL,
             stdout=sys.stderr,

@@ -1,14 +1,10 @@
 """`diffusion_constrained`: only the listed tokens may be written."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from dllm_backend.kernels.transfer import Indices
-from dllm_backend.logits_processors.base import LogitsProcessor, StepView, padded_ids
-from dllm_backend.request import Generation
+from dllm_backend.logits_processors.base import LogitsProcessor, RequestView, StepView, padded_ids
 
 
 class AllowedTokens(LogitsProcessor):
@@ -16,23 +12,15 @@ class AllowedTokens(LogitsProcessor):
     restricts = True
 
     @classmethod
-    def sizes_for(
-        cls, parameters: Any, generation: Generation, prompt: Sequence[int], vocab_size: int
-    ) -> tuple[int, ...] | None:
-        return (len(generation.allowed_token_ids),) if generation.allowed_token_ids else None
+    def sizes_for(cls, request: RequestView, vocab_size: int) -> tuple[int, ...] | None:
+        allowed = request.generation.allowed_token_ids
+        return (len(allowed),) if allowed else None
 
     def __init__(self, sizes: tuple[int, ...], max_sequences: int, device: torch.device) -> None:
         (self.num_columns,) = sizes
 
-    def join(
-        self,
-        slot: int,
-        columns: Indices,
-        parameters: Any,
-        generation: Generation,
-        prompt: list[int],
-    ) -> None:
-        columns[:] = padded_ids(generation.allowed_token_ids, len(columns))
+    def join(self, slot: int, columns: Indices, request: RequestView) -> None:
+        columns[:] = padded_ids(request.generation.allowed_token_ids, len(columns))
 
     def apply(self, logits: Tensor, columns: Tensor, step: StepView) -> None:
         ids = step.slots.repeat(columns)

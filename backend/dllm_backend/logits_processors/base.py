@@ -6,10 +6,16 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from dllm_backend.algorithms.slots import ScoredSlots
+from dllm_backend.algorithms.scores import ScoredSlots
 from dllm_backend.kernels.transfer import Indices
 from dllm_backend.request import Generation
 from dllm_backend.validation import Fields
+
+
+class RequestView(NamedTuple):
+    parameters: Any  # the processor's own
+    generation: Generation
+    prompt: list[int]
 
 
 class RecentTokens(NamedTuple):
@@ -42,9 +48,7 @@ class LogitsProcessor:
     num_columns: int  # of each record
 
     @classmethod
-    def sizes_for(
-        cls, parameters: Any, generation: Generation, prompt: Sequence[int], vocab_size: int
-    ) -> tuple[int, ...] | None:
+    def sizes_for(cls, request: RequestView, vocab_size: int) -> tuple[int, ...] | None:
         """What its tensors must hold for a request, or None if the request does not use it."""
         raise NotImplementedError
 
@@ -57,14 +61,7 @@ class LogitsProcessor:
         """`sizes` are rounded up to powers of two, so that more requests share a table."""
         raise NotImplementedError
 
-    def join(
-        self,
-        slot: int,
-        columns: Indices,
-        parameters: Any,
-        generation: Generation,
-        prompt: list[int],
-    ) -> None:
+    def join(self, slot: int, columns: Indices, request: RequestView) -> None:
         """Writes its columns for a sequence that takes this slot of the table."""
         raise NotImplementedError
 

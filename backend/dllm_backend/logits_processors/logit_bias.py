@@ -1,7 +1,6 @@
 """`logit_bias`: adds an amount to the logits of some tokens."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -9,8 +8,7 @@ from pydantic import BeforeValidator, Field
 from torch import Tensor
 
 from dllm_backend.kernels.transfer import Indices
-from dllm_backend.logits_processors.base import LogitsProcessor, StepView
-from dllm_backend.request import Generation
+from dllm_backend.logits_processors.base import LogitsProcessor, RequestView, StepView
 from dllm_backend.validation import Fields, Integer, Number, checked_ids, from_json
 from dllm_client.protocol import limits
 
@@ -35,27 +33,18 @@ class LogitBias(LogitsProcessor):
         ] = {}
 
     @classmethod
-    def sizes_for(
-        cls, parameters: Any, generation: Generation, prompt: Sequence[int], vocab_size: int
-    ) -> tuple[int, ...] | None:
-        ids = checked_ids(list(parameters.logit_bias), vocab_size, "logit_bias")
+    def sizes_for(cls, request: RequestView, vocab_size: int) -> tuple[int, ...] | None:
+        ids = checked_ids(list(request.parameters.logit_bias), vocab_size, "logit_bias")
         return (len(ids),) if ids else None
 
     def __init__(self, sizes: tuple[int, ...], max_sequences: int, device: torch.device) -> None:
         self.num_columns = 2 * sizes[0]
 
-    def join(
-        self,
-        slot: int,
-        columns: Indices,
-        parameters: Any,
-        generation: Generation,
-        prompt: list[int],
-    ) -> None:
+    def join(self, slot: int, columns: Indices, request: RequestView) -> None:
         columns[:] = 0
-        ids, amounts = columns.reshape(2, -1)[:, : len(parameters.logit_bias)]
-        ids[:] = list(parameters.logit_bias)
-        amounts.view(np.float64)[:] = list(parameters.logit_bias.values())
+        ids, amounts = columns.reshape(2, -1)[:, : len(request.parameters.logit_bias)]
+        ids[:] = list(request.parameters.logit_bias)
+        amounts.view(np.float64)[:] = list(request.parameters.logit_bias.values())
 
     def apply(self, logits: Tensor, columns: Tensor, step: StepView) -> None:
         ids, amounts = columns.chunk(2, 1)

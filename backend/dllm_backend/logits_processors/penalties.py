@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from dllm_backend.kernels.transfer import Indices, to_device
-from dllm_backend.logits_processors.base import LogitsProcessor, StepView, padded_ids
-from dllm_backend.request import Generation
+from dllm_backend.logits_processors.base import LogitsProcessor, RequestView, StepView, padded_ids
 from dllm_backend.validation import Fields, Number
 
 MIN_HISTORY = 256
@@ -35,13 +33,11 @@ class Penalties(LogitsProcessor):
         presence_penalty: Number = Field(0, ge=-2, le=2)
 
     @classmethod
-    def sizes_for(
-        cls, parameters: Any, generation: Generation, prompt: Sequence[int], vocab_size: int
-    ) -> tuple[int, ...] | None:
-        if _amounts(parameters) == (1, 0, 0):
+    def sizes_for(cls, request: RequestView, vocab_size: int) -> tuple[int, ...] | None:
+        if _amounts(request.parameters) == (1, 0, 0):
             return None
-        longest = len(_counted(parameters, prompt)) + generation.max_tokens
-        return min(max(MIN_HISTORY, longest), vocab_size), len(generation.stop_token_ids)
+        longest = len(_counted(request)) + request.generation.max_tokens
+        return min(max(MIN_HISTORY, longest), vocab_size), len(request.generation.stop_token_ids)
 
     @classmethod
     def bytes_per_sequence(cls, sizes: tuple[int, ...]) -> int:
@@ -55,19 +51,12 @@ class Penalties(LogitsProcessor):
         self._weights: dict[int, Counter[int]] = {}  # by slot, as is the next
         self._uploaded: dict[int, Indices] = {}  # the start of what the device has
 
-    def join(
-        self,
-        slot: int,
-        columns: Indices,
-        parameters: Any,
-        generation: Generation,
-        prompt: list[int],
-    ) -> None:
-        columns[AMOUNTS].view(np.float64)[:] = _amounts(parameters)
-        columns[END] = len(prompt)
+    def join(self, slot: int, columns: Indices, request: RequestView) -> None:
+        columns[AMOUNTS].view(np.float64)[:] = _amounts(request.parameters)
+        columns[END] = len(request.prompt)
         columns[SLOT] = slot
-        columns[STOPS] = padded_ids([*generation.stop_token_ids], len(columns[STOPS]))
-        self._weights[slot] = Counter(_counted(parameters, prompt))
+        columns[STOPS] = padded_ids([*request.generation.stop_token_ids], len(columns[STOPS]))
+        self._weights[slot] = Counter(_counted(request))
 
     def follow(self, slot: int, columns: Indices, new_tokens: Sequence[int]) -> None:
         weights = self._weights[slot]
@@ -86,9 +75,8 @@ class Penalties(LogitsProcessor):
         """What counts for a slot is the history, and the recent tokens to its left."""
         slots = step.slots
         tokens, positions, are_written = step.recent_tokens()
-        known_ids, known_weights = (
-            self._histories.index_select(0, columns[:, SLOT]).long().unbind(1)
-        )
+        histories = self._histories.index_select(0, columns[:, SLOT])
+        known_ids, known_weights = histories.long().unbind(1)
         is_no_stop = (tokens[..., None] != columns[:, None, STOPS]).all(2)
         is_new = slots.repeat(are_written & is_no_stop & (positions >= columns[:, END]))
         is_left = slots.repeat(positions) < slots.gather(step.positions)[:, None]
@@ -110,6 +98,6 @@ def _amounts(parameters: Penalties.Parameters) -> tuple[float, float, float]:
     return parameters.repetition_penalty, parameters.frequency_penalty, parameters.presence_penalty
 
 
-def _counted(parameters: Penalties.Parameters, prompt: Sequence[int]) -> set[int]:
+def _counted(request: RequestView) -> set[int]:
     """Only the repetition penalty counts the prompt."""
-    return set(prompt) if parameters.repetition_penalty != 1 else set()
+    return set(request.prompt) if request.parameters.repetition_penalty != 1 else set()

@@ -23,13 +23,8 @@ CONFIG_FILES = ["config.json", "generation_config.json"]
 TOKENIZER_SETTINGS = ["tokenizer_config.json", "chat_template.jinja"]
 VOCABULARY_FILES = ["tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"]
 # Without one of these a model would load, but answer differently. Other missing files raise errors.
-ESSENTIAL_FILES = [
-    *CONFIG_FILES,
-    *TOKENIZER_SETTINGS,
-    "adapter_config.json",
-    "hf_quant_config.json",
-]
-ESSENTIAL_FILES += ["tokenizer.json"]
+ESSENTIAL_FILES = [*CONFIG_FILES, *TOKENIZER_SETTINGS, "tokenizer.json"]
+ESSENTIAL_FILES += ["adapter_config.json", "hf_quant_config.json"]
 WEIGHT_INDEX = "model.safetensors.index.json"
 SINGLE_WEIGHT_FILE = "model.safetensors"
 

@@ -83,12 +83,8 @@ def _read_rope(config: Config) -> dict[str, Any]:
     }
     if original := config.get("original_max_position_embeddings"):
         rope["original_max_position_embeddings"] = original  # as in transformers, this one wins
-    for name in (
-        "rope_theta",
-        "partial_rotary_factor",
-        "factor",
-        "original_max_position_embeddings",
-    ):
+    lengths = "factor", "original_max_position_embeddings"
+    for name in ("rope_theta", "partial_rotary_factor", *lengths):
         number(rope, name, 1)
     return rope
 

@@ -8,9 +8,8 @@ from dllm_backend.kernels.attention.layer import Attention, Heads, Rotation
 from dllm_backend.kernels.linear.base import Neighbours
 from dllm_backend.kernels.rowwise import RmsNorm
 from dllm_backend.models.config import DecoderConfig
-from dllm_backend.models.layers import GatedMlp, qk_gain, rms_norm
+from dllm_backend.models.layers import GatedMlp, Rotary, qk_gain, rms_norm
 from dllm_backend.models.network import ModelInput, Network
-from dllm_backend.models.rotary import Rotary
 from dllm_backend.models.weights import Section, Weights
 
 Mlp = Callable[[Tensor, Tensor], Tensor]  # (x, positions)
@@ -58,13 +57,9 @@ class Layer:
         attention_norm = rms_norm(weights, f"{name}.input_layernorm", hidden, eps)
         self._attention = SelfAttention(config, weights, layer, attention_norm, rotary)
         self._mlp_norm = rms_norm(weights, f"{name}.post_attention_layernorm", hidden, eps)
-        self._mlp = mixture(config, weights, f"{name}.mlp", layer) or GatedMlp(
-            weights,
-            f"{name}.mlp",
-            hidden,
-            config.mlp_size,
-            bias=config.mlp_bias,
-            norm=self._mlp_norm,
+        name += ".mlp"
+        self._mlp = mixture(config, weights, name, layer) or GatedMlp(
+            weights, name, hidden, config.mlp_size, bias=config.mlp_bias, norm=self._mlp_norm
         )
 
     def update_(self, x: Tensor, rotation: Rotation, inputs: ModelInput) -> None:

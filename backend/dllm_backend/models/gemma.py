@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dllm_backend.kernels.attention.layer import Attention, Heads, Rotation
-from dllm_backend.models.layers import Activation, Experts, GatedMlp, qk_gain, rms_norm
+from dllm_backend.models.layers import Activation, Experts, GatedMlp, Rotary, qk_gain, rms_norm
 from dllm_backend.models.network import ModelInput, Network
-from dllm_backend.models.rotary import Rotary
 from dllm_backend.models.weights import Section, Weights
 
 DECODER, ENCODER = "model.decoder", "model.encoder.language_model"

@@ -161,9 +161,8 @@ def _fp8(section: _Section) -> Schemes:
     if section.values.get("weight_block_size") is None:
         return Schemes({"Linear": Scheme(FP8, (WHOLE, WHOLE))})
     # Despite its name, this scale multiplies.
-    return Schemes(
-        {"Linear": Scheme(FP8, section.block("weight_block_size"), scale="weight_scale_inv")}
-    )
+    block = section.block("weight_block_size")
+    return Schemes({"Linear": Scheme(FP8, block, scale="weight_scale_inv")})
 
 
 class Stored(Protocol):

@@ -213,10 +213,8 @@ class Weights:
         for first, part in zip(range(0, len(parts) * outputs, outputs), parts, strict=True):
             writers: dict[str, Writer] = {f"{name}.{part}": partial(load_all, first)}
             if not are_stacked[part]:
-                writers = {
-                    f"{name}.{i}.{part}.weight": partial(layers.load, i, first)
-                    for i in range(count)
-                }
+                pattern = f"{name}.{{}}.{part}.weight"
+                writers = {pattern.format(i): partial(layers.load, i, first) for i in range(count)}
             for stored_name, write in writers.items():
                 self._register(stored_name, write)
                 self._divide(stored_name, axis, parts[part])

@@ -157,7 +157,8 @@ class MessageParser:
             return None
         if self._use.is_guaranteed(tool) and tool.schema_of_arguments.fault_in(arguments):
             return None
-        return ToolCall(f"call_{secrets.token_hex(12)}", name, arguments)
+        function = {"name": name, "arguments": arguments}
+        return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
     def _read_until(self, markers: list[str]) -> tuple[str, str, str]:
         """(text that is safe to send, whitespace, marker). The last two are empty if none came."""
@@ -167,9 +168,7 @@ class MessageParser:
             text, self._rest = rest[: found.start()].rstrip(), rest[found.end() :]
             space, marker = rest[len(text) : found.start()], found[0]
         else:
-            held = max(
-                (partial_match_length(rest, len(rest), marker) for marker in markers), default=0
-            )
+            held = max([0, *(partial_match_length(rest, len(rest), own) for own in markers)])
             text = rest if self._is_final or not markers else rest[: len(rest) - held].rstrip()
             self._rest, space, marker = rest[len(text) :], "", ""
         self._strips = self._strips and not text

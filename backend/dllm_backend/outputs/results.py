@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from dllm_backend.request import Output, SampleOutput, Snapshot, ToolCall
+from dllm_backend.request import Output, SampleOutput, Snapshot
 from dllm_client.protocol.results import Canvas, Completion, Sample, Slot, TokenChoice, TokenLogprob
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ class ResultWriter:
                 finish_reason=sample.finish_reason,
                 logprobs=list(self.logprobs(sample, TokenLogprob, TokenChoice)),
                 reasoning=sample.reasoning,
-                tool_calls=list(map(tool_call, sample.tool_calls)),
+                tool_calls=sample.tool_calls,
                 stop_string=sample.stop_string,
             )
             for sample in output.samples
@@ -59,8 +59,3 @@ class ResultWriter:
             for token, is_open in zip(snapshot.token_ids, snapshot.open, strict=True)
         ]
         return Canvas(snapshot.offset, snapshot.step, snapshot.finished, slots)
-
-
-def tool_call(call: ToolCall) -> dict[str, Any]:
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": function}

@@ -44,10 +44,8 @@ class StopFinder:
         if self._marks or skipped in self._stops.markers:
             before, _ = self._with_markers(text, unchanged, unchanged)
             if skipped is not None and skipped in self._stops.markers:
-                self._marks = [
-                    *self._marks[-self._reach :],
-                    (unchanged, self._stops.markers[skipped]),
-                ]
+                mark = unchanged, self._stops.markers[skipped]
+                self._marks = [*self._marks[-self._reach :], mark]
             tail, places = self._with_markers(text, unchanged, len(text))
             for stop in self._stops.with_markers:
                 if (index := tail.find(stop, max(0, len(before) - len(stop) + 1))) >= 0:

@@ -2,15 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 
-from dllm_backend.batch import Capacity
+from dllm_backend.batch import Capacity, Worker
 from dllm_backend.scheduler.fairness import Fairness
-from dllm_backend.scheduler.kv_cache import KVCacheManager
+from dllm_backend.scheduler.kv_cache import KVCacheManager, Node
 from dllm_backend.scheduler.policies import POLICIES, WINDOW, Waiting, aged_priority
-from dllm_backend.scheduler.prefix_cache import Node
 from dllm_backend.scheduler.sequence import RequestState, Run, Sequence
 from dllm_backend.scheduler.stats import SchedulerStats
 from dllm_backend.settings import Settings
@@ -55,13 +53,10 @@ class Prefill:
 class Admission:
     """Every unfinished sequence is either waiting, or running and holding pages."""
 
-    def __init__(
-        self,
-        capacity: Capacity,
-        settings: Settings,
-        stats: SchedulerStats,
-        release_canvas: Callable[[int], None],
-    ) -> None:
+    def __init__(self, worker: Worker, settings: Settings) -> None:
+        self.capacity = capacity = worker.capacity
+        self.settings = settings
+        self.stats = SchedulerStats(capacity.total_tokens, worker.kernel_fallbacks)
         self.kv_cache = KVCacheManager(capacity.num_pages, capacity.page_size)
         self.waiting = Waiting(POLICIES[settings.schedule_policy], self.kv_cache.prefix_cache)
         self.running: dict[Sequence, Run] = {}  # in the order of admission
@@ -73,7 +68,7 @@ class Admission:
         self._reserve = Reserve(capacity)
         self._max_running = min(settings.max_running_requests, capacity.max_running_requests)
         self._caches_prefixes = settings.prefix_cache
-        self._capacity, self._stats, self._release_canvas = capacity, stats, release_canvas
+        self._release_canvas = worker.release
 
     @property
     def running_requests(self) -> int:
@@ -112,17 +107,15 @@ class Admission:
 
     def _grow_block_tables(self, now: float) -> bool:
         """Finds pages for newly opened canvases. False if some had to be taken from others."""
-        size, had_room, runs = self.kv_cache.page_size, True, self.running.items()
+        size, grow = self.kv_cache.page_size, self.kv_cache.grow
+        had_room, runs = True, self.running.items()
         for sequence in [s for s, run in runs if len(run.block_table.pages) * size < s.end_row]:
-            while (run := sequence.run) and not self.kv_cache.grow(
-                run.block_table, sequence.end_row
-            ):
+            while sequence.run and not grow(sequence.run.block_table, sequence.end_row):
                 had_room = False
                 if self.draining:
                     break  # pages are on their way back, so it sits this pass out
-                victim = max(
-                    reversed(self.running), key=lambda s: (s.priority, self._owners[s.owner])
-                )
+                newest_first = reversed(self.running)
+                victim = max(newest_first, key=lambda s: (s.priority, self._owners[s.owner]))
                 self._preempt(victim, now)
         return had_room
 
@@ -133,7 +126,7 @@ class Admission:
         if not keeps_place:
             sequence.queued_at = now
         self.waiting.add(sequence)
-        self._stats.preemptions_total += 1
+        self.stats.preemptions_total += 1
 
     def _make_way(self, now: float) -> bool:
         """Starts those that have a claim to a running sequence's place, preempting if they must.
@@ -145,7 +138,7 @@ class Admission:
             if not (victims := policy.victims(sequence)):
                 continue
             prefill = self._prefill(up_to=sequence.priority)
-            if prefill.rows >= self._capacity.chunked_prefill_size:
+            if prefill.rows >= self.capacity.chunked_prefill_size:
                 break
             if not self._can_start_its_prompt(sequence, prefill):
                 continue
@@ -174,10 +167,8 @@ class Admission:
         kv_cache, prefill = self.kv_cache, self._prefill()
         reserved_pages = self._reserve.missing_pages(self.running)
         for sequence in islice(self.waiting.ranked(now), WINDOW):
-            if (
-                not self._has_rows_for(sequence)
-                or prefill.rows >= self._capacity.chunked_prefill_size
-            ):
+            has_prompt_room = prefill.rows < self.capacity.chunked_prefill_size
+            if not (has_prompt_room and self._has_rows_for(sequence)):
                 break
             if not self._can_start_its_prompt(sequence, prefill):
                 continue
@@ -217,7 +208,7 @@ class Admission:
         return Run(table, cached_rows, cached_rows, prefill_end=sequence.first_row)
 
     def _has_rows_for(self, sequence: Sequence) -> bool:
-        capacity = self._capacity
+        capacity = self.capacity
         leaves_rows = self.running and sequence.sample.attention.keeps_context
         max_rows = capacity.max_canvas_rows if leaves_rows else capacity.max_batch_tokens
         fits = self.canvas_rows + sequence.canvas_rows <= max_rows
@@ -238,7 +229,7 @@ class Admission:
         self._count(sequence, 1)
         earned = aged_priority(sequence.priority, max(0, now - sequence.waiting_since))
         sequence.urgency = min(sequence.urgency, earned)
-        owner, stats = sequence.owner, self._stats
+        owner, stats = sequence.owner, self.stats
         if owner.admitted_at is None:
             owner.admitted_at, owner.cached_tokens = now, run.computed
             stats.prompt_tokens_total += owner.num_input_tokens

@@ -70,9 +70,8 @@ class BatchBuilder:
             if run.steps_launched > run.steps_read:
                 segment = self._look_ahead(sequence, run, rows)
             elif sequence.end_row - start > rows or prompt_left > prompt_rows:
-                segment = _chunk(
-                    sequence, run, start, min(rows, prompt_rows) if prompt_left else rows
-                )
+                limit = min(rows, prompt_rows) if prompt_left else rows
+                segment = _chunk(sequence, run, start, limit)
             elif sequence.canvas is None:
                 segment = _context(sequence, run, start, sequence.end_row)
             elif may_open or run.steps_launched:
@@ -170,9 +169,8 @@ def _chunk(sequence: Sequence, run: Run, start: int, rows: int) -> Segment | Non
         if span.two_way and max(start, span.start) < end < span.end:
             # It waits for the next chunk, or if it comes first, uses the rows reserved for it.
             pattern = sequence.sample.attention
-            end = (
-                before if (before := pattern.floor(span.start)) > start else pattern.ceil(span.end)
-            )
+            before = pattern.floor(span.start)
+            end = before if before > start else pattern.ceil(span.end)
     return _context(sequence, run, start, end) if end > start else None
 
 

@@ -12,10 +12,8 @@ from dllm_backend.batch import Worker
 from dllm_backend.errors import RequestError, Unavailable
 from dllm_backend.request import OutgoingMessage, Output, Request
 from dllm_backend.scheduler.admission import Admission
-from dllm_backend.scheduler.outputs import OutputProcessor
 from dllm_backend.scheduler.pipeline import Pipeline
 from dllm_backend.scheduler.requests import OpenRequests, refuse_all
-from dllm_backend.scheduler.stats import SchedulerStats
 from dllm_backend.settings import Settings
 from dllm_backend.validation import brief
 
@@ -38,7 +36,7 @@ def as_built(data: Request | RequestError) -> Request:
 
 
 class DllmScheduler:
-    """One thread, the caller of `start`, owns all state. The other methods are safe anywhere.
+    """One thread, the caller of `start`, owns all state. The next four methods are safe anywhere.
 
     A `new_request` message holds a Request, or the error to refuse it with. A `stream` or `result`
     message holds an Output. For other data, `request_builder` and `result_adapter` translate.
@@ -51,78 +49,49 @@ class DllmScheduler:
         request_builder: Callable[[Any], Request | Output] = as_built,
         result_adapter: Callable[[Output], Any] = lambda output: output,
         settings: Settings | None = None,
+        clock: Callable[[], float] = time.monotonic,  # times the passes, for all that adapts
     ) -> None:
         self.settings = settings or Settings()
-        self._loop = Loop(worker, request_builder, result_adapter, self.settings)
-        self.inbox, self.outbox, self.stats = self._loop.inbox, self._loop.outbox, self._loop.stats
+        self.inbox: queue.Queue[Any] = queue.Queue()
+        self.outbox: queue.Queue[OutgoingMessage] = queue.Queue()
+        self.admission = Admission(worker, self.settings)
+        self.stats = self.admission.stats
+        self.requests = OpenRequests(self.outbox, result_adapter, self.admission, self._call_soon)
+        self.pipeline = Pipeline(worker, self.requests, self._wake, clock)
+        self._worker, self._build_request = worker, request_builder
+        self._is_stopped = False
+        self._next_deadline_check = 0.0
 
     def start(self) -> None:
         """Serves until `stop`. However it ends, every open request is answered first."""
-        self._loop.run()
-
-    def stop(self) -> None:
-        """Makes `start` return. Open requests end with an error."""
-        self._loop.call_soon(lambda: setattr(self._loop, "is_stopped", True))
-
-    def drain(self, grace_s: float) -> None:
-        """Refuses new requests, and gives the open ones this long to finish."""
-        closes_at = time.monotonic() + grace_s
-        self._loop.call_soon(lambda: setattr(self._loop.requests, "closes_at", closes_at))
-
-    def end_open_requests(self) -> None:
-        """As `drain` does at the end of its grace, but later requests are still taken."""
-        self._loop.call_soon(self._loop.requests.cut_short)
-
-    def abort(self, request_id: str) -> None:
-        self._loop.call_soon(lambda: self._loop.requests.abort(request_id))
-
-
-class Loop:
-    """The scheduler's thread. Tests and benchmarks turn it by hand."""
-
-    def __init__(
-        self,
-        worker: Worker,
-        build_request: Callable[[Any], Request | Output],
-        adapt_result: Callable[[Output], Any],
-        settings: Settings,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
-        """`clock` times the passes, and so decides all that adapts to their speed."""
-        capacity = worker.capacity
-        self.inbox: queue.Queue[Any] = queue.Queue()
-        self.outbox: queue.Queue[OutgoingMessage] = queue.Queue()
-        self.stats = stats = SchedulerStats(
-            kv_tokens_total=capacity.total_tokens, kernel_fallbacks_total=worker.kernel_fallbacks
-        )
-        self.is_stopped = False
-        self.admission = admission = Admission(capacity, settings, stats, worker.release)
-        self.requests = requests = OpenRequests(
-            self.outbox, adapt_result, admission, capacity, settings, stats, self.call_soon
-        )
-        outputs = OutputProcessor(requests, admission, stats, capacity.mask_token_id)
-        self.pipeline = Pipeline(
-            worker, admission, requests, outputs, settings, stats, self._wake, clock
-        )
-        self._worker, self._build_request = worker, build_request
-        self._next_deadline_check = 0.0
-
-    def run(self) -> None:
         farewell = Unavailable("engine_down", "the scheduler has failed; see the server's log")
         self._worker.death.add_done_callback(self._wake)
         try:
             progressed = False
-            while not self.is_stopped:
+            while not self._is_stopped:
                 self.receive(wait=not progressed)
-                progressed = not self.is_stopped and self.turn()
+                progressed = not self._is_stopped and self.turn()
             farewell = Unavailable("shutting_down", "the server is stopping")
         finally:
             self._close(farewell)
         # The worker may go on to another scheduler, which would hand out the same pages.
         self.pipeline.wait_until_idle()
 
-    def call_soon(self, function: Callable[[], object]) -> None:
-        self.inbox.put(_Call(function))
+    def stop(self) -> None:
+        """Makes `start` return. Open requests end with an error."""
+        self._call_soon(lambda: setattr(self, "_is_stopped", True))
+
+    def abort(self, request_id: str) -> None:
+        self._call_soon(lambda: self.requests.abort(request_id))
+
+    def drain(self, grace_s: float) -> None:
+        """Refuses new requests, and gives the open ones this long to finish."""
+        closes_at = time.monotonic() + grace_s
+        self._call_soon(lambda: setattr(self.requests, "closes_at", closes_at))
+
+    def end_open_requests(self) -> None:
+        """As `drain` does at the end of its grace, but later requests are still taken."""
+        self._call_soon(self.requests.cut_short)
 
     def receive(self, *, wait: bool) -> None:
         if wait:
@@ -144,8 +113,11 @@ class Loop:
         self._update_gauges()
         return launched or read or sent
 
+    def _call_soon(self, function: Callable[[], object]) -> None:
+        self.inbox.put(_Call(function))
+
     def _wake(self, _: object) -> None:
-        self.call_soon(lambda: None)
+        self._call_soon(lambda: None)
 
     def _handle(self, message: Any) -> None:
         kind = getattr(message, "type", None)
@@ -166,9 +138,8 @@ class Loop:
         stats, kv_cache = self.stats, self.admission.kv_cache
         stats.requests_running = self.admission.running_requests
         stats.requests_waiting = len(self.requests) - stats.requests_running
-        stats.kv_tokens_in_use = (
-            kv_cache.num_pages - kv_cache.available_pages
-        ) * kv_cache.page_size
+        pages_in_use = kv_cache.num_pages - kv_cache.available_pages
+        stats.kv_tokens_in_use = pages_in_use * kv_cache.page_size
         stats.kv_tokens_cached = kv_cache.prefix_cache.evictable_pages * kv_cache.page_size
 
     def _close(self, error: RequestError) -> None:

@@ -7,11 +7,9 @@ from typing import TypeVar
 
 from dllm_backend.batch import CanvasOutcome
 from dllm_backend.errors import RequestError, internal_error
-from dllm_backend.request import SampleOutput, Snapshot
-from dllm_backend.scheduler.admission import Admission
+from dllm_backend.request import Snapshot
 from dllm_backend.scheduler.requests import OpenRequests
 from dllm_backend.scheduler.sequence import RequestState, Sequence
-from dllm_backend.scheduler.stats import SchedulerStats
 
 logger = logging.getLogger(__name__)
 
@@ -19,20 +17,13 @@ T = TypeVar("T")
 
 
 class OutputProcessor:
-    def __init__(
-        self,
-        requests: OpenRequests,
-        admission: Admission,
-        stats: SchedulerStats,
-        mask_token_id: int | None,
-    ) -> None:
-        self._requests = requests
-        self._admission, self._stats, self._mask_token_id = admission, stats, mask_token_id
+    def __init__(self, requests: OpenRequests) -> None:
+        self._requests, self._admission = requests, requests.admission
 
     def send_snapshots(self, unfinished: list[tuple[Sequence, CanvasOutcome]]) -> None:
         """A finished canvas's snapshot goes with its text instead."""
         for sequence, outcome in unfinished:
-            self._guarded(sequence.owner, self._stream, self._snapshot(sequence, outcome))
+            self._guarded(sequence.owner, self._requests.stream, self._snapshot(sequence, outcome))
 
     def send_blocks(self, finished: list[Sequence]) -> None:
         by_request: dict[RequestState, list[Sequence]] = {}
@@ -55,7 +46,7 @@ class OutputProcessor:
             self._requests.fail(state, internal_error("making the output"))
 
     def _advance(self, state: RequestState, sequences: list[Sequence]) -> None:
-        stats, request = self._stats, state.request
+        stats, request = self._admission.stats, state.request
         snapshot = None
         may_be_over = False
         for sequence in sequences:
@@ -73,9 +64,9 @@ class OutputProcessor:
             stats.observations.append(("time_to_first_token_seconds", age))
 
         if may_be_over and all(sequence.answer.finish_reason for sequence in state.sequences):
-            self._requests.succeed(state, _take_unsent(state), snapshot)
+            self._requests.succeed(state, snapshot)
         elif state.streams:
-            self._stream(state, snapshot)
+            self._requests.stream(state, snapshot)
 
     def _score(self, state: RequestState, sequences: list[Sequence]) -> None:
         (sequence,) = sequences
@@ -85,22 +76,12 @@ class OutputProcessor:
             state.scored_prompt = sequence.answer.take_unsent()
             self._requests.start_samples(state)
 
-    def _stream(self, state: RequestState, snapshot: Snapshot | None) -> None:
-        self._requests.stream(state, _take_unsent(state), snapshot)
-
     def _snapshot(self, sequence: Sequence, outcome: CanvasOutcome) -> Snapshot:
         assert sequence.canvas
         first = len(sequence.tokens) - sequence.canvas.start
         slots = range(first, min(len(outcome.tokens), first + sequence.answer.tokens_left))
         tokens = [outcome.tokens[slot] for slot in slots]
-        return Snapshot(
-            sequence.answer.length,
-            outcome.step,
-            outcome.final > 0,
-            [None if token == self._mask_token_id else token for token in tokens],
-            [bool(outcome.open[slot]) or 0 < outcome.final <= slot for slot in slots],
-        )
-
-
-def _take_unsent(state: RequestState) -> list[SampleOutput]:
-    return [sequence.answer.take_unsent() for sequence in state.sequences]
+        mask = self._admission.capacity.mask_token_id
+        token_ids = [None if token == mask else token for token in tokens]
+        is_open = [bool(outcome.open[slot]) or 0 < outcome.final <= slot for slot in slots]
+        return Snapshot(sequence.answer.length, outcome.step, outcome.final > 0, token_ids, is_open)

@@ -1,22 +1,20 @@
-"""The passes in flight: launches them, reads them, and recovers from those that fail."""
+"""The passes in flight: launches them, applies their results, and recovers from failures."""
 
 import logging
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 
-from dllm_backend.batch import PassResults, Worker
+from dllm_backend.batch import CanvasOutcome, PassResults, Segment, Worker
 from dllm_backend.errors import EngineDown, OutOfMemory, RequestError, internal_error
 from dllm_backend.scheduler.admission import Admission
 from dllm_backend.scheduler.batch_builder import BatchBuilder, Step
 from dllm_backend.scheduler.drafts import Drafter
 from dllm_backend.scheduler.outputs import OutputProcessor
 from dllm_backend.scheduler.requests import OpenRequests
-from dllm_backend.scheduler.results import apply_results, undo
-from dllm_backend.scheduler.sequence import Sequence
-from dllm_backend.scheduler.stats import SchedulerStats
-from dllm_backend.settings import Settings
+from dllm_backend.scheduler.sequence import Run, Sequence
 
 logger = logging.getLogger(__name__)
 
@@ -46,22 +44,19 @@ class Pipeline:
     def __init__(
         self,
         worker: Worker,
-        admission: Admission,
         requests: OpenRequests,
-        outputs: OutputProcessor,
-        settings: Settings,
-        stats: SchedulerStats,
         on_done: Callable[[object], None],
         clock: Callable[[], float],
     ) -> None:
-        self._clock = clock
+        admission = requests.admission
         self.in_flight: deque[tuple[Step, Future[PassResults]]] = deque()
         self._worker, self._admission = worker, admission
-        self._requests, self._outputs = requests, outputs
-        self._settings, self._stats, self._on_done = settings, stats, on_done
-        lockstep = settings.batching == "sync"
+        self._requests, self._outputs = requests, OutputProcessor(requests)
+        self._settings, self._stats = admission.settings, admission.stats
+        self._on_done, self._clock = on_done, clock
+        lockstep = self._settings.batching == "sync"
         self._builder = BatchBuilder(admission, worker.capacity, lockstep=lockstep)
-        self._drafter = Drafter(admission.kv_cache, stats)
+        self._drafter = Drafter(admission.kv_cache, self._stats)
         self._row_limit = RowLimit(worker.capacity.max_batch_tokens)
         self._suspects: list[list[Sequence]] = []  # parts of a failed batch, to run one by one
         self._finished: list[Sequence] = []  # whose blocks have not been sent
@@ -70,9 +65,8 @@ class Pipeline:
     def launch(self, now: float) -> bool:
         """Starts a pass, if there is room for one and work to do."""
         follows = bool(self.in_flight)
-        if follows and (
-            len(self.in_flight) > 1 or self._suspects or not self._builder.may_overlap()
-        ):
+        may_follow = len(self.in_flight) == 1 and not self._suspects and self._builder.may_overlap()
+        if follows and not may_follow:
             return False
         started_at = self._clock()
         step = Step()
@@ -124,11 +118,8 @@ class Pipeline:
         if self._worker.death.done():
             raise EngineDown(self._worker.death.result())
         allowed = self._settings.stall_timeout
-        if (
-            self._clock() - self._last_progress > allowed
-            and self.in_flight
-            and not self.in_flight[-1][1].done()
-        ):
+        is_late = self._clock() - self._last_progress > allowed
+        if is_late and self.in_flight and not self.in_flight[-1][1].done():
             raise EngineDown(f"a pass has not ended within stall_timeout, {allowed:g} s")
 
     def wait_until_idle(self) -> None:
@@ -178,3 +169,69 @@ class Pipeline:
             self._requests.fail(sequences[0].owner, error)
         else:
             self._requests.fail(sequences[0].owner, internal_error("running the model"))
+
+
+@dataclass(slots=True)
+class Progress:
+    finished: list[Sequence] = field(default_factory=list)  # with a block or an embedding
+    watched: list[tuple[Sequence, CanvasOutcome]] = field(default_factory=list)  # not finished
+    not_finite: list[Sequence] = field(default_factory=list)
+
+
+def apply_results(step: Step, results: PassResults, admission: Admission, pooling: str) -> Progress:
+    progress = Progress()
+    for index, (sequence, run) in enumerate(zip(step.sequences, step.runs, strict=True)):
+        segment, canvas = run.in_flight.pop(0), sequence.canvas
+        if sequence.run is not run:  # it ended or was preempted while the pass was in flight
+            admission.release_if_drained(run)
+        elif results.not_finite and index in results.not_finite:
+            progress.not_finite.append(sequence)
+        elif segment.canvas is None:
+            run.confirmed = segment.end
+            admission.publish(sequence, run)
+            if canvas is None:
+                row_sum, last_row = results.pooled[index]
+                run.hidden_sum = total = row_sum + run.hidden_sum
+                if segment.end == sequence.end_row:
+                    sequence.answer.end_with_embedding(total if pooling == "mean" else last_row)
+                    progress.finished.append(sequence)
+        elif canvas and (canvas is segment.canvas or canvas is segment.next_canvas):
+            run.steps_read += 1
+            if run.steps_read == 1:
+                run.confirmed = max(run.confirmed, canvas.context_end)
+                admission.publish(sequence, run)
+            if index in results.canvases:
+                for outcome in (*results.earlier.get(index, ()), results.canvases[index]):
+                    if not sequence.finished:
+                        _read_canvas(sequence, run, segment, outcome, progress)
+    return progress
+
+
+def undo(step: Step, admission: Admission) -> None:
+    """Forgets a failed pass. Its sequences go back to the last one that was read."""
+    for run in step.runs:
+        run.in_flight.pop(0)
+        run.computed, run.steps_launched = run.confirmed, run.steps_read
+        admission.release_if_drained(run)
+
+
+def _read_canvas(
+    sequence: Sequence, run: Run, segment: Segment, outcome: CanvasOutcome, progress: Progress
+) -> None:
+    canvas, generation = sequence.canvas, sequence.generation
+    assert canvas and generation
+    if outcome.logprobs:
+        sequence.logprobs = outcome.logprobs.added_to(sequence.logprobs)
+    if outcome.unchanged:  # those slots need no commit
+        exact = min(segment.end, sequence.sample.attention.kept(canvas.start, outcome.unchanged))
+        run.confirmed, run.computed = max(run.confirmed, exact), max(run.computed, exact)
+    if not outcome.final and not generation.algorithm.edits:
+        # If the answer ends within the settled slots, the rest of the canvas can't matter.
+        settled = outcome.open.index(True) if True in outcome.open else 0
+        if sequence.answer.would_end(outcome.tokens[len(sequence.tokens) - canvas.start : settled]):
+            outcome.final = settled
+    if outcome.final:
+        sequence.finished = outcome
+        progress.finished.append(sequence)
+    elif sequence.sample.is_watched:
+        progress.watched.append((sequence, outcome))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from operator import attrgetter
 
-from dllm_backend.scheduler.prefix_cache import Node, PrefixCache
+from dllm_backend.scheduler.kv_cache import Node, PrefixCache
 from dllm_backend.scheduler.sequence import RequestState, Sequence
 
 AGING_S = 5.0
@@ -132,9 +132,8 @@ def busiest_branch(oldest_first: list[Sequence], cache: PrefixCache) -> list[Seq
             continue
         branches: dict[Node | None, list[Sequence]] = defaultdict(list)
         for sequence in group:
-            branches[sequence.match[depth] if depth < len(sequence.match) else None].append(
-                sequence
-            )
+            node = sequence.match[depth] if depth < len(sequence.match) else None
+            branches[node].append(sequence)
         ending_here = branches.pop(None, [])
         visits = [*sorted(branches.values(), key=len, reverse=True), ending_here]
         stack += [(visit, depth + 1) for visit in reversed(visits) if visit]

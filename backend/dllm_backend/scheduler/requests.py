@@ -11,7 +11,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from dllm_backend.batch import Capacity
 from dllm_backend.errors import (
     Cancelled,
     InvalidRequest,
@@ -36,7 +35,6 @@ from dllm_backend.request import (
 from dllm_backend.scheduler.admission import Admission
 from dllm_backend.scheduler.sequence import RequestState, Sequence
 from dllm_backend.scheduler.stats import SchedulerStats
-from dllm_backend.settings import Settings
 from dllm_backend.validation import brief
 from dllm_client.protocol.results import Stats
 
@@ -54,16 +52,12 @@ class OpenRequests:
         outbox: Outbox,
         adapt_result: Callable[[Output], Any],
         admission: Admission,
-        capacity: Capacity,
-        settings: Settings,
-        stats: SchedulerStats,
         call_soon: Callable[[Callable[[], None]], None],
     ) -> None:
         self.closes_at = math.inf  # once this is set, no new request is taken
         self._open: dict[str, RequestState] = {}
-        self._outbox, self._admission, self._capacity = outbox, admission, capacity
-        self._settings, self._stats, self._call_soon = settings, stats, call_soon
-        self._adapt_result = adapt_result
+        self.admission, self._settings, self._stats = admission, admission.settings, admission.stats
+        self._outbox, self._adapt_result, self._call_soon = outbox, adapt_result, call_soon
 
     def __len__(self) -> int:
         return len(self._open)
@@ -106,17 +100,14 @@ class OpenRequests:
         if request.generation.max_tokens:
             self._enqueue(state, request.samples, request.generation)
         else:
-            self.succeed(state, [SampleOutput(finish_reason="length") for _ in request.samples])
+            state.given = [SampleOutput(finish_reason="length") for _ in request.samples]
+            self.succeed(state)
 
-    def stream(
-        self, state: RequestState, samples: list[SampleOutput], snapshot: Snapshot | None
-    ) -> None:
-        data = self._output(state, samples, None, snapshot)
+    def stream(self, state: RequestState, snapshot: Snapshot | None) -> None:
+        data = self._adapt_result(state.take_output(None, snapshot))
         self._outbox.put(OutgoingMessage(state.request_id, "stream", data))
 
-    def succeed(
-        self, state: RequestState, samples: list[SampleOutput], snapshot: Snapshot | None = None
-    ) -> None:
+    def succeed(self, state: RequestState, snapshot: Snapshot | None = None) -> None:
         arrival, now = state.request.arrival, time.monotonic()
         queue_s = (now if state.admitted_at is None else state.admitted_at) - arrival
         figures = Stats(
@@ -127,7 +118,7 @@ class OpenRequests:
             drafts_tried=state.drafts_tried,
             drafts_accepted=state.drafts_accepted,
         )
-        data = self._output(state, samples, figures, snapshot)
+        data = self._adapt_result(state.take_output(figures, snapshot))
         self._forget(state)
         self._stats.observations.append(("e2e_request_latency_seconds", now - arrival))
         self._stats.outcomes["ok"] += 1
@@ -136,7 +127,7 @@ class OpenRequests:
     def fail(self, state: RequestState, error: RequestError) -> None:
         if self.is_open(state):
             for sequence in state.sequences:
-                self._admission.remove(sequence)
+                self.admission.remove(sequence)
             self._forget(state)
             send_error(self._outbox, self._stats, state.request_id, error)
 
@@ -175,7 +166,8 @@ class OpenRequests:
 
     def _start(self, state: RequestState, request: Request | Output) -> None:
         if isinstance(request, Output):  # its builder could answer it
-            self.succeed(state, request.samples)
+            state.given = request.samples
+            self.succeed(state)
             return
         allowed_s = min(request.timeout_s or math.inf, self._settings.request_timeout)
         state.request, state.deadline = request, request.arrival + allowed_s
@@ -201,24 +193,12 @@ class OpenRequests:
         else:
             self.start_samples(state)
 
-    def _output(
-        self,
-        state: RequestState,
-        samples: list[SampleOutput],
-        stats: Stats | None,
-        snapshot: Snapshot | None,
-    ) -> Any:
-        scored, state.scored_prompt = state.scored_prompt, None
-        return self._adapt_result(Output(samples, state.num_input_tokens, stats, snapshot, scored))
-
     def _enqueue(
         self, state: RequestState, samples: list[SequenceSpec], generation: Generation | None
     ) -> None:
-        state.sequences = [
-            Sequence(state, sample, generation, self._capacity, shares_prompt=len(samples) > 1)
-            for sample in samples
-        ]
-        self._admission.waiting.add_request(state)
+        capacity, is_shared = self.admission.capacity, len(samples) > 1
+        state.sequences = [Sequence(state, own, generation, capacity, is_shared) for own in samples]
+        self.admission.waiting.add_request(state)
 
     def _forget(self, state: RequestState) -> None:
         del self._open[state.request_id]

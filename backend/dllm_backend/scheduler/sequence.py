@@ -1,4 +1,4 @@
-"""A request and its sequences, as the scheduler tracks them."""
+"""A request, its sequences and their answers, as the scheduler tracks them."""
 
 import itertools
 from array import array
@@ -11,11 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dllm_backend.batch import CanvasOutcome, CanvasSpan, Capacity, Segment
-from dllm_backend.request import Generation, Request, SampleOutput, SequenceSpec, SlotLogprob
-from dllm_backend.scheduler.answer import Answer
+from dllm_backend.request import (
+    Generation,
+    Output,
+    Request,
+    SampleOutput,
+    SequenceSpec,
+    SlotLogprob,
+    Snapshot,
+)
 from dllm_backend.scheduler.canvases import CanvasOpener
-from dllm_backend.scheduler.kv_cache import BlockTable
-from dllm_backend.scheduler.prefix_cache import Node
+from dllm_backend.scheduler.kv_cache import BlockTable, Node
+from dllm_client.protocol.results import FinishReason, Stats
 
 _ids = itertools.count()  # a worker may serve one scheduler after another
 
@@ -41,6 +48,13 @@ class RequestState:
     has_output: bool = False
     is_scoring: bool = False  # its one sequence scores the prompt, and its samples come after
     scored_prompt: SampleOutput | None = None  # until it is sent
+    given: list[SampleOutput] | None = None  # an answer that needs no pass
+
+    def take_output(self, stats: Stats | None, snapshot: Snapshot | None) -> Output:
+        """What is new since its last message."""
+        samples = self.given or [sequence.answer.take_unsent() for sequence in self.sequences]
+        scored, self.scored_prompt = self.scored_prompt, None
+        return Output(samples, self.num_input_tokens, stats, snapshot, scored)
 
 
 @dataclass(eq=False, slots=True)
@@ -87,9 +101,8 @@ class BranchedTokens(abc.Sequence[int]):
         if places.step != 1:
             return [self[place] for place in places]
         start, stop = places.start, places.stop
-        return (
-            self._prompt[start:stop] + self._answer[max(0, start - shared) : max(0, stop - shared)]
-        )
+        own = self._answer[max(0, start - shared) : max(0, stop - shared)]
+        return self._prompt[start:stop] + own
 
 
 class Sequence:
@@ -101,7 +114,6 @@ class Sequence:
         sample: SequenceSpec,
         generation: Generation | None,
         capacity: Capacity,
-        *,
         shares_prompt: bool = False,
     ) -> None:
         request, pattern = owner.request, sample.attention
@@ -133,18 +145,15 @@ class Sequence:
         if generation:
             # In these layouts a canvas's first pass differs from the rest, in the host's plan.
             first_differs = pattern.layout.speculates or pattern.layout.approximate_cache != "none"
-            self.needs_host = bool(
-                generation.algorithm.needs_host or sample.grammar or first_differs
-            )
+            has_grammar = sample.grammar is not None
+            self.needs_host = generation.algorithm.needs_host or has_grammar or first_differs
             self.reports = sample.is_watched or generation.logprobs is not None
             self._opens_ahead = capacity.overlap and not self.needs_host
             self._opener = CanvasOpener(sample, generation, capacity)
             self._move_to(self._opener.open(self.tokens, []))
         # What every pass guarantees it: enough rows for a canvas, for a block of context, or
         # for an image that can't be split.
-        whole = [
-            span.end - span.start + pattern.block - 1 for span in sample.images if span.two_way
-        ]
+        whole = [own.end - own.start + pattern.block - 1 for own in sample.images if own.two_way]
         self.canvas_rows = max(self.end_row - self.first_row, pattern.block_rows)
         self.reserved_rows = max([self.canvas_rows, *whole])
 
@@ -197,3 +206,59 @@ class Sequence:
             run.steps_launched = run.steps_read = 0
             if run.in_flight and run.in_flight[0].next_canvas is canvas:
                 run.steps_launched, run.computed = 1, max(run.computed, canvas.context_end)
+
+
+class Answer:
+    def __init__(self, sample: SequenceSpec, generation: Generation | None) -> None:
+        self.length = 0
+        self.tokens_left = generation.max_tokens if generation else 0
+        self.finish_reason: FinishReason | None = None
+        self._sample, self._generation = sample, generation
+        self._unsent = SampleOutput()
+
+    def would_end(self, tokens: list[int]) -> bool:
+        assert self._generation
+        stops = self._generation.stop_token_ids
+        return len(tokens) >= self.tokens_left or not stops.isdisjoint(tokens)
+
+    def extend(self, tokens: list[int]) -> list[int]:
+        """Returns those of the tokens that belong to the answer."""
+        assert self._generation
+        generation, reader = self._generation, self._sample.reader
+        tokens = tokens[: self.tokens_left]
+        stops = generation.stop_token_ids
+        stop = None if stops.isdisjoint(tokens) else min(map(tokens.index, stops & {*tokens}))
+        # A stop token is counted, but is no part of the text.
+        taken = reader.feed(tokens[:stop]) if reader else None
+        if taken is not None or stop is not None:
+            self.finish_reason = "stop"
+            tokens = tokens[: taken if taken is not None else (stop or 0) + 1]
+        elif len(tokens) == self.tokens_left:
+            is_whole = self.length + len(tokens) == len(generation.seed_canvas)
+            self.finish_reason = "stop" if generation.ends_with_seed and is_whole else "length"
+        elif self._sample.grammar:
+            self._sample.grammar.advance(tokens)
+        if self._sample.grammar:
+            self._sample.grammar.check()
+        self.length += len(tokens)
+        self.tokens_left -= len(tokens)
+        self._unsent.token_ids += tokens
+        return tokens
+
+    def add_logprobs(self, entries: list[SlotLogprob]) -> None:
+        self._unsent.logprobs += entries
+        if self._sample.reader:
+            self._unsent.text_offsets += self._sample.reader.take_offsets(len(entries))
+        self._unsent.cumulative_logprob += sum(entry.logprob for entry in entries)
+
+    def end_with_embedding(self, pooled: NDArray[np.float32]) -> None:
+        self._unsent.embedding = (pooled / max(float(np.linalg.norm(pooled)), 1e-12)).tolist()
+        self.finish_reason = "stop"
+
+    def take_unsent(self) -> SampleOutput:
+        output = self._unsent
+        self._unsent = SampleOutput(cumulative_logprob=output.cumulative_logprob)
+        output.finish_reason = self.finish_reason
+        if self._sample.reader:
+            self._sample.reader.take_into(output)
+        return output

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 @dataclass(slots=True)
 class SchedulerStats:
+    kv_tokens_total: int
+    kernel_fallbacks_total: int
     requests_running: int = 0
     requests_waiting: int = 0
     kv_tokens_in_use: int = 0
     kv_tokens_cached: int = 0
-    kv_tokens_total: int = 0
     prompt_tokens_total: int = 0
     cached_prompt_tokens_total: int = 0
     generation_tokens_total: int = 0
@@ -18,7 +19,6 @@ class SchedulerStats:
     preemptions_total: int = 0
     drafts_tried_total: int = 0
     drafts_accepted_total: int = 0
-    kernel_fallbacks_total: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)
     # (histogram, value) pairs for a reader to pop; bounded, in case there is none.
     observations: deque[tuple[str, float]] = field(default_factory=lambda: deque(maxlen=1 << 16))

@@ -17,11 +17,8 @@ logger = logging.getLogger(__name__)
 
 JSON_OBJECT = re.compile(r'\s*\{\s*"')
 QUESTION, ANSWER = "probe question", "probe answer"
-TURNS = [
-    {"role": "user", "content": QUESTION},
-    {"role": "assistant", "content": ANSWER},
-    {"role": "user", "content": QUESTION},
-]
+ASKED = {"role": "user", "content": QUESTION}
+TURNS = [ASKED, {"role": "assistant", "content": ANSWER}, ASKED]
 PROBES = [TURNS, [{"role": "system", "content": "probe"}, *TURNS]]  # some templates demand one
 
 ROLES = ("system", "user", "assistant", "tool")
@@ -140,11 +137,8 @@ def refuse_omissions(
     options = dict(options)
     if options.get("tools"):
         parameters = {"type": "object", "properties": {}}
-        tool = {
-            "name": mark("the tools") if lists_tools else "f",
-            "description": "",
-            "parameters": parameters,
-        }
+        name = mark("the tools") if lists_tools else "f"
+        tool = {"name": name, "description": "", "parameters": parameters}
         options["tools"] = [{"type": "function", "function": tool}]
     try:
         written = set(map(int, MARKED.findall(render(outline, options))))

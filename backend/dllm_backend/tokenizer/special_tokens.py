@@ -56,9 +56,10 @@ def find_stops(
     turn_ends = {_first_marker(ending, tokenizer) for ending in tokenizer.template.endings} - {None}
     stops = {*named, tokenizer.pretrained.eos_token_id, *turn_ends}
 
-    if not listed or (tokenizer.has_template and not turn_ends):
+    if not listed or (tokenizer.template.exists and not turn_ends):
         # With another vocabulary, a family's number would be an ordinary word.
-        usual = {t for t in family.stop_token_ids if t in tokenizer.added or not tokenizer.has(t)}
+        has = tokenizer.token_bytes.has
+        usual = {t for t in family.stop_token_ids if t in tokenizer.added or not has(t)}
         if guessed := sorted(token for token in usual - stops if token < vocab_size):
             logger.warning(
                 "guessed that %s end an answer, as usual for %s. A request overrides it with "

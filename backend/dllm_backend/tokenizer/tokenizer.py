@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import tokenizers
@@ -66,12 +66,8 @@ class TokenBytes:
         if piece is None:
             return b""
         if self.is_byte_level:
-            # Added tokens may hold any character.
-            return (
-                bytes(map(BYTE_OF.__getitem__, piece))
-                if BYTE_OF.keys() >= {*piece}
-                else piece.encode()
-            )
+            is_spelled = BYTE_OF.keys() >= {*piece}  # added tokens may hold any character
+            return bytes(map(BYTE_OF.__getitem__, piece)) if is_spelled else piece.encode()
         return self.lone_byte(token) or self.text_after(self._letter, token).encode()
 
 
@@ -133,16 +129,8 @@ class Tokenizer:
         text: str = self._backend.decode(tokens, skip_special_tokens=False)
         return text
 
-    @property
-    def has_template(self) -> bool:
-        return self.template.exists
-
     def to_json(self) -> str:
-        text: str = self._backend.to_str()
-        return text
-
-    def has(self, token: int) -> bool:
-        return self.token_bytes.has(token)
+        return str(self._backend.to_str())
 
     def markers_in(self, text: str) -> Iterator[tuple[str, int]]:
         """The special tokens that the text spells, with their ids."""
@@ -215,18 +203,11 @@ class _Guarded:
         backend.encode_special_tokens = True
         secret = secrets.token_hex(16)
         self._aliases = {token.content: f"<{secret}{index}>" for index, token in markers.items()}
-        backend.add_tokens(
-            [
-                tokenizers.AddedToken(
-                    self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False
-                )
-                for t in markers.values()
-            ]
-        )
-        self._real_ids = {
-            backend.token_to_id(self._aliases[token.content]): index
-            for index, token in markers.items()
-        }
+        alias = partial(tokenizers.AddedToken, normalized=False)
+        pairs = zip(self._aliases.values(), markers.values(), strict=True)
+        backend.add_tokens([alias(name, lstrip=t.lstrip, rstrip=t.rstrip) for name, t in pairs])
+        alias_ids = map(backend.token_to_id, self._aliases.values())
+        self._real_ids = dict(zip(alias_ids, markers, strict=True))
 
     def with_aliases(self, text: str, markers: re.Pattern[str]) -> str:
         return markers.sub(lambda marker: self._aliases[marker[0]], text)

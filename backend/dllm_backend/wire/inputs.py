@@ -107,9 +107,8 @@ def is_costly(fields: dict[str, Any]) -> bool:
     if any(parameters.get(name) is not None for name in names):
         return True
     # Even a small file may hold many pixels.
-    return bool(
-        fields.get("tools") or fields.get("image") or take_images(fields.get("messages"))[1]
-    )
+    has_images = fields.get("image") or take_images(fields.get("messages"))[1]
+    return bool(fields.get("tools") or has_images)
 
 
 def may_hold_images(tensors: Tensors) -> bool:

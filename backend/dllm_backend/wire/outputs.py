@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from pydantic_core import to_json
 
-from dllm_backend.outputs.results import ResultWriter, tool_call
+from dllm_backend.outputs.results import ResultWriter
 from dllm_backend.request import Output, SampleOutput
 from dllm_backend.thread_pool import stop_if_cancelled
 from dllm_backend.wire.inputs import RequestedOutputs
@@ -44,20 +44,15 @@ class Renderer:
 
     def __call__(self, output: Output) -> Arrays:
         samples, wanted = output.samples, self._requested.outputs
-        arrays = {
-            "text_output": np.array([self._requested.echo + _text(s) for s in samples], object)
-        }
-        self._requested = RequestedOutputs(
-            wanted - {"prompt_logprobs"}
-        )  # what is about the prompt goes once
+        echo = self._requested.echo
+        arrays = {"text_output": np.array([echo + _text(sample) for sample in samples], object)}
+        self._requested = RequestedOutputs(wanted - {"prompt_logprobs"})  # the prompt's go once
         if "prompt_logprobs" in wanted:
             arrays["prompt_logprobs"] = self._scores(output.scored_prompt or SampleOutput())
         if "reasoning" in wanted:
             arrays["reasoning"] = _strings(sample.reasoning for sample in samples)
         if "tool_calls" in wanted:
-            arrays["tool_calls"] = _strings(
-                json.dumps([*map(tool_call, s.tool_calls)]) for s in samples
-            )
+            arrays["tool_calls"] = _strings(json.dumps(sample.tool_calls) for sample in samples)
         if "stop_string" in wanted:
             arrays["stop_string"] = _strings(sample.stop_string or "" for sample in samples)
         if "token_ids" in wanted:

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from dllm_backend.algorithms.base import Canvases, other_parameters
-from dllm_backend.algorithms.scores import Scores
-from dllm_backend.algorithms.slots import AllSlots, ScoredSlots, SomeSlots
+from dllm_backend.algorithms.scores import AllSlots, ScoredSlots, Scores, SomeSlots
 from dllm_backend.logits_processors.base import RecentTokens, StepView
 from dllm_backend.models.network import ModelInput
 from dllm_backend.workers.grammar import GrammarCheck
@@ -20,7 +19,7 @@ from dllm_backend.workers.logprobs import report_logprobs
 from dllm_backend.workers.records import SAMPLING_FIELDS, Record, StoredCanvas
 
 if TYPE_CHECKING:
-    from dllm_backend.workers.group import Group
+    from dllm_backend.workers.plan import Group
 
 
 class Decision(NamedTuple):
@@ -47,15 +46,8 @@ class Denoising:
         self.loaded = current = record.opening.where(opens, previous)
         self._stored = stored = StoredCanvas(*current.split_with_sizes(table.canvas_sizes, 1))
         self._next_step = stored.step + 1
-        self.canvases = canvases = Canvases(
-            tokens=stored.tokens,
-            open=stored.open.bool(),
-            pinned=stored.pinned.bool(),
-            step=stored.step,
-            is_last=self._next_step >= stored.max_steps,
-            final=stored.final,
-            state=table.state.load(read, opens),
-        )
+        state = table.state.load(read, opens)
+        self.canvases = canvases = as_canvases(stored, self._next_step, state)
 
         self.positions = record.start + table.slot_numbers  # [n, width]
         if table.looks_ahead:
@@ -115,9 +107,8 @@ class Denoising:
         if self._grammar:
             self._grammar.restrict(logits, self._slots)
         floats = record.floats.view(torch.float64).float()
-        sampling, *values = floats.split_with_sizes(
-            [SAMPLING_FIELDS] + [1] * len(table.traits.numbers), 1
-        )
+        sizes = [SAMPLING_FIELDS] + [1] * len(table.traits.numbers)
+        sampling, *values = floats.split_with_sizes(sizes, 1)
         is_steered = not all(processor.restricts for processor in table.processors)
         # Log-probabilities are the model's own, so they need the logits as they were.
         own = logits.clone() if is_steered and self._key.alternatives is not None else None
@@ -203,4 +194,18 @@ def _where(condition: Tensor, chosen: Canvases, otherwise: Canvases) -> Canvases
         open=pick(chosen.open, otherwise.open),
         final=pick(chosen.final, otherwise.final),
         state={name: pick(chosen.state[name], otherwise.state[name]) for name in chosen.state},
+    )
+
+
+def as_canvases(
+    stored: StoredCanvas[Tensor], next_step: Tensor, state: dict[str, Tensor]
+) -> Canvases:
+    return Canvases(
+        tokens=stored.tokens,
+        open=stored.open.bool(),
+        pinned=stored.pinned.bool(),
+        step=stored.step,
+        is_last=next_step >= stored.max_steps,
+        final=stored.final,
+        state=state,
     )

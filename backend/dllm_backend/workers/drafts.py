@@ -13,13 +13,11 @@ import torch
 from torch import Tensor
 
 from dllm_backend.algorithms.base import Canvases, other_parameters
-from dllm_backend.algorithms.scores import Scores
-from dllm_backend.algorithms.slots import AllSlots
+from dllm_backend.algorithms.scores import AllSlots, Scores
 from dllm_backend.batch import PassResults, Segment
 from dllm_backend.kernels.transfer import Indices, as_indices
-from dllm_backend.workers.denoising import Decision, Denoising
-from dllm_backend.workers.group import Group
-from dllm_backend.workers.plan import StepPlan, plan_step
+from dllm_backend.workers.denoising import Decision, Denoising, as_canvases
+from dllm_backend.workers.plan import Group, StepPlan, plan_step
 from dllm_backend.workers.records import StoredCanvas
 from dllm_backend.workers.tables import CanvasTables
 
@@ -149,9 +147,8 @@ class DraftedDenoising(Denoising):
         states, count = self._states, len(self.loaded) // self._states
 
         def equal(after: Tensor, before: Tensor) -> Tensor:
-            return (
-                after.reshape(count, states, 1, -1) == before.reshape(count, 1, states, -1)
-            ).all(3)
+            is_equal = after.reshape(count, states, 1, -1) == before.reshape(count, 1, states, -1)
+            return is_equal.all(3)
 
         matches = equal(decision.reports[:, : self.loaded.shape[1]], self.loaded)
         for name, values in decision.state.items():
@@ -170,15 +167,7 @@ class DraftedDenoising(Denoising):
         reached: Tensor,
     ) -> list[Canvases]:
         """From the logits of the last true step, sampled with the noise that the next will use."""
-        canvases = Canvases(
-            tokens=canvas.tokens,
-            open=canvas.open.bool(),
-            pinned=canvas.pinned.bool(),
-            step=canvas.step,
-            is_last=canvas.step + 1 >= canvas.max_steps,
-            final=canvas.final,
-            state=state,
-        )
+        canvases = as_canvases(canvas, canvas.step + 1, state)
         logits, vocabulary = decision.scores.logits, self.table.vocabulary
         sample_keys = self.record.sample_key[reached]
         rows = decision.scores.spread(torch.arange(len(logits), device=logits.device))[reached]
@@ -193,9 +182,8 @@ class DraftedDenoising(Denoising):
         others = other_parameters(self.algorithm, decision.sampling[: len(reached), :1])
 
         def step(before: Canvases) -> Canvases:
-            return replace(
-                self.algorithm.step(before, scores, numbers | others), step=before.step + 1
-            )
+            after = self.algorithm.step(before, scores, numbers | others)
+            return replace(after, step=before.step + 1)
 
         return guess(canvases, step, self._guesses)
 

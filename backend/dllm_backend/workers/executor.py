@@ -1,7 +1,6 @@
 """An executor puts a step's work on the device. This one does so an operation at a time."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -25,25 +24,12 @@ class StepOutput:
     was_captured: bool = False  # a graph was captured first, which took time
 
 
-class Executor(Protocol):
-    pays_by_the_row: bool  # so unused rows are worth looking for, and looking costs no wait
-
-    def run(self, plan: StepPlan) -> StepOutput: ...
-
-    def forget(self, table: CanvasTable) -> None:
-        """Drops whatever refers to a table that is gone."""
-
-    def capture_usual_shapes(self) -> None:
-        """Called once, after the warm-up request, whose table most requests will share."""
-
-    def close(self) -> None: ...
-
-
-class EagerExecutor:
-    """For a CPU, and for runners whose forward pass we can't capture."""
+class Executor:
+    """For a CPU, and for runners whose forward pass we can't capture. It keeps no graphs."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
+        # Then unused rows are worth looking for, and looking costs no wait.
         self.pays_by_the_row = runner.device.type == "cpu"
 
     def run(self, plan: StepPlan) -> StepOutput:
@@ -61,13 +47,13 @@ class EagerExecutor:
         return run_step(runner, inputs, steps, fixed_shape=not self.pays_by_the_row)
 
     def forget(self, table: CanvasTable) -> None:
-        pass
+        """Drops whatever refers to a table that is gone."""
 
     def capture_usual_shapes(self) -> None:
-        pass
+        """Called once, after the warm-up request, whose table most requests will share."""
 
     def close(self) -> None:
-        pass
+        """Frees its graphs."""
 
 
 def run_step(

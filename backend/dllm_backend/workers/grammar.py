@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dllm_backend.algorithms.base import Canvases
-from dllm_backend.algorithms.slots import ScoredSlots
+from dllm_backend.algorithms.scores import ScoredSlots
 from dllm_backend.batch import Segment
 from dllm_backend.kernels.transfer import to_device
 from dllm_backend.workers.tables import CanvasTable

@@ -1,13 +1,28 @@
-"""The steps that have CUDA graphs, and which shapes are worth one."""
+"""CUDA graphs: the shapes that have one, and the inputs, at padded sizes, that they read."""
 
+import bisect
 import logging
 from collections import Counter
 from typing import NamedTuple
 
-from dllm_backend.kernels.recorder import Recorder, Work
-from dllm_backend.workers.memory import is_out_of_memory
-from dllm_backend.workers.tables import CanvasTable
+import numpy as np
+import torch
+from torch import Tensor
 
+from dllm_backend.batch import MAX_DRAFTS_PER_PASS
+from dllm_backend.kernels.attention import context as attention
+from dllm_backend.kernels.recorder import Recorder, Work
+from dllm_backend.kernels.transfer import staged
+from dllm_backend.models.network import ModelInput, conditioning_inputs
+from dllm_backend.workers.memory import is_out_of_memory
+from dllm_backend.workers.plan import Group, StepPlan
+from dllm_backend.workers.runner import Runner
+from dllm_backend.workers.tables import CanvasTable
+from dllm_client.protocol.limits import BIASED_TOKENS, LISTED_TOKENS
+
+ROW_FIELDS = 5  # token, position, slot in the pool, visible_until and window_end
+# Beside its canvas, a record holds a few figures, lists of token ids, and a `logit_bias`.
+LONGEST_RECORD = 64 + 4 * LISTED_TOKENS + 2 * BIASED_TOKENS
 logger = logging.getLogger(__name__)
 
 # A capture holds up every request for as long as a few eager steps, so a shape must recur first.
@@ -26,6 +41,103 @@ class Shape(NamedTuple):
 
     rows: int
     groups: tuple[GroupShape, ...] = ()  # those in the graph
+
+
+def bucket_sizes(max_rows: int) -> list[int]:
+    """Past the smallest sizes, padding adds at most a quarter to a pass."""
+    sizes = [4]
+    while sizes[-1] < max_rows:
+        sizes.append(sizes[-1] + max(min(8, sizes[-1]), 1 << sizes[-1].bit_length() - 3))
+    return [*sizes[:-1], max_rows]
+
+
+class InputBuffer:
+    """One upload holds, in order: the rows' fields, the tiles, the records and the pages.
+
+    Where each of those starts depends only on the step's Shape.
+    """
+
+    def __init__(self, runner: Runner) -> None:
+        capacity, device = runner.capacity, runner.device
+        self._capacity, self._pool = capacity, runner.pool
+        rows = capacity.max_batch_tokens
+        self.sizes = bucket_sizes(rows)
+        self._max_segments = capacity.max_running_requests + MAX_DRAFTS_PER_PASS
+        # A draft lists its sequence's pages, and then a page for each of its rows at most.
+        max_pages = -(-capacity.max_model_len // capacity.page_size) * self._max_segments + rows
+        # Twice what the records can need, for those that pad them.
+        self._record_room = 2 * (self._max_segments * LONGEST_RECORD + 4 * rows)
+        length = self._records_at(rows) + self._record_room + max_pages
+        self.whole = torch.zeros(length, dtype=torch.long, device=device)
+        self._arrivals = attention.new_arrivals(device)
+        self._extras = conditioning_inputs(self.whole[:rows], runner.vocabulary.conditioning_size)
+
+    def padded(self, count: int) -> int:
+        return self.sizes[bisect.bisect_left(self.sizes, count)]
+
+    def shape_of(self, rows: int, groups: list[Group]) -> Shape:
+        """With those groups in its graph, if there is room for their records."""
+        counts, length = [], 0
+        for group in groups:
+            table, width = group.table, group.table.key.width
+            count = self.padded(len(group.indices) * width) // width * group.copies
+            counts.append(GroupShape(table, count, group.variant))
+            length += count * table.records.shape[1]
+        return Shape(self.padded(rows), tuple(counts) if length <= self._record_room else ())
+
+    def upload(self, plan: StepPlan, shape: Shape, groups: list[Group]) -> None:
+        rows, count, size = plan.rows, len(plan.tokens), shape.rows
+        at = self._records_at(size)
+        pages_at = at + sum([n * table.records.shape[1] for table, n, _ in shape.groups])
+        array = np.zeros(pages_at + len(rows.pages), np.int64)
+
+        fields = array[: (tiles_at := ROW_FIELDS * _even(size))].reshape(ROW_FIELDS, -1)
+        slots = rows.slots(rows.segment, rows.positions)
+        fields[2] = self._capacity.total_tokens  # padding writes the pool's scratch slot
+        fields[:, :count] = plan.tokens, rows.positions, slots, rows.visible_until, rows.window_end
+        tiles = attention.cut_into_tiles(rows, size, pages_at)
+        array[tiles_at] = len(tiles)
+        array[tiles_at + 1 : tiles_at + 1 + tiles.size] = tiles.ravel()
+        for group, (table, n, _) in zip(groups, shape.groups, strict=True):
+            group.write_padded(array[at : (at := at + n * table.records.shape[1])].reshape(n, -1))
+        array[pages_at:] = rows.pages
+
+        self.whole[: len(array)].copy_(staged(array, self.whole.device), non_blocking=True)
+        if self._extras:
+            self._extras[0].zero_()
+
+    def model_input(self, plan: StepPlan, size: int) -> ModelInput:
+        tiles_at = ROW_FIELDS * _even(size)
+        fields = self.whole[:tiles_at].view(ROW_FIELDS, -1)[:, :size]
+        tokens, positions, slots, visible_until, window_end = fields.unbind()
+        padded = attention.PaddedRows(
+            page_size=self._capacity.page_size,
+            slots=slots,
+            visible_until=visible_until,
+            window_end=window_end,
+            tiles=self.whole[tiles_at : self._records_at(size)],
+            pages=self.whole,
+            arrivals=self._arrivals,
+        )
+        context = attention.KVContext(plan.rows, self._pool, padded)
+        extras = (own[:size] for own in self._extras)
+        return ModelInput(tokens, positions, context, plan.images, *extras)
+
+    def records(self, shape: Shape) -> list[Tensor]:
+        at = self._records_at(shape.rows)
+        return [
+            self.whole[at : (at := at + n * table.records.shape[1])].view(n, -1)
+            for table, n, _ in shape.groups
+        ]
+
+    def _records_at(self, size: int) -> int:
+        tiles = attention.max_tiles(size, self._max_segments)
+        return ROW_FIELDS * _even(size) + _even(1 + attention.TILE_FIELDS * tiles)
+
+
+def _even(count: int) -> int:
+    """Triton compiles a kernel again for an address that is no multiple of 16 bytes."""
+    return count + count % 2
 
 
 class Graphs:

@@ -7,16 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dllm_backend.kernels.checking import describe_difference
-from dllm_backend.kernels.operation import TOLERANCES
+from dllm_backend.kernels.operation import TOLERANCES, describe_difference
 from dllm_backend.kernels.recorder import Recorder
 from dllm_backend.kernels.transfer import to_device
-from dllm_backend.workers.buffers import InputBuffer
 from dllm_backend.workers.denoising import Denoising
-from dllm_backend.workers.executor import StepOutput, decide, join, run_step
-from dllm_backend.workers.graphs import Graphs, GroupShape, Shape
-from dllm_backend.workers.group import Group
-from dllm_backend.workers.plan import StepPlan
+from dllm_backend.workers.executor import Executor, StepOutput, decide, join, run_step
+from dllm_backend.workers.graphs import Graphs, GroupShape, InputBuffer, Shape
+from dllm_backend.workers.plan import Group, StepPlan
 from dllm_backend.workers.tables import CanvasTable
 from dllm_backend.workers.torch_runner import TorchRunner
 
@@ -25,7 +22,7 @@ logger = logging.getLogger(__name__)
 PROGRESS_S = 10
 
 
-class PaddedExecutor:
+class PaddedExecutor(Executor):
     """A graph holds the feeding, the forward pass, the head and the decision.
 
     Groups that it can't hold are fed before it and decided after it. So are all groups, around a
@@ -33,6 +30,7 @@ class PaddedExecutor:
     """
 
     pays_by_the_row = False
+    _runner: TorchRunner
 
     def __init__(self, runner: TorchRunner, recorder: Recorder | None) -> None:
         self.graphs = Graphs(recorder)
@@ -130,9 +128,8 @@ class PaddedExecutor:
         for group in groups:
             table, width = group.table, group.table.key.width
             block_rows = group.batch[0].sample.attention.block_rows
-            for count in {
-                self._buffer.padded(n * width) // width for n in range(1, table.max_sequences + 1)
-            }:
+            running = range(1, table.max_sequences + 1)
+            for count in {self._buffer.padded(n * width) // width for n in running}:
                 # A canvas has one block of rows, or two when it commits or looks ahead.
                 largest = self._buffer.padded(min(sizes[-1], 2 * count * block_rows))
                 fitting = [size for size in sizes if count * width <= size <= largest]

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from dllm_backend.algorithms.scores import Vocabulary
 from dllm_backend.batch import Capacity
-from dllm_backend.kernels.noise import NoiseKeys
-from dllm_backend.kernels.sampling import Sampler
+from dllm_backend.kernels.sampling import NoiseKeys, Sampler
 from dllm_backend.kernels.selection import Kernels
 from dllm_backend.kernels.target import Precision, Target
 from dllm_backend.models.checkpoint import Checkpoint

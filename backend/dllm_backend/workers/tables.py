@@ -14,7 +14,7 @@ from dllm_backend.algorithms.base import Algorithm, traits_of
 from dllm_backend.algorithms.scores import Vocabulary
 from dllm_backend.batch import Capacity, Opening, Segment
 from dllm_backend.layout import Layout
-from dllm_backend.logits_processors.base import LogitsProcessor, padded_ids
+from dllm_backend.logits_processors.base import LogitsProcessor, RequestView, padded_ids
 from dllm_backend.request import Sampling
 from dllm_backend.workers.records import (
     SAMPLING_FIELDS,
@@ -165,7 +165,8 @@ class CanvasTable:
         record[at.sample_key] = sample.noise_key
         record[at.listed] = padded_ids(generation.logprob_token_ids, self.key.listed)
         for (own, columns), use in zip(self.processors.items(), generation.processors, strict=True):
-            own.join(number, record[columns], use.parameters, generation, sample.prompt)
+            request = RequestView(use.parameters, generation, sample.prompt)
+            own.join(number, record[columns], request)
         self.is_stop.put(list(generation.stop_token_ids), True, mode="clip")
         return TableSlot(self, self._free.pop())
 
@@ -236,9 +237,8 @@ class CanvasTables:
             return slot
         self.release(segment.sequence_id)
         key = TableKey.of(segment, self._vocabulary.size)
-        table = self.shared.pop(key, None) or self._make(
-            key, cast(Algorithm, segment.generation.algorithm)
-        )
+        algorithm = cast(Algorithm, segment.generation.algorithm)
+        table = self.shared.pop(key, None) or self._make(key, algorithm)
         if not table.is_private:
             self.shared[key] = table
         self._first = self._first or table

@@ -7,8 +7,14 @@ from torch import Tensor
 
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.attention.context import KVContext, PaddedRows, Rows
-from dllm_backend.kernels.attention.samples import num_slots, pad_rows, sample_rows
+from dllm_backend.kernels.attention.context import (
+    KVContext,
+    PaddedRows,
+    Rows,
+    num_slots,
+    pad_rows,
+    sample_rows,
+)
 from dllm_backend.kernels.operation import PLAIN
 from dllm_backend.kernels.target import Precision, is_gpu
 from dllm_backend.kernels.transfer import to_device
@@ -19,7 +25,7 @@ from dllm_backend.models.stored import StoredTensors
 from dllm_backend.models.weights import Weights
 from dllm_backend.settings import Settings
 from dllm_backend.workers import memory, tables
-from dllm_backend.workers.limits import resolve_limits
+from dllm_backend.workers.memory import resolve_limits
 from dllm_backend.workers.runner import make_kernels, make_vocabulary
 from dllm_backend.workers.tower import Tower
 
@@ -45,9 +51,8 @@ class TorchRunner:
         # torch's attention gathers one layer's keys and values, padded to twice their size.
         gathers = any((c.kind, c.name) == ("attention", PLAIN) for c in self.kernels.choices)
         per_token = sum(sizes) + 2 * max(sizes, default=1) * (gathers or not sizes)
-        step = self._step_bytes(info, limits, settings) + tables.planned_bytes(
-            limits, self.vocabulary
-        )
+        step = self._step_bytes(info, limits, settings)
+        step += tables.planned_bytes(limits, self.vocabulary)
         plan = memory.MemoryPlan(device, memory.free_memory(device), step, per_token)
         self.capacity = plan.fit_pool(limits, settings)
         slots = self.capacity.total_tokens + 1  # the last is scratch, which padding rows write
@@ -86,12 +91,8 @@ class TorchRunner:
         count, longest, target = limits.max_batch_tokens, limits.max_model_len, self.kernels.target
         ends = [min(longest, count - first) for first in range(0, count, longest)]
         rows = sample_rows([0] * len(ends), ends, block=longest, page_size=limits.page_size)
-        pools = {
-            (heads, size): torch.empty(
-                num_slots(rows), 2 * heads, size, device=self.device, dtype=target.dtype
-            )
-            for heads, size in set(self.network.kv_shapes)
-        }
+        empty = partial(torch.empty, num_slots(rows), device=self.device, dtype=target.dtype)
+        pools = {(heads, size): empty(2 * heads, size) for heads, size in {*self.network.kv_shapes}}
         pool = [pools[shape] for shape in self.network.kv_shapes]
         numbers = torch.arange(count, device=self.device)
         padded = pad_rows(rows, 0, self.device)

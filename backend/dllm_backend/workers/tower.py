@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from dllm_backend.errors import Cancelled, StartupError
 from dllm_backend.kernels.linear.quantized import dequantize
 from dllm_backend.kernels.target import Precision
+from dllm_backend.models.family import ImageProcessor, Piece
 from dllm_backend.models.stored import MISMATCH
-from dllm_backend.models.vision import ImageProcessor, Piece
 from dllm_backend.models.weights import Weights
 
 

@@ -1,13 +1,16 @@
 """Runs the scheduler's batches on a thread of its own, and reports how they ended."""
 
+import contextlib
 import gc
+import queue
+import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,20 +20,22 @@ from dllm_backend.kernels import recorder
 from dllm_backend.kernels.attention.context import Rows
 from dllm_backend.kernels.target import is_gpu
 from dllm_backend.kernels.transfer import to_device
-from dllm_backend.models.vision import Piece
+from dllm_backend.models.family import Piece
 from dllm_backend.settings import Settings
 from dllm_backend.workers.drafts import plan_with_drafts
-from dllm_backend.workers.executor import EagerExecutor, Executor, join
+from dllm_backend.workers.executor import Executor, join
 from dllm_backend.workers.memory import is_out_of_memory
 from dllm_backend.workers.padded import PaddedExecutor
 from dllm_backend.workers.plan import drop_unused_lookahead, plan_step
 from dllm_backend.workers.runner import Runner, report_death
 from dllm_backend.workers.tables import CanvasTables
-from dllm_backend.workers.thread import WorkerThread
 from dllm_backend.workers.torch_runner import TorchRunner
 
 _drafts_of = attrgetter("drafts")
 Reader = Callable[[], PassResults]  # waits for the device
+T = TypeVar("T")
+
+NEXT_STEP_S = 0.01  # how long the scheduler may take to follow one step with the next
 
 
 class ThreadedWorker:
@@ -137,11 +142,8 @@ class ThreadedWorker:
         reports = _to_host(join(output.reports)) if lengths else None
         pooled_segments = [index for index, s in enumerate(batch) if s.generation is None]
         pooled = _to_host(_pool_rows(output.hidden, plan.rows)) if pooled_segments else None
-        landed = (
-            torch.cuda.current_stream().record_event()
-            if self.runner.device.type == "cuda"
-            else None
-        )
+        is_cuda = self.runner.device.type == "cuda"
+        landed = torch.cuda.current_stream().record_event() if is_cuda else None
         for group in plan.groups:
             group.swap_rows()
 
@@ -155,9 +157,7 @@ class ThreadedWorker:
                     group.read(array[at : (at := at + length)], results)
             if pooled is not None:
                 results.pooled = {index: pooled[index].numpy() for index in pooled_segments}
-                results.not_finite += [
-                    i for i, x in results.pooled.items() if not np.isfinite(x).all()
-                ]
+                results.not_finite += [i for i in pooled_segments if not pooled[i].isfinite().all()]
             return results
 
         return read
@@ -175,7 +175,7 @@ def _choose_executor(runner: Runner, settings: Settings) -> Executor:
     if isinstance(runner, TorchRunner) and runner.pool and is_gpu(runner.device):
         graphs = recorder.recorder_for(runner.device) if settings.cuda_graphs else None
         return PaddedExecutor(runner, graphs)
-    return EagerExecutor(runner)
+    return Executor(runner)
 
 
 def _to_host(values: Tensor) -> Tensor:
@@ -189,3 +189,48 @@ def _pool_rows(hidden: Tensor | None, rows: Rows) -> Tensor:
     sums = torch.zeros_like(last)
     sums.index_add_(0, to_device(rows.segment, last.device), hidden[: len(rows.segment)].float())
     return torch.stack([sums, last], 1)
+
+
+class WorkerThread:
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(1, "dllm-worker")
+        self._steps: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        self._owed_s = self._resumed_at = 0.0
+
+    def submit(self, step: Callable[..., T], *arguments: object) -> Future[T]:
+        future: Future[T] = Future()
+        self._steps.put((future, partial(step, *arguments)))
+        self._pool.submit(self._run_step, 0)  # which finds nothing, if a pause has run it
+        return future
+
+    def run_long(self, job: Callable[[], T]) -> T:
+        """Waits for a job that calls `pause` often."""
+
+        def run() -> T:
+            self._resumed_at = time.monotonic()
+            return job()
+
+        return self._pool.submit(run).result()
+
+    def pause(self) -> None:
+        """Gives waiting steps as much time as the long job has had."""
+        started, wait = time.monotonic(), 0.0
+        until = started + self._owed_s + (started - self._resumed_at)
+        while time.monotonic() < until and self._run_step(wait):
+            wait = NEXT_STEP_S
+        self._resumed_at = time.monotonic()
+        self._owed_s = min(0.0, until - self._resumed_at)  # a long step is paid back
+
+    def _run_step(self, wait: float) -> bool:
+        with contextlib.suppress(queue.Empty):
+            _settle(*self._steps.get(timeout=wait))
+            return True
+        return False
+
+
+def _settle(future: Future[T], step: Callable[[], T]) -> None:
+    try:
+        future.set_result(step())
+    except BaseException as error:
+        future.set_exception(error)
+        del future  # or the error's traceback would close a cycle

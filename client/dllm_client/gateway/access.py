@@ -4,6 +4,7 @@ import argparse
 import re
 import ssl
 from dataclasses import dataclass, field
+from typing import Any
 
 from dllm_client.protocol.errors import InvalidRequest
 from dllm_client.protocol.keys import key_from_environment
@@ -30,32 +31,14 @@ class Access:
 
 
 def add_access_flags(parser: argparse.ArgumentParser) -> None:
+    text = "A key that callers must send (DLLM_API_KEY keeps one out of `ps`)"
+    add_repeated(parser, "--api-key", text, type=_api_key)
+    text = "A name that the OpenAI gateway may be called by, or * for all"
+    add_repeated(parser, "--allowed-host", text, type=_host, metavar="NAME")
+    text = "A site whose pages may call the OpenAI gateway, or * for all"
+    add_repeated(parser, "--cors-origin", text, type=_origin, metavar="ORIGIN")
     parser.add_argument(
-        "--api-key",
-        action="append",
-        type=_api_key,
-        help="A key that callers must send; may be repeated. DLLM_API_KEY keeps one out of `ps`.",
-    )
-    parser.add_argument(
-        "--allowed-host",
-        action="append",
-        default=[],
-        type=_host,
-        metavar="NAME",
-        help="A name that the OpenAI gateway may be called by, or * for all; may be repeated.",
-    )
-    parser.add_argument(
-        "--cors-origin",
-        action="append",
-        default=[],
-        type=_origin,
-        metavar="ORIGIN",
-        help="A site whose pages may call the OpenAI gateway, or * for all; may be repeated.",
-    )
-    parser.add_argument(
-        "--openai-tls-cert",
-        metavar="FILE",
-        help="Serve the gateway over HTTPS, with this PEM chain.",
+        "--openai-tls-cert", metavar="FILE", help="A PEM chain, to serve the gateway over HTTPS."
     )
     parser.add_argument(
         "--openai-tls-key", metavar="FILE", help="Its private key, unless that file holds it too."
@@ -99,3 +82,8 @@ def _origin(text: str) -> str:
         raise argparse.ArgumentTypeError(f"{text!r} is not an origin, such as https://example.com")
     origin = match[1] or match[2]
     return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.split(":")[0], ""))
+
+
+def add_repeated(parser: argparse.ArgumentParser, flags: str, text: str, **options: Any) -> None:
+    text += "; may be repeated."
+    parser.add_argument(*flags.split(), action="append", default=[], help=text, **options)

@@ -49,13 +49,8 @@ def make_server(
     app: ASGIApp = Guard(Gateway(catalog).app, Callers(access, host))
     if access.origins:
         # Outermost, so that a preflight needs no key and a refusal can be read too.
-        app = CORSMiddleware(
-            app,
-            access.origins,
-            ["GET", "POST"],
-            ["*"],
-            expose_headers=["Retry-After", "x-request-id"],
-        )
+        exposed = ["Retry-After", "x-request-id"]
+        app = CORSMiddleware(app, access.origins, ["GET", "POST"], ["*"], expose_headers=exposed)
     config = uvicorn.Config(
         app,
         host,
@@ -86,9 +81,7 @@ class Gateway:
                 self._post("/v1/decisions", decisions.DecisionBody, decisions.answer),
                 self._post("/v1/embeddings", embeddings.EmbeddingBody, embeddings.answer),
                 self._post("/v1/messages", messages.MessagesBody, messages.answer),
-                self._post(
-                    "/v1/messages/count_tokens", messages.MessagesBody, messages.count_tokens
-                ),
+                self._post("/v1/messages/count_tokens", messages.MessagesBody, messages.count),
                 self._post("/tokenize", tokens.TokenizeBody, tokens.tokenize),
                 self._post("/detokenize", tokens.DetokenizeBody, tokens.detokenize),
             ],
@@ -118,9 +111,8 @@ class Gateway:
         return JSONResponse(self._card(name))
 
     async def _tokenizer_info(self, request: Request) -> Response:
-        return await tokens.describe(
-            await self._upstream(request, request.query_params.get("model", ""))
-        )
+        model = request.query_params.get("model", "")
+        return await tokens.describe(await self._upstream(request, model))
 
     def _post(
         self, path: str, kind: type[BodyT], answer: Callable[[Upstream, BodyT], Awaitable[Response]]

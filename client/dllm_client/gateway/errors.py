@@ -8,14 +8,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Scope
 
 from dllm_client.offload import HEAVY_BYTES, json_parts
-from dllm_client.protocol.errors import (
-    TOO_LONG,
-    UNAUTHORIZED,
-    DllmError,
-    InvalidRequest,
-    Unavailable,
-    code_of,
-)
+from dllm_client.protocol import errors
 
 REQUEST_ID_KEY = "dllm.request_id"  # in the ASGI scope
 ANTHROPIC_PATH = "/v1/messages"
@@ -29,7 +22,7 @@ ANTHROPIC_KINDS = {
 }
 
 
-class ApiError(DllmError):
+class ApiError(errors.DllmError):
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
         self.status, self.code = status, code
@@ -38,18 +31,17 @@ class ApiError(DllmError):
     def of(cls, error: Exception) -> "ApiError":
         if isinstance(error, ApiError):
             return error
-        if code_of(error) == UNAUTHORIZED:  # Triton has a key that the gateway lacks
+        if errors.code_of(error) == errors.UNAUTHORIZED:  # Triton has a key that the gateway lacks
             return cls(401, "invalid_api_key", "Triton demands a key; give the gateway the same")
-        if code_of(error) == TOO_LONG:
-            return cls(400, TOO_LONG, str(error).removeprefix(f"{TOO_LONG}: "))
-        if isinstance(error, InvalidRequest):
+        if errors.code_of(error) == errors.TOO_LONG:
+            return cls(400, errors.TOO_LONG, str(error).removeprefix(f"{errors.TOO_LONG}: "))
+        if isinstance(error, errors.InvalidRequest):
             return cls(400, "invalid_request", str(error))
-        if isinstance(error, Unavailable):
+        if isinstance(error, errors.Unavailable):
             status = 429 if error.reason == "queue_full" else 503
             return cls(status, error.reason or "unavailable", str(error))
-        return cls(
-            500, "internal", str(error) if isinstance(error, DllmError) else "internal error"
-        )
+        message = str(error) if isinstance(error, errors.DllmError) else "internal error"
+        return cls(500, "internal", message)
 
     def openai_body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
@@ -59,7 +51,7 @@ class ApiError(DllmError):
     def anthropic_body(self) -> dict[str, Any]:
         otherwise = "invalid_request_error" if self.status < 500 else "api_error"
         # Its clients look for these words.
-        lead = "prompt is too long: " if self.code == TOO_LONG else ""
+        lead = "prompt is too long: " if self.code == errors.TOO_LONG else ""
         error = {"type": ANTHROPIC_KINDS.get(self.status, otherwise), "message": f"{lead}{self}"}
         return {"type": "error", "error": error}
 
@@ -87,9 +79,8 @@ def json_response(
     if len(pieces) == 1:
         return Response(bytes(pieces[0]), status, headers, "application/json")
     length = {"content-length": str(sum(map(len, pieces)))}
-    return StreamingResponse(
-        _one_by_one(pieces), status, (headers or {}) | length, "application/json"
-    )
+    headers = (headers or {}) | length
+    return StreamingResponse(_one_by_one(pieces), status, headers, "application/json")
 
 
 async def _one_by_one(pieces: list[bytearray]) -> AsyncIterator[bytes]:

@@ -73,6 +73,10 @@ class ToolResultBlock(Echoed):
     content: Annotated[Many[Shown], BeforeValidator(_listed)] = []
     is_error: bool = False
 
+    def as_message(self) -> Json:
+        content = _parts([Text(type="text", text="Error:")] * self.is_error + self.content)
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
+
 
 UsersBlock = Annotated[Text | ImageBlock | ToolResultBlock, Field(discriminator="type")]
 AssistantsBlock = Annotated[Text | ThinkingBlock | ToolUseBlock, Field(discriminator="type")]
@@ -84,17 +88,7 @@ class UsersTurn(Echoed):
 
     def as_messages(self) -> list[Json]:
         """Results come first, as the API demands."""
-        results = [
-            {
-                "role": "tool",
-                "tool_call_id": block.tool_use_id,
-                "content": _parts(
-                    [Text(type="text", text="Error:")] * block.is_error + block.content
-                ),
-            }
-            for block in self.content
-            if isinstance(block, ToolResultBlock)
-        ]
+        results = [own.as_message() for own in self.content if isinstance(own, ToolResultBlock)]
         parts = _parts([block for block in self.content if not isinstance(block, ToolResultBlock)])
         own = {"role": self.role, "content": parts}
         return [*results, own] if parts or not results else results
@@ -106,17 +100,14 @@ class AssistantsTurn(Echoed):
 
     def as_messages(self) -> list[Json]:
         text = text_of([block for block in self.content if isinstance(block, Text)])
-        thought = "".join(
-            block.thinking for block in self.content if isinstance(block, ThinkingBlock)
-        )
+        thought = "".join(own.thinking for own in self.content if isinstance(own, ThinkingBlock))
         calls = [
             {"id": b.id, "type": "function", "function": {"name": b.name, "arguments": b.input}}
             for b in self.content
             if isinstance(b, ToolUseBlock)
         ]
-        return [
-            {"role": self.role, "content": text, "reasoning": thought or None, "tool_calls": calls}
-        ]
+        own = {"content": text, "reasoning": thought or None, "tool_calls": calls}
+        return [{"role": self.role, **own}]
 
 
 Turn = Annotated[UsersTurn | AssistantsTurn, Field(discriminator="role")]
@@ -198,9 +189,8 @@ class MessagesBody(Body):
             parameters["stop"] = self.stop_sequences
         if self.messages[-1].role == "assistant":
             parameters["continue_final_message"] = True
-        return with_reasoning(
-            parameters, "none" if self.thinking.type == "disabled" else config.effort
-        )
+        effort = "none" if self.thinking.type == "disabled" else config.effort
+        return with_reasoning(parameters, effort)
 
 
 class MessageEvents:
@@ -286,7 +276,7 @@ async def answer(upstream: Upstream, body: MessagesBody) -> Response:
     return json_response(events.whole(whole))
 
 
-async def count_tokens(upstream: Upstream, body: MessagesBody) -> Response:
+async def count(upstream: Upstream, body: MessagesBody) -> Response:
     found = await upstream.look_up({}, body.conversation(), body.parameters())
     return json_response({"input_tokens": len(found["tokens"])})
 

@@ -40,10 +40,8 @@ class Function(Part):
     strict: bool | None = None
 
     def nested(self) -> Json:
-        return {
-            "type": "function",
-            "function": self.model_dump(exclude={"type"}, exclude_none=True),
-        }
+        function = self.model_dump(exclude={"type"}, exclude_none=True)
+        return {"type": "function", "function": function}
 
 
 class AllowedTools(Part):
@@ -160,9 +158,8 @@ class ResponseEvents:
         item_type, prefix, part_type = ITEMS[kind]
         own: Json = {"role": "assistant"} if kind == "text" else {"summary": []}
         yield self._add(prefix, type=item_type, content=[], **own)
-        part: Json = {"type": part_type, "text": ""} | (
-            {"annotations": []} if kind == "text" else {}
-        )
+        annotations: Json = {"annotations": []} if kind == "text" else {}
+        part = {"type": part_type, "text": "", **annotations}
         self._output[-1]["content"].append(part)
         self._open = kind
         yield self._text_event("content_part.added", part=part)

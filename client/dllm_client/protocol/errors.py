@@ -1,6 +1,8 @@
 """What a call can raise, the same over both transports."""
 
+import difflib
 import re
+from collections.abc import Iterable
 
 # Triton 2.51 loses status codes, so a message starts with its code and a colon, if it has one.
 UNAVAILABLE_REASONS = ("queue_full", "deadline", "shutting_down", "engine_down")
@@ -70,3 +72,18 @@ def error_for(message: str, otherwise: type[DllmError], *, is_vague: bool = Fals
     if otherwise is InvalidRequest and is_vague and TRITONS_OWN_FAULT.match(message):
         return ServerError(message)
     return Cancelled(message) if code == "cancelled" else otherwise(message)
+
+
+def nearest(name: str, valid: Iterable[str], likeness: float = 0.7) -> str | None:
+    """None if no valid name is near. Case, and hyphens for underscores, make no distance."""
+    names = {_plain(own): own for own in valid}
+    found = difflib.get_close_matches(_plain(name[:80]), names, n=1, cutoff=likeness)
+    return names[found[0]] if found else None
+
+
+def hint(name: str, valid: Iterable[str]) -> str:
+    return f"; the nearest valid one is {found!r}" if (found := nearest(name, valid)) else ""
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("-", "_").lstrip("_")

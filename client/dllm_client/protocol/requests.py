@@ -128,9 +128,8 @@ def _with_images(
     if not users:
         raise InvalidRequest("images need a message of the user's")
     joined, content = list(messages), messages[users[-1]].get("content")
-    parts: list[Any] = [
-        {"type": "image_url", "image_url": {"url": f"data:;base64,{own}"}} for own in images
-    ]
+    urls = [f"data:;base64,{image}" for image in images]
+    parts: list[Any] = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
     parts += content if isinstance(content, list) else [{"type": "text", "text": content}]
     joined[users[-1]] = {**messages[users[-1]], "content": parts}
     return joined

@@ -9,6 +9,7 @@ import queue
 import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Mapping
+from functools import partial
 from typing import Any
 
 import grpc
@@ -16,14 +17,7 @@ import tritonclient.grpc as triton
 import tritonclient.grpc.aio as async_triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from dllm_client.protocol.errors import (
-    Cancelled,
-    ConnectionFailed,
-    DllmError,
-    InvalidRequest,
-    ServerError,
-    error_for,
-)
+from dllm_client.protocol import errors
 from dllm_client.protocol.keys import KEY_PARAMETER
 from dllm_client.protocol.tensors import (
     READY_TIMEOUT_S,
@@ -37,12 +31,12 @@ from dllm_client.transports.address import is_local
 
 ABORT_PATIENCE_S = 2.0
 # The header `triton_grpc_error` would give errors a status, but it ends a stream as a cancel does.
-ERRORS: dict[str | None, type[DllmError]] = {
-    None: InvalidRequest,  # on a stream, unless its text says otherwise
-    "StatusCode.INVALID_ARGUMENT": InvalidRequest,
-    "StatusCode.NOT_FOUND": InvalidRequest,
-    "StatusCode.UNAVAILABLE": ConnectionFailed,
-    "StatusCode.CANCELLED": Cancelled,
+ERRORS: dict[str | None, type[errors.DllmError]] = {
+    None: errors.InvalidRequest,  # on a stream, unless its text says otherwise
+    "StatusCode.INVALID_ARGUMENT": errors.InvalidRequest,
+    "StatusCode.NOT_FOUND": errors.InvalidRequest,
+    "StatusCode.UNAVAILABLE": errors.ConnectionFailed,
+    "StatusCode.CANCELLED": errors.Cancelled,
 }
 # These replace tritonclient's own. gRPC would wait up to two minutes before it tried again to
 # reach a server that has been away, and 30 s before it looked up its address again.
@@ -57,7 +51,7 @@ CHANNEL = {
 Event = tuple[Any, Any]  # a result or an error, as tritonclient gives them
 
 
-class GrpcTransport:
+class Transport:
     def __init__(self, address: str, model: str, tls: bool, headers: Mapping[str, str]) -> None:
         self._address, self._model, self._tls = address, model, tls
         self._headers = {name.lower(): value for name, value in headers.items()}
@@ -103,7 +97,7 @@ class GrpcTransport:
             return triton.InferenceServerClient(self._address, **_options(self._address, self._tls))
 
 
-class AsyncGrpcTransport:
+class AsyncTransport:
     def __init__(self, address: str, model: str, tls: bool, headers: Mapping[str, str]) -> None:
         self._address, self._model, self._tls = address, model, tls
         self._headers = {name.lower(): value for name, value in headers.items()}
@@ -133,9 +127,8 @@ class AsyncGrpcTransport:
     async def is_ready(self) -> bool:
         try:
             client = self._connected()
-            return bool(
-                await client.is_model_ready(self._model, "", self._headers, READY_TIMEOUT_S)
-            )
+            asked = client.is_model_ready(self._model, "", self._headers, READY_TIMEOUT_S)
+            return bool(await asked)
         except InferenceServerException:
             return False
 
@@ -148,12 +141,8 @@ class AsyncGrpcTransport:
 
     async def _ask(self, method: str, headers: dict[str, str], *arguments: str) -> Any:
         try:
-            return await getattr(self._connected(), method)(
-                *arguments,
-                headers=self._headers | headers,
-                as_json=True,
-                client_timeout=READY_TIMEOUT_S,
-            )
+            call = partial(getattr(self._connected(), method), headers=self._headers | headers)
+            return await call(*arguments, as_json=True, client_timeout=READY_TIMEOUT_S)
         except InferenceServerException as error:
             raise _translate(error, self._address) from None
 
@@ -186,9 +175,8 @@ class _AsyncCall:
             if await self._must_abort:
                 yield abort
 
-        self.reader = asyncio.create_task(
-            self._read(client.stream_infer(requests(), headers=headers))
-        )
+        responses = client.stream_infer(requests(), headers=headers)
+        self.reader = asyncio.create_task(self._read(responses))
 
     def end(self, *, abort: bool) -> None:
         """Closes our side of the stream. Only the first call counts."""
@@ -224,15 +212,10 @@ def _options(address: str, tls: bool) -> dict[str, Any]:
 def _request_and_abort(model: str, body: Body) -> tuple[dict[str, Any], dict[str, Any]]:
     key = secrets.token_hex(16)
     api_key = {KEY_PARAMETER: body[KEY_PARAMETER]} if KEY_PARAMETER in body else {}
-    return (
-        {
-            "model_name": model,
-            "inputs": _tensors(body),
-            "parameters": {"call_key": key, **api_key},
-            "request_id": body.get(REQUEST_ID, ""),
-        },
-        {"model_name": model, "inputs": [], "parameters": {"abort_call_key": key, **api_key}},
-    )
+    request = {"model_name": model, "request_id": body.get(REQUEST_ID, "")}
+    request |= {"inputs": _tensors(body), "parameters": {"call_key": key, **api_key}}
+    abort = {"model_name": model, "inputs": [], "parameters": {"abort_call_key": key, **api_key}}
+    return request, abort
 
 
 def _abort(client: Any, abort: dict[str, Any], events: queue.SimpleQueue[Event]) -> bool:
@@ -264,11 +247,11 @@ def _read(result: Any, error: Any, address: str) -> Outputs:
     return {own.name: as_values(result.as_numpy(own.name)) for own in result.get_response().outputs}
 
 
-def _translate(error: Any, address: str) -> DllmError:
-    kind = ERRORS.get(error.status(), ServerError)
+def _translate(error: Any, address: str) -> errors.DllmError:
+    kind = ERRORS.get(error.status(), errors.ServerError)
     if error.message().startswith("This protocol is restricted"):  # its status is UNAVAILABLE
-        kind = InvalidRequest
-    translated = error_for(error.message(), kind, is_vague=error.status() is None)
-    if isinstance(translated, ConnectionFailed):
-        return ConnectionFailed(f"no connection to grpc://{address}: {translated}")
+        kind = errors.InvalidRequest
+    translated = errors.error_for(error.message(), kind, is_vague=error.status() is None)
+    if isinstance(translated, errors.ConnectionFailed):
+        return errors.ConnectionFailed(f"no connection to grpc://{address}: {translated}")
     return translated

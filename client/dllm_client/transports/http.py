@@ -8,19 +8,12 @@ from urllib.parse import quote
 
 import httpx
 
-from dllm_client.protocol.errors import (
-    ConnectionFailed,
-    DllmError,
-    InvalidRequest,
-    ServerError,
-    Unavailable,
-    error_for,
-)
+from dllm_client.protocol import errors
 from dllm_client.protocol.tensors import READY_TIMEOUT_S, Body, Outputs
 from dllm_client.transports.address import is_local
 
 
-class HttpTransport:
+class Transport:
     def __init__(self, address: str, model: str, tls: bool, headers: Mapping[str, str]) -> None:
         self._url, self._ready_url = _urls(address, model, tls)
         self._http = httpx.Client(**_options(address, tls, headers))
@@ -43,7 +36,7 @@ class HttpTransport:
         self._http.close()
 
 
-class AsyncHttpTransport:
+class AsyncTransport:
     def __init__(self, address: str, model: str, tls: bool, headers: Mapping[str, str]) -> None:
         self._url, self._ready_url = _urls(address, model, tls)
         self._http = httpx.AsyncClient(**_options(address, tls, headers))
@@ -99,7 +92,7 @@ class _Events:
             if line.startswith(b"data:"):
                 event = json.loads(line.removeprefix(b"data:"))
                 if "error" in event:
-                    raise error_for(event["error"], ServerError)
+                    raise errors.error_for(event["error"], errors.ServerError)
                 # Triton writes a tensor of one element as a scalar.
                 yield {name: v if isinstance(v, list) else [v] for name, v in event.items()}
 
@@ -125,16 +118,16 @@ def _translated(url: str) -> Iterator[None]:
     try:
         yield
     except httpx.HTTPError as error:
-        raise ConnectionFailed(f"no connection to {url}: {error}") from None
+        raise errors.ConnectionFailed(f"no connection to {url}: {error}") from None
 
 
-def _refusal(status: int, body: bytes) -> DllmError:
+def _refusal(status: int, body: bytes) -> errors.DllmError:
     try:
         message = str(json.loads(body.removeprefix(b"data:"))["error"])
         is_tritons = True
     except (ValueError, KeyError, TypeError):
         message, is_tritons = f"HTTP {status}: {body[:200]!r}", False
     if status in (429, 502, 503, 504):
-        return error_for(message, Unavailable)
-    kind = InvalidRequest if 400 <= status < 500 else ServerError
-    return error_for(message, kind, is_vague=is_tritons and status == 400)
+        return errors.error_for(message, errors.Unavailable)
+    kind = errors.InvalidRequest if 400 <= status < 500 else errors.ServerError
+    return errors.error_for(message, kind, is_vague=is_tritons and status == 400)

@@ -32,10 +32,8 @@ class BucketedAttention:
         if padded:
             self._key_ranges = padded.visible_until, padded.window_end
         else:
-            self._key_ranges = (
-                to_device(rows.visible_until, device),
-                to_device(rows.window_end, device),
-            )
+            ranges = rows.visible_until, rows.window_end
+            self._key_ranges = to_device(ranges[0], device), to_device(ranges[1], device)
         self._plans: dict[tuple[int, int], _Plan] = {}  # by window, and heads per key head
 
     def __call__(self, layer: int, q: Tensor, kv: Tensor, scale: float, window: int = 0) -> Tensor:

@@ -1,14 +1,23 @@
-"""What attention needs to know about a pass: its rows, and where their keys and values are."""
+"""What attention needs to know about a pass: its rows, its pages, and on a GPU its tiles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from dllm_backend.kernels.transfer import Indices
 
 T = TypeVar("T")
+TILE_ROWS = 16
+# A tile's fields: its first row, its row count, its first page, which part of the keys it takes,
+# the number of parts, and the three figures of `Rows.displaced`.
+TILE_FIELDS = 8
+# A tile with a large share of the pass's keys is split, or the GPU would wait for it alone.
+MAX_SPLIT_TILES, MAX_PARTS, MIN_PART_KEYS = 64, 16, 256
+MAX_HEADS = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,3 +74,85 @@ class KVContext:
             self._plans[key] = make()
         planned: T = self._plans[key]
         return planned
+
+
+def new_arrivals(device: torch.device) -> torch.Tensor:
+    return torch.zeros(MAX_SPLIT_TILES * MAX_HEADS, dtype=torch.int32, device=device)
+
+
+def max_tiles(padded_rows: int, max_segments: int) -> int:
+    return min(padded_rows, max_segments + 1 + padded_rows // TILE_ROWS) + MAX_SPLIT_TILES
+
+
+def cut_into_tiles(rows: Rows, padded_rows: int, pages_at: int) -> Indices:
+    """[tiles, TILE_FIELDS]. The parts of split tiles come first, each tile's side by side.
+
+    `pages_at` is where `rows.pages` will start in the array that the kernel gets. Padding rows
+    are in tiles too, so that their output is written.
+    """
+    count = len(rows.positions)
+    is_first = np.zeros(padded_rows + 1, bool)
+    is_first[:count] = (np.arange(count) - rows.first_rows[rows.segment]) % TILE_ROWS == 0
+    is_first[count::TILE_ROWS] = is_first[-1] = True
+    (bounds,) = is_first.nonzero()
+    first = bounds[:-1]
+    segment = rows.segment.take(first, mode="clip")
+    tiles = np.zeros((len(first), TILE_FIELDS), np.int64)
+    tiles[:, 0], tiles[:, 1], tiles[:, 4] = first, bounds[1:] - first, 1
+    tiles[:, 2] = rows.first_pages[segment] + pages_at
+    if rows.displaced is not None:
+        tiles[:, 5:] = rows.displaced[:, segment].T
+    if rows.ends.max() < 2 * MIN_PART_KEYS:
+        return tiles
+
+    keys = rows.visible_until.take(bounds[1:] - 1, mode="clip") * (first < count)
+    part_keys = max(MIN_PART_KEYS, -(-keys.sum() // MAX_SPLIT_TILES))
+    tiles[:, 4] = np.clip(keys // part_keys, 1, MAX_PARTS)
+    tiles = tiles[np.argsort(-tiles[:, 4], kind="stable")]
+    parts = tiles[:, 4]
+    tiles = tiles.repeat(parts, 0)
+    tiles[:, 3] = np.arange(len(tiles)) - (parts.cumsum() - parts).repeat(parts)
+    return tiles
+
+
+def sample_rows(starts: Sequence[int], ends: Sequence[int], block: int, page_size: int) -> Rows:
+    """A segment for each start and end, on a grid of blocks, over shuffled pages."""
+    last = np.array(ends)
+    counts, page_counts = last - starts, -(-last // page_size)
+    segment = np.repeat(np.arange(len(last)), counts)
+    positions = np.concatenate([np.arange(*pair) for pair in zip(starts, ends, strict=True)])
+    return Rows(
+        counts=counts,
+        ends=last,
+        first_rows=counts.cumsum() - counts,
+        first_pages=page_counts.cumsum() - page_counts,
+        pages=np.random.default_rng(0).permutation(page_counts.sum()),
+        page_size=page_size,
+        segment=segment,
+        positions=positions,
+        visible_until=np.minimum((positions // block + 1) * block, last[segment]),
+        window_end=positions + 1,
+    )
+
+
+def num_slots(rows: Rows) -> int:
+    """The size of a KV pool for these rows. Its last slot is scratch, for padding rows to write."""
+    return len(rows.pages) * rows.page_size + 1
+
+
+def pad_rows(rows: Rows, padding: int, device: torch.device) -> PaddedRows:
+    listed = cut_into_tiles(rows, len(rows.positions) + padding, pages_at=0)
+
+    def on_device(array: Indices) -> torch.Tensor:
+        return torch.tensor(array, dtype=torch.long, device=device)
+
+    slots = rows.slots(rows.segment, rows.positions)
+    return PaddedRows(
+        page_size=rows.page_size,
+        slots=on_device(np.append(slots, [num_slots(rows) - 1] * padding)),
+        visible_until=on_device(np.pad(rows.visible_until, (0, padding))),
+        window_end=on_device(np.pad(rows.window_end, (0, padding))),
+        tiles=on_device(np.append(len(listed), listed)),
+        pages=on_device(rows.pages),
+        arrivals=new_arrivals(device),
+    )

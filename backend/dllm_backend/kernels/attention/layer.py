@@ -10,10 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dllm_backend.kernels.attention.bucketed import BucketedAttention
-from dllm_backend.kernels.attention.context import KVContext, Rows
-from dllm_backend.kernels.attention.samples import num_slots, pad_rows, sample_rows
-from dllm_backend.kernels.cpu import rowwise as c_rowwise
-from dllm_backend.kernels.cpu.attention import PagedAttention
+from dllm_backend.kernels.attention.context import KVContext, Rows, num_slots, pad_rows, sample_rows
+from dllm_backend.kernels.cpu import calls as in_c
 from dllm_backend.kernels.operation import PLAIN, Candidate, Operation, Trial
 from dllm_backend.kernels.selection import Kernels
 from dllm_backend.kernels.transfer import to_device
@@ -125,8 +123,8 @@ def _in_c(
     c: CDLL, heads: Heads, layer: int, qkv: Tensor, rotation: Rotation, context: KVContext
 ) -> Tensor:
     rotated = qkv[:, : heads.heads + heads.kv_heads]
-    c_rowwise.rotate_(c, rotated, rotation.cos, rotation.sin, heads.gain, heads.eps)
-    attend = context.plan(PagedAttention, lambda: PagedAttention(c, context.rows, context.pool))
+    in_c.rotate_(c, rotated, rotation.cos, rotation.sin, heads.gain, heads.eps)
+    attend = context.plan(c, lambda: in_c.PagedAttention(c, context.rows, context.pool))
     q, kv = qkv.tensor_split([heads.heads], 1)
     return attend(layer, rotation.scale_(q), kv, heads.scale, heads.window)
 

@@ -108,13 +108,10 @@ static void transpose_tile(const float *restrict x, int rows, i64 size, float *r
 }
 
 // x: [rows, size]; weights: [panels, size, vectors, LANES, the 1 or 2 in a word]; out: [rows, outputs].
-// scratch: [up to CACHED_ROWS, size], or null if that is small enough for the stack.
-// With `adds`, the result is added to what `out` holds.
+// scratch: [up to CACHED_ROWS, size]. With `adds`, the result is added to what `out` holds.
 void exact_matmul(const float *x, float *scratch, const uint16_t *weights, float *out, i64 rows,
                   i64 size, i64 outputs, i64 kind, i64 adds) {
     const int halves = halves_of(kind);
-    float on_stack[scratch ? 1 : MIN(rows, CACHED_ROWS) * size + 1] __attribute__((aligned(64)));
-    if (!scratch) scratch = on_stack;
     for (; rows > 0; rows -= CACHED_ROWS, x += CACHED_ROWS * size, out += CACHED_ROWS * outputs) {
         const int count = MIN(rows, CACHED_ROWS), tiles = howmany(count, TILE);
         // Each tile's inputs are transposed into one stream: as rows they would share cache sets.

@@ -8,15 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dllm_backend.kernels.attention import tiles as tiling
-from dllm_backend.kernels.attention.context import PaddedRows
+from dllm_backend.kernels.attention import context
 
 ROWS_PER_PROGRAM = 4  # sizes the grid. With more tiles than programs, each loops over several.
-ROWS, FIELDS = tl.constexpr(tiling.TILE_ROWS), tl.constexpr(tiling.TILE_FIELDS)
+ROWS, FIELDS = tl.constexpr(context.TILE_ROWS), tl.constexpr(context.TILE_FIELDS)
 
 
 def attend(
-    q: Tensor, pool: Tensor, rows: PaddedRows, scale: float, window: int, stages: int
+    q: Tensor, pool: Tensor, rows: context.PaddedRows, scale: float, window: int, stages: int
 ) -> Tensor:
     """[rows, heads, size] -> [rows, heads * size]. The rows' keys and values are in the pool."""
     plan = rows.tiles, rows.pages, rows.visible_until, rows.window_end, rows.arrivals
@@ -154,13 +153,13 @@ def paged_attention(
     shared = min(triton.next_power_of_2(group), 4, max(1, 512 // padded))
     keys = min(64, max(16, 16384 // (padded * q.element_size())))
     programs = kv_heads * triton.cdiv(group, shared)
-    lanes = tiling.TILE_ROWS * shared
-    assert len(arrivals) >= tiling.MAX_SPLIT_TILES * programs
+    lanes = context.TILE_ROWS * shared
+    assert len(arrivals) >= context.MAX_SPLIT_TILES * programs
     sums, scales = (
-        q.new_empty(tiling.MAX_SPLIT_TILES, programs, lanes, n, dtype=torch.float32)
+        q.new_empty(context.MAX_SPLIT_TILES, programs, lanes, n, dtype=torch.float32)
         for n in (padded, 2)
     )
-    attention_kernel[triton.cdiv(rows, ROWS_PER_PROGRAM) + tiling.MAX_PARTS, programs](
+    attention_kernel[triton.cdiv(rows, ROWS_PER_PROGRAM) + context.MAX_PARTS, programs](
         *(q, pool, tiles, pages, visible_until, window_end, arrivals, sums, scales, out),
         *(q.stride(0), scale, window, heads, kv_heads, size, page_size, shared, padded, keys),
         num_warps=4 if lanes * padded <= 4096 else 8,

@@ -1,4 +1,4 @@
-"""MoE: sorting rows by expert, and mixing the outputs. `kernels/routing.py` has the reference."""
+"""MoE: sorting rows by expert, and mixing the outputs. `kernels/experts.py` has the reference."""
 
 import torch
 import triton

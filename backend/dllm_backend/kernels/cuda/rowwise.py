@@ -23,9 +23,8 @@ def norm_kernel(
     place, is_real = tl.program_id(0).to(tl.int64) * SIZE + dim, dim < SIZE
     gain = tl.load(weight + dim, is_real).to(tl.float32)
     values = tl.load(x + place, is_real, 0.0).to(tl.float32)
-    tl.store(
-        out + place, values * tl.rsqrt(tl.sum(values * values, 0) / SIZE + eps) * gain, is_real
-    )
+    scale = tl.rsqrt(tl.sum(values * values, 0) / SIZE + eps)
+    tl.store(out + place, values * scale * gain, is_real)
 
 
 @torch.library.custom_op("dllm::rms_norm", mutates_args=["out"])

@@ -26,7 +26,7 @@ def _scramble(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _exponential(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    """exp(-noise), for the noise of `noise.gumbel`."""
+    """exp(-noise), for the noise of `sampling.gumbel`."""
     bits = _scramble(key.to(tl.uint32) ^ _scramble(tokens)) & 0x7FFFFFFF
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
     # -log(1 - u). For the small u that win, 1 - u would lose their digits, so they get its series.

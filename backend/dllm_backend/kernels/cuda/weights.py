@@ -184,9 +184,8 @@ def dequantize(
     out: Tensor,
 ) -> None:
     outputs, inputs = out.shape
-    dequantizing_kernel[
-        triton.cdiv(inputs, DEQUANTIZED_INPUTS), triton.cdiv(outputs, DEQUANTIZED_OUTPUTS)
-    ](
+    grid = triton.cdiv(inputs, DEQUANTIZED_INPUTS), triton.cdiv(outputs, DEQUANTIZED_OUTPUTS)
+    dequantizing_kernel[grid](
         *(WeightTensors(codes, scales, zeros, row_scales), out, format_of(codes, coding, inputs)),
         *(outputs, DEQUANTIZED_OUTPUTS, DEQUANTIZED_INPUTS),
     )

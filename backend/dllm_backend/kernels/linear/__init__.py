@@ -19,8 +19,7 @@ from dllm_backend.kernels.linear.base import (
     Projection,
     Unfused,
 )
-from dllm_backend.kernels.linear.cpu import ExactLinear
-from dllm_backend.kernels.linear.cpu_candidates import cpu_candidates
+from dllm_backend.kernels.linear.cpu import ExactLinear, cpu_candidates
 from dllm_backend.kernels.linear.quantized import (
     Matrix,
     QuantizedWeight,
@@ -28,8 +27,8 @@ from dllm_backend.kernels.linear.quantized import (
     describe,
     empty_like,
     join_rows,
+    quantize,
 )
-from dllm_backend.kernels.linear.rounding import quantize
 from dllm_backend.kernels.operation import PLAIN, Candidate, Operation, Trial
 from dllm_backend.kernels.rowwise import plain_silu_gated
 from dllm_backend.kernels.selection import Kernels

@@ -1,21 +1,84 @@
-"""Matmuls on a CPU. Weights are packed once, in the order in which their kernel reads them."""
+"""Matmuls on a CPU. Each packs the weights in the order that its kernel reads, so one is kept."""
 
 import math
 import threading
 from abc import abstractmethod
+from collections.abc import Callable, Iterator
 from ctypes import CDLL
+from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dllm_backend.kernels.cpu import library
 from dllm_backend.kernels.cpu.library import constant
-from dllm_backend.kernels.linear.base import Matmul
-from dllm_backend.kernels.linear.quantized import INT4, INT8, Matrix, QuantizedWeight
-from dllm_backend.kernels.linear.rounding import INT4_GROUP, MIN_PEAK
+from dllm_backend.kernels.linear.base import InFloat32, LinearSpec, Matmul, Projection
+from dllm_backend.kernels.linear.quantized import (
+    INT4,
+    INT4_GROUP,
+    INT8,
+    MIN_PEAK,
+    Matrix,
+    QuantizedWeight,
+)
+from dllm_backend.kernels.operation import Candidate
+from dllm_backend.kernels.target import Target
 
+INPUTS_IN_16_BITS, INPUTS_IN_8_BITS = 1e-3, 5e-2  # the tolerances of kernels that round them
+
+Option = tuple[str, Callable[[], Matmul], float]  # a name, a builder and a tolerance
 BFLOAT16, FLOAT32, PAIRS = range(3)  # exact.c's kinds of matmul
+TILE_ROWS, TILE_BYTES = 16, 64
+PANEL_TILES, TILE_OUTPUTS = 2, 16
+
+
+def cpu_candidates(spec: LinearSpec, target: Target) -> Iterator[Candidate[Projection]]:
+    weight, c = spec.weight, target.c
+    is_paired = target.dtype == torch.bfloat16 and PairedLinear.can_hold(weight)
+    # With AMX, torch's own bfloat16 matmul uses that unit, which ours does not.
+    if c and is_paired and not library.has_amx(c):
+        assert isinstance(weight, Tensor)
+        build = partial(PairedLinear, c, weight, spec.bias, spec.out_dtype)
+        yield spec.unfused("C-bfloat16", build)
+    elif spec.out_dtype == torch.float32:
+        for name, option, tolerance in _in_float32(spec, target):
+            is_cast = target.dtype != torch.float32
+            yield spec.unfused(name, partial(_cast, option) if is_cast else option, tolerance)
+    elif c and isinstance(weight, QuantizedWeight):
+        for name, option, tolerance in _quantized(c, weight, spec.bias, target):
+            yield spec.unfused(name, option, tolerance)
+
+
+def _in_float32(spec: LinearSpec, target: Target) -> Iterator[Option]:
+    weight, bias, c = spec.weight, spec.bias, target.c
+    if isinstance(weight, Tensor):
+        if c and weight.dtype == torch.bfloat16 and library.has_amx(c):
+            yield "C-AMX", partial(AmxBfloat16Linear, c, weight, bias), 0
+        if c and weight.dtype in (torch.bfloat16, torch.float32):
+            yield "C", partial(PanelLinear, c, weight, bias), 0
+        if Float16Linear.can_hold(weight):
+            yield "FBGEMM", partial(Float16Linear, weight, bias), 0
+    elif c:
+        if Int8Linear.can_hold(weight) and library.has_amx(c):
+            yield "C-AMX-int8", partial(AmxInt8Linear, c, weight, bias), INPUTS_IN_16_BITS
+        if Int8Linear.can_hold(weight):
+            yield "C-int8", partial(Int8Linear, c, weight, bias), INPUTS_IN_16_BITS
+        yield from _quantized(c, weight, bias, target)
+
+
+def _quantized(
+    c: CDLL, weight: QuantizedWeight, bias: Tensor | None, target: Target
+) -> Iterator[Option]:
+    """These take inputs of any type."""
+    if target.quantization == "int4" and Int4Linear.can_hold(weight):
+        yield "C-int4", partial(Int4Linear, c, weight, bias), INPUTS_IN_8_BITS
+    yield "C-dequantizing", partial(DequantizingLinear, c, weight, bias), 0
+
+
+def _cast(build: Callable[[], Matmul]) -> Matmul:
+    return InFloat32(build())
 
 
 class Panels:
@@ -261,3 +324,43 @@ class Int4Linear(DequantizingLinear):
         room = scratch.reserve(self._scratch_bytes)
         weights = self._codes.address, self._scales.address, self._row_scales.data_ptr()
         self._c.int4_matmul(x, room, *weights, out, rows, self._inputs, self._outputs)
+
+
+class AmxBfloat16Linear(ExactLinear):
+    """With Intel's matrix unit, AMX, which reads a value below 1e-38 as 0."""
+
+    def __init__(self, c: CDLL, weight: Tensor, bias: Tensor | None) -> None:
+        self._panels = tiled_panels(len(weight), row_bytes=2 * weight.shape[1])
+        super().__init__(c, weight, bias)
+
+    def weight_rows(self, outputs: Tensor) -> Tensor:
+        return super().weight_rows(outputs)[:, : self._inputs]
+
+    def _run(self, x: int, out: int, rows: int, adds: bool = False) -> None:
+        room = scratch.reserve(6 * _padded_values(self._cached_rows, self._inputs))
+        sizes = rows, self._inputs, self._outputs
+        self._c.amx_bfloat16_matmul(x, room, self._panels.address, out, *sizes, adds)
+
+
+class AmxInt8Linear(Int8Linear):
+    """Gives its parent's very results. int4 would gain little: its sums are scaled too often."""
+
+    def _allocate(self, c: CDLL, outputs: int, inputs: int) -> Panels:
+        return tiled_panels(outputs, row_bytes=inputs)
+
+    def _run(self, x: int, out: int, rows: int) -> None:
+        room = scratch.reserve(2 * _padded_values(self._cached_rows, self._inputs))
+        weights = self._panels.address, self._scales.data_ptr()
+        self._c.amx_int8_matmul(x, room, *weights, out, rows, self._inputs, self._outputs, MIN_PEAK)
+
+
+def tiled_panels(outputs: int, row_bytes: int) -> Panels:
+    """In amx.c's order. A tile's row holds one 4-byte word of each of its outputs."""
+    panels, steps = -(-outputs // (PANEL_TILES * TILE_OUTPUTS)), -(-row_bytes // TILE_BYTES)
+    words = torch.empty(panels, steps, PANEL_TILES, TILE_ROWS, TILE_OUTPUTS, dtype=torch.int32)
+    return Panels(words.permute(0, 2, 4, 1, 3), row_axes=3)
+
+
+def _padded_values(rows: int, inputs: int) -> int:
+    """With those that fill up the last tiles."""
+    return (rows + TILE_ROWS) * (inputs + TILE_BYTES)

@@ -30,11 +30,8 @@ class Llama(Family):
         ]
         mask = str(checkpoint.read_json("tokenizer_config.json", optional=True).get("mask_token"))
         signs += [f"tokenizer_config.json has mask_token {m}" for m in DIFFUSION_MASKS if m in mask]
-        return (
-            f"its architecture is causal, but {signs[0]}, as in a diffusion model"
-            if signs
-            else None
-        )
+        doubt = "its architecture is causal, but {}, as in a diffusion model"
+        return doubt.format(signs[0]) if signs else None
 
     @classmethod
     def read_config(cls, config: Config) -> ModelConfig:

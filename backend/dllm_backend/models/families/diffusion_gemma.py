@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from dllm_backend.layout import Layout
 from dllm_backend.models.config import Config, ModelConfig, require
-from dllm_backend.models.family import Family
+from dllm_backend.models.family import Family, ImageProcessor, Piece
 from dllm_backend.models.gemma import GemmaDecoder
-from dllm_backend.models.vision import ImageProcessor, Piece
 from dllm_backend.models.weights import Weights
 
 
@@ -41,9 +40,8 @@ class DiffusionGemma(Family):
         require(generation_config, "stability_threshold", 1, file="generation_config.json")
         given = {k: generation_config.get(k) for k in ("t_min", "t_max", "confidence_threshold")}
         given["steps"] = generation_config.get("max_denoising_steps")
-        given["entropy_bound"] = (generation_config.get("sampler_config") or {}).get(
-            "entropy_bound"
-        )
+        sampler = generation_config.get("sampler_config") or {}
+        given["entropy_bound"] = sampler.get("entropy_bound")
         return {"renoise": given}
 
     @classmethod
@@ -75,9 +73,8 @@ class GemmaImages(ImageProcessor):
 
     def tokens(self, width: int, height: int) -> list[int]:
         patch, pool = self._resizer.patch_size, self._resizer.pooling_kernel_size
-        height, width = self._fit(
-            height, width, patch, self._resizer.max_soft_tokens * pool**2, pool
-        )
+        max_patches = self._resizer.max_soft_tokens * pool**2
+        height, width = self._fit(height, width, patch, max_patches, pool)
         rows = [self.placeholder] * (height * width // (patch * pool) ** 2)
         return [self._config.boi_token_id, *rows, self._config.eoi_token_id]
 

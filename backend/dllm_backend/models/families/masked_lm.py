@@ -41,9 +41,8 @@ class Encoder(Network):
         """Every pass holds whole sequences, which transformers wants as padded rows."""
         positions = inputs.positions
         sequence = (positions == 0).cumsum(0) - 1
-        tokens = positions.new_full(
-            (int(sequence[-1]) + 1, int(positions.max()) + 1), self._padding
-        )
+        shape = int(sequence[-1]) + 1, int(positions.max()) + 1
+        tokens = positions.new_full(shape, self._padding)
         is_real = torch.zeros_like(tokens)
         tokens[sequence, positions], is_real[sequence, positions] = inputs.tokens, 1
         hidden: Tensor = self._body(tokens, attention_mask=is_real).last_hidden_state

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from dllm_backend.models.config import Config, ModelConfig, require
 from dllm_backend.models.families.causal import Llama
+from dllm_backend.models.family import ImageProcessor, Piece
 from dllm_backend.models.network import Network
-from dllm_backend.models.vision import ImageProcessor, Piece
 from dllm_backend.models.weights import Weights
 
 ARCHITECTURES = ("Idefics3ForConditionalGeneration",)

@@ -9,8 +9,15 @@ from typing import Any
 
 from dllm_backend.grammar import schemas
 from dllm_backend.tools.choice import NAME, Tool
-from dllm_backend.tools.lark import Lark, literal
-from dllm_backend.tools.syntaxes.base import JSON_STRING, Messages, Syntax, whole_match, write_json
+from dllm_backend.tools.syntaxes.base import (
+    JSON_STRING,
+    Lark,
+    Messages,
+    Syntax,
+    literal,
+    whole_match,
+    write_json,
+)
 
 QUOTE = '<|"|>'
 BARE_KEY = r'[^\s{}\[\],:"<\ud800](?:[^{}\[\],:"<\ud800]*[^\s{}\[\],:"<\ud800])?'
@@ -36,9 +43,8 @@ class Gemma(Syntax):
 
     def grammar(self, lark: Lark, name: str, schema: dict[str, Any]) -> str:
         rules = _Rules(lark, schema, QUOTE in self._markers.ids)
-        arguments = (
-            rules.value(schema) if schemas.has_only_named_refs(schema) else lark.json(schema)
-        )
+        has_rules = schemas.has_only_named_refs(schema)
+        arguments = rules.value(schema) if has_rules else lark.json(schema)
         return f"{literal(f'call:{name}')} {arguments}"
 
     def ends_in_string(self, body: str) -> bool:
@@ -49,9 +55,8 @@ class Gemma(Syntax):
         adapted: Messages = []
         names: dict[str, str] = {}
         for message in messages:
-            names |= {
-                str(c.get("id")): c["function"]["name"] for c in message.get("tool_calls") or ()
-            }
+            for call in message.get("tool_calls") or ():
+                names[str(call.get("id"))] = call["function"]["name"]
             # It looks for a result's name only in the last message with calls.
             if message["role"] == "tool" and (name := names.get(str(message.get("tool_call_id")))):
                 message = message | {"name": name}

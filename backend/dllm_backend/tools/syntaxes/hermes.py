@@ -10,8 +10,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from dllm_backend.tools.choice import Tool
-from dllm_backend.tools.lark import Lark, literal
-from dllm_backend.tools.syntaxes.base import Syntax, read_json, whole_match, write_json
+from dllm_backend.tools.syntaxes.base import (
+    Lark,
+    Syntax,
+    literal,
+    read_json,
+    whole_match,
+    write_json,
+)
 
 USUAL_ORDER = r'\{\s*"name"\s*:\s*"[^"]*"\s*,\s*"arguments"\s*:(.*)\}'
 

@@ -8,8 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from dllm_backend.tools.choice import NAME, Tool
-from dllm_backend.tools.lark import Lark, literal
-from dllm_backend.tools.syntaxes.base import Messages, Syntax, whole_match, write_json
+from dllm_backend.tools.syntaxes.base import (
+    Lark,
+    Messages,
+    Syntax,
+    literal,
+    whole_match,
+    write_json,
+)
 
 ARGUMENTS = "<|tool_call_argument_begin|>"
 

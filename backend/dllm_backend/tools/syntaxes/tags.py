@@ -15,8 +15,7 @@ from typing import Any
 
 from dllm_backend.grammar import schemas
 from dllm_backend.tools.choice import NAME, Tool
-from dllm_backend.tools.lark import Lark, literal
-from dllm_backend.tools.syntaxes.base import read_json, whole_match, write_json
+from dllm_backend.tools.syntaxes.base import Lark, literal, read_json, whole_match, write_json
 from dllm_backend.tools.syntaxes.hermes import Hermes
 
 END = "\n</parameter>\n"

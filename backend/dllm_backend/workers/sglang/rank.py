@@ -133,12 +133,9 @@ def _start(launch: Launch, rank: int) -> Any:
     arguments, gpu = ServerArgs(**launch.arguments), launch.first_gpu + rank
     arguments.resolve_once()
     context.publish(arguments, role="scheduler", ranks=context.SpawnRanks(rank, gpu_id=gpu))
-    for initialize in (
-        initialize_moe_config,
-        initialize_fp8_gemm_config,
-        initialize_bf16_gemm_config,
-    ):
-        initialize()
+    initialize_moe_config()
+    initialize_fp8_gemm_config()
+    initialize_bf16_gemm_config()
     config, target = ModelConfig.from_server_args(arguments), execution.ModelRole.TARGET
     device = launch.arguments["device"]
     bootstrap.init_parallel_runtime(server_args=arguments, device=device, dist_port=0)

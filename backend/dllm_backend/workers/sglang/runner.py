@@ -19,7 +19,7 @@ from dllm_backend.models.family import ModelInfo
 from dllm_backend.models.network import ModelInput
 from dllm_backend.settings import Settings
 from dllm_backend.workers import memory, tables
-from dllm_backend.workers.limits import resolve_limits
+from dllm_backend.workers.memory import resolve_limits
 from dllm_backend.workers.runner import make_kernels, make_vocabulary, report_death
 from dllm_backend.workers.sglang.followers import Followers
 from dllm_backend.workers.sglang.launch import check_support, max_entries, plan_launch

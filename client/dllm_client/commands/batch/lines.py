@@ -255,9 +255,8 @@ def find_table(text: IO[str], *, is_expected: bool, only_tabs: bool) -> Iterator
     lines = [line.removesuffix("\n") for line in islice(from_start(text), MAX_TITLE_ROWS)]
     filled = [number for number, line in enumerate(lines) if line.strip(' ,;\t"')]
     for number in filled if is_expected else filled[:1]:
-        headers = {
-            own: _table_header(lines[number], own) for own in ("\t" if only_tabs else DELIMITERS)
-        }
+        tried = "\t" if only_tabs else DELIMITERS
+        headers = {own: _table_header(lines[number], own) for own in tried}
         delimiter = max(headers, key=lambda own: len(headers[own]))
         if len(header := headers[delimiter]) <= only_tabs:
             continue
@@ -270,10 +269,8 @@ def find_table(text: IO[str], *, is_expected: bool, only_tabs: bool) -> Iterator
             break  # those are rows, and so is this
         if titles:
             logger.warning("the header is on line %d; what is above is not read", number + 1)
-        return _table_rows(
-            _table_records(text, number + 2, delimiter, len(header), is_spaced),
-            _column_names(header),
-        )
+        records = _table_records(text, number + 2, delimiter, len(header), is_spaced)
+        return _table_rows(records, _column_names(header))
     if is_expected:
         first = next(filter(None, map(str.strip, from_start(text))))
         raise ValueError(

@@ -9,8 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from dllm_client.commands.batch.lines import Line
-from dllm_client.protocol.errors import InvalidRequest
-from dllm_client.protocol.hints import nearest
+from dllm_client.protocol.errors import InvalidRequest, nearest
 from dllm_client.protocol.requests import Prompt
 
 logger = logging.getLogger(__name__)

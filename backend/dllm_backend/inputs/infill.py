@@ -1,14 +1,20 @@
-"""What a request says about its canvases in advance: a seed or a template, and labels to read."""
+"""Text that a request fixes around its answer, as a template or a suffix, and labels to read."""
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import product
 
 from dllm_backend.errors import InvalidRequest, TooLong
-from dllm_backend.tokenizer.tokenizer import Tokenizer
+from dllm_backend.inputs.parameters import SamplingParameters
+from dllm_backend.inputs.prompts import PromptContext
+from dllm_backend.layout import Layout
+from dllm_backend.tokenizer.tokenizer import FIM_MARKERS, Tokenizer
 from dllm_backend.validation import brief
 
 HOLE = re.compile(r"\{\{([0-9]{1,9})\}\}")
+DEFAULT_HOLE = 16  # tokens; OpenAI's default for a completion
+FIM_ENDINGS = ("<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<|endoftext|>", *FIM_MARKERS)
 
 
 def template_slots(
@@ -71,3 +77,36 @@ def verbatim(
         if tokenizer.decode(before + tokens) == tokenizer.decode(before) + text:
             return tokens
     raise InvalidRequest(f"{field} holds {brief(text)}, which the tokenizer would change")
+
+
+def with_suffix(
+    context: PromptContext,
+    options: SamplingParameters,
+    tokenizer: Tokenizer,
+    layout: Layout,
+    width: int,
+) -> PromptContext:
+    prompt, hole, ids = context.prompt, options.max_tokens or DEFAULT_HOLE, tokenizer.added_ids
+    after = verbatim(options.suffix, tokenizer.encode_inert, tokenizer, "suffix")
+    if layout.context == "full" and prompt:
+        return replace(context, closing=(*after, *context.closing), hole=hole)
+    if ids.keys() >= set(FIM_MARKERS):
+        first, second, third = (ids[marker] for marker in FIM_MARKERS)
+        stops = frozenset(ids[marker] for marker in FIM_ENDINGS if marker in ids)
+        return replace(
+            context, prompt=[first, *prompt, second, *after, third], closing=(), stops=stops
+        )
+    if not prompt:
+        raise InvalidRequest("the text before suffix is empty: this model needs at least one token")
+    if layout.context == "causal" and not layout.two_way_canvas:
+        raise InvalidRequest(
+            "suffix can't be seen: this model reads from left to right, and has no tokens for "
+            "filling in the middle"
+        )
+    seen = layout.pattern(width, len(prompt), hole).canvas_end(len(prompt)) - len(prompt)
+    if hole + len(after) > seen:
+        raise InvalidRequest(
+            f"suffix can't be seen: it has {len(after)} tokens and the answer {hole}, but this "
+            f"model sees only {seen} ahead, and has no tokens for filling in the middle"
+        )
+    return replace(context, closing=(), pinned=tuple(after), hole=hole)
