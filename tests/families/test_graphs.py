@@ -123,6 +123,26 @@ def test_a_replay_that_differs_from_the_eager_step_ends_graphs(sdar, activity, m
     assert activity.replays == replays and "without CUDA graphs, since a replay" in caplog.text
 
 
+def test_only_a_step_that_captures_a_graph_is_left_untimed(sdar, activity):
+    seen = []
+
+    def watch(engine):
+        def launch(*arguments, launch=engine.worker.launch):
+            graphs = engine.worker.executor.graphs
+            before, read = graphs.captures, launch(*arguments)
+            seen.append((graphs.captures > before, read().is_timed))
+            return read
+
+        engine.worker.launch = launch
+
+    with (
+        mock.patch.object(padded.PaddedExecutor, "_usual_shapes", return_value=[]),
+        Engine(sdar.folder, prepare=watch, **SMALL) as engine,
+    ):
+        engine.tokens([ask([5] * 4, max_tokens=24, threshold=1, ignore_eos=True)])
+    assert set(seen) == {(True, False), (False, True)}
+
+
 def test_closing_an_llm_frees_its_graphs(sdar, recorders, activity):
     with LLM(sdar.folder, kernels="untuned", **SMALL):
         assert count_graphs(recorders)

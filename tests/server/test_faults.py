@@ -279,6 +279,8 @@ def test_overload_is_refused_at_once_and_deadlines_fire_in_the_queue():
                 if len(errors) == 10:
                     gateway = small._web.post(f"{small.openai}/completions", json={"prompt": "x"})
                     plain = small.infer("x")
+                    lookup = f"{small.openai.removesuffix('/v1')}/tokenize"  # it needs no pass
+                    assert small._web.post(lookup, json={"prompt": "spell"}).json()["count"] == 1
             assert not any(task.done() for task in held)
             return errors, gateway, plain
 

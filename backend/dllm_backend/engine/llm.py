@@ -19,7 +19,7 @@ from dllm_backend.request import OutgoingMessage, Output, Request
 from dllm_backend.scheduler.requests import refusal
 from dllm_backend.settings import Settings
 from dllm_backend.validation import check_depth, parse_fields
-from dllm_client import Completion, DllmError, Unavailable
+from dllm_client import DllmError, Unavailable
 from dllm_client.client import EmbeddingInput
 from dllm_client.commands.terminal import progress_bar
 from dllm_client.protocol import errors
