@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from dllm_backend import Settings, StartupError, load
-from dllm_backend.kernels import operation as checking
-from dllm_backend.kernels import sampling, target
+from dllm_backend.kernels import operation, sampling, target
 from dllm_backend.kernels.cpu import calls, library
 from dllm_backend.kernels.cuda import attention as triton_attention
 from dllm_backend.kernels.cuda import linear, matmul, routing
 from dllm_backend.kernels.linear import cpu, make_linear
+from dllm_backend.kernels.linear.base import Matmul
 from dllm_backend.kernels.selection import Kernels
 from load.standin import cuda_path
 from support import families, kernels
@@ -28,7 +28,7 @@ SMALL = {"max_batch_tokens": 96, "max_running_requests": 3}
 PROMPTS = [random_prompt(length, length) for length in (1, 6, 41)]
 # Where each kind's C kernel is called, and how to find the tensor that it wrote.
 C_KERNELS = {
-    "matmul": (cpu.ExactLinear, "_multiply", lambda result: result),
+    "matmul": (cpu.ExactLinear, "__call__", lambda result: result),
     "norm": (calls, "rms_norm", lambda result: result),
     "gating": (calls, "silu_gated", lambda result: result),
     "attention": (calls.PagedAttention, "__call__", lambda result: result),
@@ -72,6 +72,8 @@ def spoil(monkeypatch, kind, fault):
         return result
 
     monkeypatch.setattr(owner, name, spoiled)
+    if kind == "matmul":  # so that layers which add to a residual get the fault too
+        monkeypatch.setattr(owner, "add_to", Matmul.add_to)
 
 
 def names(engine, kind):
@@ -120,7 +122,7 @@ def test_a_kernel_that_is_wrong_at_the_last_shape_is_used_at_none(sdar, monkeypa
 
 def test_one_wrong_result_in_ten_is_caught_even_if_repeats_are_slow(monkeypatch):
     """Then a shape gets the fewest repeats, which miss it one time in nine. A model has five."""
-    monkeypatch.setattr(checking, "REPEAT_SECONDS", 0)
+    monkeypatch.setattr(operation, "REPEAT_SECONDS", 0)
     for seed in range(30):
         with monkeypatch.context() as patch:
             spoil(patch, "matmul", one_in_ten_is_wrong(seed))
@@ -136,8 +138,8 @@ def test_an_output_that_is_not_written_cannot_pass_on_what_its_memory_held(monke
 
     run = cpu.PanelLinear._run
     monkeypatch.setattr(cpu.PanelLinear, "_run", forgets_after_the_first_call)
-    monkeypatch.setattr(checking, "MAX_REPEATS", 1)
-    with checking._PoisonedAllocations():
+    monkeypatch.setattr(operation, "MAX_REPEATS", 1)
+    with operation._PoisonedAllocations():
         assert torch.ones(1).new_empty(9).isnan().all()
     make_linear(own := Kernels(kernels.target(), "untuned"), torch.eye(8))
     assert own.fallbacks == 1 and "different results" in caplog.text

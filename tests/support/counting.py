@@ -1,4 +1,4 @@
-"""A plugin whose state starts from its parameter, and changes its type after the first step."""
+"""A plugin whose state starts from its parameter."""
 
 import torch
 
@@ -11,9 +11,9 @@ class Counting(Algorithm):
     start: int = 0
 
     def initial_state(self, width, vocabulary):
-        return {"next": torch.tensor([10.0 + self.start])}
+        return {"next": torch.tensor([10 + self.start])}
 
     def step(self, canvases, scores, parameters):
-        token = canvases.state["next"].long()
+        token = canvases.state["next"]
         canvases.state["next"] = token + 1
         return canvases.settle(canvases.open.cumsum(1) == 1, token)

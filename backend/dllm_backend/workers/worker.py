@@ -18,6 +18,7 @@ from dllm_backend.batch import PassResults, Segment
 from dllm_backend.errors import OutOfMemory, StartupError
 from dllm_backend.kernels import recorder
 from dllm_backend.kernels.attention.context import Rows
+from dllm_backend.kernels.linear.cpu import scratch
 from dllm_backend.kernels.target import is_gpu
 from dllm_backend.kernels.transfer import to_device
 from dllm_backend.models.family import Piece
@@ -89,6 +90,7 @@ class ThreadedWorker:
         def let_go() -> None:
             self.executor.close()
             del self.runner, self.executor, self.tables
+            scratch.release()
             gc.collect()  # a model's layers and their kernels refer to each other
             torch.cuda.empty_cache()
 

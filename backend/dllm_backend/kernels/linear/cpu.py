@@ -122,6 +122,9 @@ class _Scratch(threading.local):
             self.size, self.address = size, self._memory.data_ptr()
         return self.address
 
+    def release(self) -> None:
+        vars(self).clear()
+
 
 scratch = _Scratch()
 
