@@ -22,6 +22,7 @@ def measure(repeats: int) -> dict[str, str]:
     with LLM(prefix_cache=False) as llm, serve("--no-prefix-cache") as server:
         systems: dict[str, Callable[[], list[Completion]]] = {
             "llm_s": lambda: llm.generate(chats),
+            "llm_with_logprobs_s": lambda: llm.generate(chats, logprobs=5),
             "server_s": lambda: asyncio.run(_served(server.grpc, chats)),
         }
         for name, run in [*systems.items()] * repeats:

@@ -18,13 +18,13 @@ from load.environment import ROOT, make_environment
 from load.server import COMMAND
 
 LAST_RELEASE = "9099dee"
-# The differences are small beside a machine's drift, so there are many turns, and short ones.
+# The differences are small beside a machine's drift, so there are many rounds, and short ones.
 ROUNDS_PER_REPEAT = 10
 ONE, EIGHT = Workload("1 at once", 1, 32, 16), Workload("8 at once", 8, 16, 8)
 
 
 def measure(repeats: int, revision: str) -> dict[str, str]:
-    """Our tokens a second over that revision's, each ratio taken within a turn."""
+    """Our tokens a second over that revision's, each ratio taken within a round."""
     result = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -32,13 +32,16 @@ def measure(repeats: int, revision: str) -> dict[str, str]:
             make_environment(folder / side, root).with_name(COMMAND.name)
             for side, root in (("ours", ROOT), ("theirs", check_out(revision, folder / "release")))
         ]
-        cases = {
-            "bench shape": (write(BENCH, folder / "model"), [ONE, EIGHT, LONG_PROMPT]),
-            "bundled": (BUNDLED_MODEL, [replace(ONE, answer=64), replace(MANY, answer=16)]),
+        bench = write(BENCH, folder / "model")
+        cases: dict[str, tuple[Path, list[str], list[Workload]]] = {
+            "bench shape": (bench, [], [ONE, EIGHT, LONG_PROMPT]),
+            "int8": (bench, ["--quantization=int8"], [ONE, EIGHT]),
+            "int4": (bench, ["--quantization=int4"], [ONE, EIGHT]),
+            "bundled": (BUNDLED_MODEL, [], [replace(ONE, answer=64), replace(MANY, answer=16)]),
         }
-        for model_name, (model, workloads) in cases.items():
+        for model_name, (model, flags, workloads) in cases.items():
             with contextlib.ExitStack() as stack:
-                ours, theirs = (Ours(stack, model, command=command) for command in commands)
+                ours, theirs = (Ours(stack, model, *flags, command=own) for own in commands)
                 for workload in workloads:
                     turns = range(
                         1 + repeats * (2 if workload is LONG_PROMPT else ROUNDS_PER_REPEAT)
