@@ -49,6 +49,10 @@ class Drafter:
             room = min(fitting, (MAX_AUTO_ROWS - rows) // sum(widths))
             auto = self._tuner.choose(len(step.batch), room)
 
+        if not auto and all(map(_is_auto, segments)):  # the usual case in a large batch
+            for index in drafting:
+                step.runs[index].extra_canvases = 0
+            return
         tried = []
         for index, segment in zip(drafting, segments, strict=True):
             assert segment.generation
