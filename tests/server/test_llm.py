@@ -239,3 +239,9 @@ def test_after_a_fork_it_says_to_make_another_and_that_one_works():
     *refusals, childs, parents = done.stdout.splitlines()
     assert ["make the LLM in the child" in line for line in refusals] == [True] * 3, done.stderr
     assert childs.startswith("one hundred twenty three") and parents == f"0 {childs}"
+
+
+@pytest.mark.parametrize("prompt", [[{"role": "user", "content": "spell 7"}], [30, 31]])
+def test_a_prompt_that_is_not_in_a_list_is_told_so(llm, prompt):
+    with pytest.raises(InvalidRequest, match="put this one in a list"):
+        llm.generate(prompt)

@@ -20,7 +20,7 @@ COUNTERS = {
     "cached_prompt_tokens_total": "Prompt tokens that came from the prefix cache.",
     "generation_tokens_total": "Tokens generated.",
     "forward_passes_total": "Forward passes launched.",
-    "preemptions_total": "Sequences sent back to the queue for lack of KV pages.",
+    "preemptions_total": "Sequences sent back to the queue, for KV pages, priority or fairness.",
     "drafts_tried_total": "Guessed canvas states that were run beside a true one.",
     "drafts_accepted_total": "Of those, the ones that were right. Each saves a pass.",
     "kernel_fallbacks_total": "Kernels that failed their check at start-up, and were replaced.",

@@ -20,10 +20,7 @@ ALTERNATIVES = 3
 PROMPTS = ["What is the capital of France?", "Count from 1 to 8.", "spell 1207"]
 # How far log-probabilities may differ: in float32, and with 16 bits or quantized weights.
 EXACT_TOLERANCE, ROUNDED_TOLERANCE = 0.01, 1.0
-ADVICE = (
-    "The reference reads only the checkpoint. If your settings are right, write them into its "
-    "files, and have mdlm in the name of an A2D mdlm folder."
-)
+ADVICE = "The reference reads only the checkpoint. If your settings are right, write them into it."
 
 
 @dataclass(frozen=True)

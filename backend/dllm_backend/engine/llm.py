@@ -61,6 +61,8 @@ class LLM:
         """One result for each prompt, in order. A bad prompt is named before any work is done."""
         client = self._open()
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        if prompts and isinstance(prompts[0], dict | int):
+            raise errors.InvalidRequest("generate takes a list of prompts; put this one in a list")
         contexts: list[Any] = [None] * len(prompts)
         if len(prompts) > client.engine.window:  # or it would be found hours into the run
             with progress_bar("checking", len(prompts)) as advance:
