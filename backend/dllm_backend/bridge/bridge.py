@@ -55,6 +55,8 @@ class Bridge:
             raise
 
     def connect(self, scheduler: DllmScheduler, build_request: "RequestBuilder") -> None:
+        from dllm_backend.workers.memory import keep_temporaries_mapped  # torch is loaded by now
+
         name, version = self._args["model_name"], self._args["model_version"]
         self._scheduler = scheduler
         self._metrics = Metrics(scheduler.stats, name, version)
@@ -65,6 +67,7 @@ class Bridge:
         )
         build_request.prepare()
         calm_collector()
+        keep_temporaries_mapped()
         self._control.heartbeat.renew()
         engine.start(self._responder.sweep)
 

@@ -1,5 +1,6 @@
 """A worker's capacity: its limits on a pass, and the memory plan that sizes its KV pool."""
 
+import ctypes
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 CPU_POOL_SHARE, GPU_POOL_SHARE = 0.5, 0.9
 DECISION_TEMPORARIES = 6  # each of LOGITS_AT_ONCE floats at most
 ACTIVATIONS_PER_ROW = 16  # in float32, as multiples of the hidden size
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's
 CGROUP_FILES = [  # a folder, its files for the limit and the usage, and the reclaimable counter
     ("", "memory.max", "memory.current", "inactive_file"),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -136,6 +138,16 @@ def measure_peak(device: torch.device, work: Callable[[], object]) -> int:
     before = torch.cuda.memory_allocated(device)
     work()
     return torch.cuda.max_memory_allocated(device) - before
+
+
+def keep_temporaries_mapped() -> None:
+    """glibc hands large blocks back at once, so a CPU would fault each pass's tensors in anew.
+
+    It changes the whole process, so it is only for one that is ours alone.
+    """
+    if not torch.cuda.is_initialized():
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 64 << 20)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
