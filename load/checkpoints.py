@@ -25,6 +25,7 @@ class Shape:
     vocab: int
     mask: int = 1
     experts: int = 0  # with 8 chosen, each of width `mlp`
+    block: int = BLOCK
 
     def products(self) -> list[tuple[int, int]]:
         """[out, in] of a dense model's matmuls. QKV and gate/up are fused; the head is last."""
@@ -38,6 +39,8 @@ class Shape:
 BENCH = Shape(30, 576, 9, 3, 64, 1536, 49152)
 BENCH_EXPERTS = Shape(12, 576, 9, 3, 64, 192, 49152, experts=64)
 SDAR_1_7B = Shape(28, 2048, 16, 8, 128, 6144, 151936)
+# LLaDA2.0-mini's layers. The vocabulary is cut as the layers are, so the experts keep their share.
+MIXTURE = Shape(3, 2048, 16, 4, 128, 512, 24576, experts=256, block=32)
 
 
 def write(shape: Shape, folder: Path, device: str = "cpu") -> Path:
@@ -108,7 +111,7 @@ def config(shape: Shape) -> dict[str, object]:
         "tie_word_embeddings": False,
         "torch_dtype": "bfloat16",
         "mask_token_id": shape.mask,
-        "block_size": BLOCK,
+        "block_size": shape.block,
         "eos_token_id": 0,
         **(mixture if shape.experts else {}),
     }

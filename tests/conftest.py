@@ -35,6 +35,12 @@ def every_server_exits():
     wait_for_stopped_servers()
 
 
+@pytest.fixture(autouse=True)
+def wide_batches_overlap_too(monkeypatch):
+    """Or a test's batch could be too large to look ahead, and the test would not show it."""
+    monkeypatch.setattr("dllm_backend.scheduler.overlap.SPARE_ROWS", 4096)
+
+
 @pytest.fixture(scope="session")
 def sdar(tmp_path_factory):
     return checkpoints.sdar(tmp_path_factory.mktemp("sdar"))

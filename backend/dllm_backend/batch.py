@@ -77,6 +77,9 @@ class Segment:
     known: Sequence[int] = ()
     num_known: int = 0
     drafts: Drafts | None = None
+    # As many as `pages`, if sliding layers have a pool of their own. Only those that its rows
+    # write or can see mean anything.
+    window_pages: "Ints | None" = None
 
     @property
     def num_canvases(self) -> int:
@@ -139,6 +142,9 @@ class Capacity:
     has_one_width: bool = False
     embeds: bool = True
     takes_drafts: bool = True
+    # If some layers see only this far back, and have a smaller pool of their own:
+    window: int = 0
+    num_window_pages: int = 0
 
     @property
     def total_tokens(self) -> int:
@@ -148,6 +154,16 @@ class Capacity:
     def max_canvas_rows(self) -> int:
         """Canvases leave the rest of a pass to prefill chunks and commits."""
         return max(self.max_batch_tokens - self.chunked_prefill_size, self.max_batch_tokens // 2)
+
+    def slots_of(self, window: int) -> int:
+        """The size of the pool of a layer with this window, or with none."""
+        return (
+            self.num_window_pages if window and self.window else self.num_pages
+        ) * self.page_size
+
+    def window_pages_for(self, tokens: int) -> int:
+        """A run of this many tokens may start and end anywhere within a page."""
+        return -(-tokens // self.page_size) + 2
 
     def within(self, tokens: int) -> "Capacity":
         pages = min(self.num_pages, tokens // self.page_size)

@@ -17,8 +17,10 @@ from load.bench import (
     drafts,
     footprint,
     gateway,
+    gemma,
     images,
     isolation,
+    mixture,
     offline,
     overload,
     quality,
@@ -37,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--output", type=Path, default=Path("bench-results"))
-    parser.add_argument("--against", default=release.LAST_RELEASE, help="For the part release.")
+    parser.add_argument("--against", default=release.LAST_RELEASE, help="For release and loading.")
     parser.add_argument("parts", nargs="*", help="Only these parts.")
     args = parser.parse_args()
     parts: dict[str, Callable[[], Any]] = {
@@ -49,6 +51,9 @@ def main() -> None:
         "images": partial(images.measure, args.repeats),
         "tradeoff": quality.tradeoff,
         "llama": partial(quantized.speed, args.repeats),
+        "mixture": partial(mixture.speed, args.repeats),
+        "loading": partial(mixture.loading, args.repeats, args.against),
+        "gemma": partial(gemma.measure, args.repeats),
         "drift": quantized.drift,
         "drafts": partial(drafts.measure, args.repeats),
         "approximate": partial(approximate.measure, args.repeats),

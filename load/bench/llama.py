@@ -22,7 +22,8 @@ def write_gguf(model: Path, file: Path) -> Path:
     tensors = load_file(model / "model.safetensors")
     is_qwen3 = any("q_norm" in name for name in tensors)
     architecture = gguf.MODEL_ARCH.QWEN3 if is_qwen3 else gguf.MODEL_ARCH.QWEN2
-    layers = config["num_hidden_layers"]
+    layers, experts = config["num_hidden_layers"], config.get("num_experts")
+    architecture = gguf.MODEL_ARCH.QWEN3MOE if experts else architecture
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     writer = gguf.GGUFWriter(file, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_block_count(layers)
@@ -37,11 +38,20 @@ def write_gguf(model: Path, file: Path) -> Path:
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config["vocab_size"])
+    if experts:
+        writer.add_expert_count(experts)
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
+        for name in [name for name in tensors if ".experts.0." in name]:
+            each = [
+                tensors.pop(name.replace(".experts.0.", f".experts.{n}.")) for n in range(experts)
+            ]
+            tensors[name.replace(".experts.0.", ".experts.")] = torch.stack(each)
     names = gguf.get_tensor_name_map(architecture, layers)
     for name, tensor in tensors.items():
         own = names.get_name(name, [".weight"])
         assert own
-        if tensor.ndim == 1:
+        if tensor.ndim == 1 or "ffn_gate_inp" in own:  # as its own converter keeps them
             writer.add_tensor(own, tensor.float().numpy())
         else:
             stored = tensor.bfloat16().view(torch.uint8).numpy()
@@ -83,6 +93,12 @@ class LlamaCpp:
         for number in range(passes):
             self._decode(list(range(5, 5 + rows)), number * rows, scored)
         return (time.perf_counter() - started) / passes
+
+    def scored_pass_s(self, tokens: list[int]) -> float:
+        self._forget()
+        started = time.perf_counter()
+        self._decode(tokens, 0, len(tokens))
+        return time.perf_counter() - started
 
     def logits(self, tokens: list[int]) -> NDArray[np.float32]:
         self._forget()

@@ -27,9 +27,11 @@ from dllm_backend.kernels.recorder import Work
 from dllm_backend.scheduler.fairness import Fairness
 from dllm_backend.workers import graphs
 from dllm_backend.workers.padded import PaddedExecutor
+from dllm_backend.workers.torch_runner import TorchRunner
 from dllm_backend.workers.worker import Reader, ThreadedWorker
 from load.bench.workload import Workload
 from load.checkpoints import SDAR_1_7B, Shape, write
+from load.gpu import models
 from load.standin import cuda_path
 from load.standin.replay import UPLOAD, Activity, Tape
 
@@ -49,6 +51,9 @@ def measure(repeats: int) -> dict[str, Any]:
                 "host_ms": times,
             }
     result["kernels a layer"] = {f"{n} at once": kernels_a_layer(n) for n in (1, 16)}
+    for name in ("llada2-mini", "diffusion-gemma"):
+        model = replace(models.find(name, "cpu"), width=32)
+        result["kernels a layer"][name] = kernels_a_mixture_layer(model)
     with (
         mock.patch.dict(os.environ, TRITON_INTERPRET="1"),
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child,
@@ -94,6 +99,25 @@ def count_operations(requests: int, sampling: str, shape: Shape = TINY) -> dict[
 def kernels_a_layer(requests: int) -> int:
     one, two = (count_operations(requests, "greedy", replace(TINY, layers=n)) for n in (1, 2))
     return two["kernels"] - one["kernels"]
+
+
+def kernels_a_mixture_layer(model: models.Model) -> int:
+    """With its attention. A model's first layer may be dense, so the third is counted."""
+    counts = []
+    for layers in (2, 3):
+        with (
+            mock.patch.object(PaddedExecutor, "_usual_shapes", return_value=[]),
+            models.started(
+                model.with_layers(layers), "cpu", kernels="untuned", cuda_graphs=False
+            ) as system,
+            torch.inference_mode(),
+            Tape() as tape,
+        ):
+            runner = cast(TorchRunner, system.worker.runner)
+            runner.run_largest_pass(replace(runner.capacity, max_batch_tokens=model.width), 1)
+            counts.append(sum(operation.is_kernel for operation in tape.operations))
+            del runner
+    return counts[1] - counts[0]
 
 
 def host_ms(requests: int, sampling: str, repeats: int) -> list[float]:

@@ -200,25 +200,34 @@ class _RandomFile:
 
 
 @contextlib.contextmanager
-def started(model: Model, device: str, **settings: Any) -> Iterator[Direct]:
-    """Its memory is free afterwards. On a CPU, the stand-in runs the CUDA path's code."""
+def random_checkpoint(model: Model, device: str) -> Iterator[Path]:
+    """A folder that loads, within this context, as if it held the weights."""
     config, shapes = model.describe(model.sizes)
     tensors = dict.fromkeys(shapes, _RandomFile(shapes, device))
+    with (
+        tempfile.TemporaryDirectory() as name,
+        mock.patch.object(WeightFiles, "open", lambda _: dict(tensors)),  # noqa: PT008
+        mock.patch.object(WeightFiles, "nbytes", model.stored_bytes),
+    ):
+        (folder := Path(name)).joinpath("config.json").write_text(json.dumps(config), "utf-8")
+        (folder / "model.safetensors").touch()
+        for file in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(BUNDLED_MODEL / file, folder)
+        yield folder
+
+
+@contextlib.contextmanager
+def started(model: Model, device: str, **settings: Any) -> Iterator[Direct]:
+    """Its memory is free afterwards. On a CPU, the stand-in runs the CUDA path's code."""
     settings = {"block_size": model.width, "quantization": model.quantization} | settings
     if model.describe is _llada2:
         settings["family"] = "llada2.0"  # which its config shares with 2.1
     if device == "cpu":
         settings |= {"max_batch_tokens": 64, "max_running_requests": 2}
     with (
-        tempfile.TemporaryDirectory() as name,
-        mock.patch.object(WeightFiles, "open", lambda _: dict(tensors)),  # noqa: PT008
-        mock.patch.object(WeightFiles, "nbytes", model.stored_bytes),
+        random_checkpoint(model, device) as folder,
         cuda_path() if device == "cpu" else contextlib.nullcontext(),
     ):
-        (folder := Path(name)).joinpath("config.json").write_text(json.dumps(config), "utf-8")
-        (folder / "model.safetensors").touch()
-        for file in ("tokenizer.json", "tokenizer_config.json"):
-            shutil.copy(BUNDLED_MODEL / file, folder)
         system = Direct(folder, device=device, max_images=0, **settings)
         runner = weakref.ref(system.worker.runner)
         yield system

@@ -3,6 +3,7 @@
 Every kernel that is compiled for the H100 is also screened for a race with its matmuls.
 """
 
+import re
 from unittest import mock
 
 import pytest
@@ -10,12 +11,16 @@ import torch
 
 from dllm_backend.kernels.attention.layer import Attention, Heads
 from dllm_backend.kernels.cuda import matmul, rowwise
-from dllm_backend.kernels.experts import Routing, StackedExperts
+from dllm_backend.kernels.cuda.experts import TiledExperts
 from dllm_backend.kernels.linear import make_head, make_linear
 from dllm_backend.kernels.linear.base import Neighbours
 from dllm_backend.kernels.linear.quantized import stack
-from dllm_backend.kernels.rowwise import RmsNorm, SiluGate
+from dllm_backend.kernels.mixture.router import ByExpert, Router, Routes, RoutingRule
+from dllm_backend.kernels.residual import AddParts, BranchScales, JoinBranches, Sandwich
+from dllm_backend.kernels.rowwise import Gate, RmsNorm
 from dllm_backend.kernels.sampling import NoiseKeys, Sampler
+from dllm_backend.kernels.tempering import Softcap, Tempering
+from dllm_backend.workers.canvas_kernels import CanvasKernels
 from support import hazards
 from support.compiling import compiled_for
 from support.kernels import Unchecked, built
@@ -32,6 +37,7 @@ HEADS = {
     "DiffusionGemma, sliding": (16, 8, 256),
     "DiffusionGemma, global": (16, 2, 512),
 }
+VALUES = {"DiffusionGemma, sliding": "normed", "DiffusionGemma, global": "normed keys"}
 
 
 @pytest.fixture(params=SHARED_BYTES)
@@ -93,12 +99,22 @@ def run_trial(operation, every=False):
 @pytest.mark.parametrize("family", HEADS)
 def test_attention_and_rotation(compiled, request, family):
     heads, kv_heads, size = HEADS[family]
-    gain = None if "Gemma" in family else torch.ones(heads + kv_heads, size).bfloat16()
-    own = Heads(heads, kv_heads, size, size // 2, 0.1, 1024 * ("sliding" in family), gain)
+    gain, values = torch.ones(heads + kv_heads, size).bfloat16(), VALUES.get(family, "raw")
+    own = Heads(
+        heads, kv_heads, size, size // 2, 0.1, 1024 * ("sliding" in family), gain, values=values
+    )
     every = request.node.callspec.params["compiled"] == 90
     num_candidates = run_trial(Attention(gpu(), 0, own), every)
     assert num_candidates >= (2 if every else 1)
     check(compiled, 2 * num_candidates)  # each rotates, and then attends
+    if every:
+        default = compiled[1].asm
+        assert "wgmma.mma_async" in default["ptx"] and "mma.sync" not in default["ptx"]
+        # The keys and the values each have three buffers, so two fill while one is read.
+        assert (
+            len(re.findall(r"local_alloc : \(\) -> !ttg.memdesc<3x\d+x\d+xbf16", default["ttgir"]))
+            == 2
+        )
 
 
 def norm_of(size):
@@ -106,7 +122,7 @@ def norm_of(size):
 
 
 def gated(size, inputs):
-    return Neighbours(norm_of(inputs), SiluGate(gpu(), size))
+    return Neighbours(norm_of(inputs), Gate(gpu(), size))
 
 
 @pytest.mark.parametrize(("hidden", "fused", "mlp"), [(2048, 4096, 6144), (3584, 4608, 18944)])
@@ -120,15 +136,62 @@ def test_a_layers_other_kernels(compiled, hidden, fused, mlp):
     check(compiled, 5)
 
 
-@pytest.mark.parametrize("rows", [4, 1024, 4096])
-def test_experts(compiled, rows):
-    StackedExperts(gpu(), half(256, 1024, 2048), 8)(half(8 * rows, 2048), longs(256))
-    check(compiled, 1)
+def routes_of(rows, experts):
+    by_expert = ByExpert(longs(experts).int(), longs(experts, rows).int())
+    return Routes(longs(rows, 8), torch.empty(rows, 8), by_expert)
 
 
-def test_routing_and_mixing(compiled):
-    routing = Routing(gpu(), 256, 8, 2048)
-    routing.mix(half(256, 2048), routing.route(longs(32, 8)).places, torch.empty(32, 8))
+def run_experts(gate_up, down, rows_per_expert, **options):
+    tile = matmul.tiles_for(rows_per_expert, torch.bfloat16)[0]
+    layer = TiledExperts([gate_up], Gate(gpu(), 8, "gelu"), down, tile, **options)
+    layer(half(32, gate_up.shape[-1]), routes_of(32, 128))
+
+
+@pytest.mark.parametrize("rows_per_expert", [1, 32, 128])
+def test_experts(compiled, rows_per_expert):
+    run_experts(half(2, 1024, 2048), half(2, 2048, 512), rows_per_expert)
+    check(compiled, 2)
+
+
+@pytest.mark.parametrize(("capability", "rows_per_expert"), [(89, 16), (90, 16), (90, 128)])
+def test_experts_in_fp8_use_its_arithmetic(capability, rows_per_expert):
+    stacks = (stack([random_weight("fp8 by row", *own)] * 2) for own in [(1408, 2816), (2816, 704)])
+    with compiled_for(capability) as kernels:
+        run_experts(*stacks, rows_per_expert, rounds_to_fp8=True)
+    check(kernels, 4)  # each matmul's inputs are rounded first
+    assert all(re.search(r"mma.*e4m3\.e4m3", kernel.asm["ptx"]) for kernel in kernels[1::2])
+
+
+def test_routers(compiled):
+    sigmoid = {"score": "sigmoid", "bias": torch.empty(256)}
+    for experts, hidden, rows, rule in (
+        (256, 2048, 32, RoutingRule(8, **sigmoid, groups=8, kept_groups=4)),
+        (256, 2048, 512, RoutingRule(8, **sigmoid, block=32, capacity=48)),
+        (128, 2816, 256, RoutingRule(8, expert_scales=half(128))),
+    ):
+        Router(gpu(), torch.empty(experts, hidden), rule)(half(rows, hidden), longs(rows))
+    check(compiled, 6)
+
+
+def test_the_sums_into_the_residual_stream(compiled):
+    norms = [norm_of(2816)] * 4
+    run_trial(AddParts(gpu(), 2048, 8))
+    run_trial(Sandwich(gpu(), norms[0], norms[1:]))
+    run_trial(JoinBranches(gpu(), norms[:3], BranchScales(half(1), half(1)), 8))
+    check(compiled, 3)
+
+
+def test_the_kernels_around_an_algorithm_are_the_same_for_every_width(compiled):
+    operation = CanvasKernels(gpu())
+    for trial in operation.trials(1):
+        trial.run(operation.kernel(1))
+    check(compiled, 8)
+    assert len({kernel.asm["cubin"] for kernel in compiled}) == 4
+
+
+def test_capping_and_tempering(compiled):
+    run_trial(Softcap(gpu(), 262144, 30))
+    run_trial(Tempering(gpu(), 262144))
     check(compiled, 2)
 
 
@@ -140,8 +203,8 @@ def test_narrow_matmuls(compiled, layout):
     layer = make_linear(gpu(), weight, half(2816))
     for rows in (4, 256, 512):
         layer(half(rows, 704))
-    StackedExperts(gpu(), stack([weight] * 2), 2)(half(32, 704), longs(128))
-    check(compiled, 5)
+    run_experts(stack([random_weight(layout, 1408, 2816)] * 2), stack([weight] * 2), 16)
+    check(compiled, 6)
 
 
 @pytest.mark.parametrize("layout", [*(x for x in LAYOUTS if x != "int4 with zeros"), "bfloat16"])
@@ -152,7 +215,8 @@ def test_no_tile_of_any_format_races_on_hopper(for_hopper, layout):
         weights = stack([random_weight(layout, 1024, 2048)] * 2)
     tiles = {tile for rows in (16, 32, 64, 128) for tile in matmul.tiles_for(rows, torch.bfloat16)}
     for tile in tiles:
-        matmul.grouped(weights, tile, half(256, 2048), longs(256))
+        layer = TiledExperts([weights], None, weights, tile)
+        layer._matmul(routes_of(32, 256).by_expert, 256, half(32, 2048), weights, gate="silu")
     check(for_hopper, len(tiles))
     assert sum("wgmma" in kernel.asm["ptx"] for kernel in for_hopper) >= len(tiles) - 1
 
@@ -173,11 +237,12 @@ def test_nor_does_a_quantized_head_or_a_group_of_odd_size(for_hopper):
 
 def test_the_screen_finds_the_race_when_the_wait_is_taken_out(for_hopper):
     """If this fails after an upgrade of Triton, its compiler is mended and the wait can go."""
-    source = matmul.matmul_kernel.src.replace("_wait_for(sums)", "sums")
-    unguarded = type(matmul.matmul_kernel)(matmul.matmul_kernel.fn, do_not_specialize=["rows"])
-    unguarded._unsafe_update_src(source)
-    with mock.patch.object(matmul, "matmul_kernel", unguarded):
-        make_linear(gpu(), random_weight("int4", 4096, 2048))(half(256, 2048))
+    jit, multiply = type(matmul.multiply), matmul.multiply
+    unguarded = jit(multiply.fn)
+    unguarded._unsafe_update_src(multiply.src.replace("_wait_for(sums)", "sums"))
+    caller = jit(matmul.matmul_kernel.fn, do_not_specialize=["rows"])  # with no cached key
+    with mock.patch.multiple(matmul, multiply=unguarded, matmul_kernel=caller):
+        make_linear(gpu(), random_weight("int4", 8192, 2048))(half(256, 2048))
     (kernel,) = for_hopper
     assert races(kernel)
 

@@ -1,5 +1,8 @@
 """The Triton kernels against plain torch: on a GPU, or else in Triton's interpreter."""
 
+from dataclasses import replace
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +13,7 @@ from dllm_backend.kernels.attention.bucketed import BucketedAttention
 from dllm_backend.kernels.attention.context import (
     KVContext,
     Rows,
+    Tiling,
     cut_into_tiles,
     pad_rows,
     sample_rows,
@@ -19,7 +23,6 @@ from dllm_backend.kernels.cuda.attention import attend
 from dllm_backend.kernels.cuda.layers import Fp8Matmul
 from dllm_backend.kernels.cuda.rowwise import rotate_
 from dllm_backend.kernels.cuda.sampling import noise_keys, sample
-from dllm_backend.kernels.experts import Routing, StackedExperts
 from dllm_backend.kernels.linear import make_head, make_linear
 from dllm_backend.kernels.linear.base import Neighbours
 from dllm_backend.kernels.linear.quantized import (
@@ -28,13 +31,18 @@ from dllm_backend.kernels.linear.quantized import (
     QuantizedWeight,
     dequantize,
     quantize,
-    stack,
 )
-from dllm_backend.kernels.rowwise import RmsNorm, SiluGate
+from dllm_backend.kernels.mixture.router import Router, RoutingRule, plain_route
+from dllm_backend.kernels.operation import find_fault
+from dllm_backend.kernels.residual import AddParts, BranchScales, JoinBranches, Sandwich
+from dllm_backend.kernels.rowwise import Gate, RmsNorm
 from dllm_backend.kernels.sampling import numpy_noise_keys
+from dllm_backend.kernels.tempering import Softcap, Tempering
+from dllm_backend.workers.canvas_kernels import CanvasKernels
 from support import sampler
 from support.kernels import Unchecked, built
 from support.matrices import LAYOUTS, random_weight
+from support.mixtures import ACTIVATIONS, make_experts, mixed, skewed_routes
 from support.rows import straddling_rows
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -60,6 +68,18 @@ def tried(operation, rows):
     return [found[name] for index, name in enumerate(found) if index == 0 or "torch" in name]
 
 
+@pytest.fixture(params=["this card"] if ON_GPU else [(8, 0), (9, 0)])
+def each_card(request):
+    """Hopper's tiles are taller, and its widest heads are cut in two."""
+    with mock.patch.object(
+        target,
+        "capability",
+        side_effect=None if ON_GPU else lambda _: request.param,
+        wraps=target.capability,
+    ):
+        yield
+
+
 def check_attention(rows, heads, kv_heads, size, window, padding, dtype, tolerance):
     shape = len(rows.pages) * rows.page_size + 1, 2 * kv_heads, size
     pool = torch.full(shape, torch.nan, device=DEVICE, dtype=dtype)
@@ -70,7 +90,8 @@ def check_attention(rows, heads, kv_heads, size, window, padding, dtype, toleran
     plain = BucketedAttention(rows, [pool.float().clone()])
     expected = plain(0, q[:count].float(), kv[:count].float(), scale, window)
 
-    padded = pad_rows(rows, padding, DEVICE)
+    tiling = Heads(heads, kv_heads, size, 0, scale, window).tiling(on(dtype).target)
+    padded = pad_rows(rows, padding, tiling, DEVICE)
     pool[padded.slots] = kv
     out = attend(q, pool, padded, scale, window, STAGES[0]).float()
     torch.testing.assert_close(out, F.pad(expected, (0, 0, 0, padding)), atol=tolerance, rtol=0)
@@ -80,27 +101,28 @@ def check_attention(rows, heads, kv_heads, size, window, padding, dtype, toleran
 @pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "window", "padding"),
-    # The last four are the head sizes and groups of SDAR, Dream and DiffusionGemma's two layers.
+    # Then come the head sizes and groups of SDAR, Dream and DiffusionGemma's two layers.
     [
         (9, 3, 24, 0, 45),
         (4, 2, 128, 0, 0),
         (14, 2, 128, 0, 3),
         (2, 1, 256, 21, 0),
         (8, 1, 512, 0, 0),
+        (20, 1, 512, 0, 1),
     ],
 )
 def test_attention_with_blocks_that_straddle_tiles_and_pages(
-    heads, kv_heads, size, window, padding, dtype, tolerance
+    heads, kv_heads, size, window, padding, dtype, tolerance, each_card
 ):
     check_attention(straddling_rows(), heads, kv_heads, size, window, padding, dtype, tolerance)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
-@pytest.mark.parametrize(("prompt", "window"), [(4, 0), (4, 300), (520, 0)])
+@pytest.mark.parametrize(("prompt", "window"), [(4, 0), (4, 600), (520, 0)])
 def test_long_contexts_are_split_however_many_rows_a_pass_has(prompt, window, dtype, tolerance):
     rows = sample_rows(starts=[0, 1200, 610], ends=[prompt, 1204, 618], block=4, page_size=16)
-    parts = cut_into_tiles(rows, len(rows.positions), 0)[:, 4]
-    assert parts.max() == 4 and parts.min() == 1
+    parts = cut_into_tiles(rows, len(rows.positions), 0, Tiling(64, 2, window))[:, 4]
+    assert parts.max() == (2 if window else 4) and parts.min() == 1
     check_attention(rows, 2, 1, 128, window, 0, dtype, tolerance)
 
 
@@ -108,7 +130,7 @@ def test_more_tiles_than_programs():
     """Segments of one row, each of which sees one key."""
     ones, each = np.ones(40, np.int64), np.arange(40)
     rows, kv = Rows(ones, ones, each, each, each, 1, each, 0 * each, ones, ones), noise(40, 2, 16)
-    out = attend(noise(40, 1, 16), kv, pad_rows(rows, 0, DEVICE), 1.0, 0, STAGES[0])
+    out = attend(noise(40, 1, 16), kv, pad_rows(rows, 0, Tiling(16, 1), DEVICE), 1.0, 0, STAGES[0])
     torch.testing.assert_close(out, kv[:, 1])
 
 
@@ -124,7 +146,7 @@ def test_norm_rotation_and_the_cache_store_in_one_kernel(pairs, is_normed, dtype
     expected = BucketedAttention(rows, [plain_pool])(0, *turned.split(4, 1), 128**-0.5)
     rotation, pool = Rotation(angles.cos(), angles.sin()), pool.to(dtype)
     layer = Attention(on(dtype), 0, Heads(4, 2, 128, pairs, 128**-0.5, gain=gain, eps=0.1))
-    out = layer(qkv, rotation, KVContext(rows, [pool], pad_rows(rows, 0, DEVICE)))
+    out = layer(qkv, rotation, KVContext(rows, [pool], pad_rows(rows, 0, Tiling(64, 2), DEVICE)))
     torch.testing.assert_close(pool, plain_pool.to(dtype))
     torch.testing.assert_close(out.float(), expected, atol=tolerance, rtol=0)
 
@@ -135,8 +157,9 @@ def check_layer(weight, bias, rows, dtype, **tolerances):
     x, residual = noise(rows, inputs, dtype=dtype), noise(rows, outputs, dtype=dtype)
     norm, gating = (
         RmsNorm(on(dtype), noise(inputs, dtype=dtype), 0.1),
-        SiluGate(on(dtype), outputs // 2),
+        Gate(on(dtype), outputs // 2),
     )
+    gelu = Gate(on(dtype), outputs // 2, "gelu")
     normed = F.rms_norm(x.float(), [inputs], norm.weight.float(), 0.1)
     bias = None if bias is None else bias.float()
     plain, after_norm = (F.linear(v, wide, bias) for v in (x.float(), normed))
@@ -145,6 +168,7 @@ def check_layer(weight, bias, rows, dtype, **tolerances):
         (Neighbours(), plain),
         (Neighbours(norm), after_norm),
         (Neighbours(norm, gating), F.silu(gate) * up),
+        (Neighbours(norm, gelu), ACTIVATIONS["gelu"](gate) * up),
         (Neighbours(adds=True), residual + plain),
     ):
         for kernel in tried(make_linear(on(dtype), weight, bias, around), rows):
@@ -176,7 +200,9 @@ def test_norms_and_gating(dtype, size):
     expected = F.rms_norm(x.float(), [size], norm.weight.float(), 0.1)
     torch.testing.assert_close(norm(x), expected.to(dtype))
     gate, up = x.float().chunk(2, 1)
-    torch.testing.assert_close(SiluGate(on(dtype), size // 2)(x), (F.silu(gate) * up).to(dtype))
+    for name, activation in ACTIVATIONS.items():
+        out = Gate(on(dtype), size // 2, name)(x)
+        torch.testing.assert_close(out, (activation(gate) * up).to(dtype))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
@@ -194,7 +220,7 @@ def test_rotation_is_a_complex_product(size, pairs, is_normed, dtype):
     turned = torch.complex(first, second) * torch.complex(angles.cos(), angles.sin())[:, None]
     first[:], second[:] = turned.real, turned.imag
     pool = x.new_empty(3, 4, size)
-    rotate_(x, angles.cos(), angles.sin(), gain, 0.1, pool, torch.arange(3, device=DEVICE))
+    rotate_(x, angles.cos(), angles.sin(), gain, 0.1, "raw", pool, torch.arange(3, device=DEVICE))
     torch.testing.assert_close(torch.cat([x[:, :16], pool], 1), expected.to(dtype))
 
 
@@ -215,44 +241,75 @@ def test_noise_keys():
     assert torch.equal(keys.cpu(), numpy_noise_keys(columns[:, :1], positions, columns[:, 1:]))
 
 
+def check_experts(matrices, rows, dtype, tolerance, activation="silu"):
+    x, routes = noise(rows, matrices[0][0].shape[1], dtype=dtype), skewed_routes(rows, 4, 2, DEVICE)
+    expected = mixed(x, routes, *matrices, activation)
+    for kernel in tried(make_experts(on(dtype), *matrices, 2, activation), rows):
+        out = kernel(x, routes).float().sum(1)
+        torch.testing.assert_close(out, expected, atol=tolerance * expected.abs().max() / 2, rtol=0)
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
-@pytest.mark.parametrize("counts", [[0, 17, 0, 1, 16], [200, 0, 65], [0, 0, 1]])
-def test_grouped_matmuls(counts, dtype, tolerance):
-    x, weights = noise(sum(counts), 72, dtype=dtype), noise(len(counts), 80, 72, dtype=dtype) / 9
-    expected = [
-        rows.float() @ w.float().T for rows, w in zip(x.split(counts), weights, strict=True)
+@pytest.mark.parametrize(("rows", "activation"), [(1, "silu"), (17, "gelu"), (200, "silu")])
+def test_experts(rows, activation, dtype, tolerance):
+    gates, ups = noise(2, 4, 40, 72, dtype=dtype) / 9
+    downs = noise(4, 72, 40, dtype=dtype) / 6
+    check_experts([gates, ups, downs], rows, dtype, tolerance, activation)
+
+
+def narrow_experts(*layouts, hidden=136, inner=40):
+    shapes = (inner, hidden), (inner, hidden), (hidden, inner)
+    return [
+        [random_weight(layout, *shape, 4 * part + n).to(DEVICE) for n in range(4)]
+        for part, (layout, shape) in enumerate(zip(layouts, shapes, strict=True))
     ]
-    for kernel in tried(StackedExperts(on(dtype), weights, 1), len(x)):
-        out = kernel(x, torch.tensor(counts, device=DEVICE))
-        torch.testing.assert_close(out.float(), torch.cat(expected), atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_narrow_matmuls_dense_and_grouped(layout, dtype, tolerance):
-    weights = [random_weight(layout, 70, 328, seed).to(DEVICE) for seed in range(3)]
-    for counts in ([3, 0, 2], [70, 1, 0]):
-        x, bias = noise(sum(counts), 328, dtype=dtype), noise(70, dtype=dtype)
+def test_narrow_matmuls_and_experts(layout, dtype, tolerance):
+    weight = random_weight(layout, 70, 328).to(DEVICE)
+    for rows in (5, 71):
+        x, bias = noise(rows, 328, dtype=dtype), noise(70, dtype=dtype)
         tolerances = {"atol": tolerance, "rtol": 0.01 * (dtype != torch.float32)}
-        expected = F.linear(x.float(), weights[0].dequantize(), bias.float())
-        for kernel in tried(make_linear(on(dtype), weights[0], bias), len(x)):
-            torch.testing.assert_close(kernel(x).float(), expected, **tolerances)
-        parts = [
-            own.float() @ w.dequantize().T for own, w in zip(x.split(counts), weights, strict=True)
-        ]
-        for kernel in tried(StackedExperts(on(dtype), stack(weights), 1), len(x)):
-            out = kernel(x, torch.tensor(counts, device=DEVICE))
-            torch.testing.assert_close(out.float(), torch.cat(parts), **tolerances)
+        expected = F.linear(x.float(), weight.dequantize(), bias.float())
+        for kernel in tried(make_linear(on(dtype), weight, bias), len(x)):
+            for _ in range(2):  # the first leaves its counts of arrivals for the second
+                torch.testing.assert_close(kernel(x).float(), expected, **tolerances)
+        check_experts(narrow_experts(layout, layout, layout), rows, dtype, tolerance)
+
+
+def test_experts_whose_gates_and_ups_differ_in_format():
+    check_experts(narrow_experts("int4", "int8 by row", "fp4"), 5, *TOLERANCES[0])
+
+
+@pytest.mark.skipif(
+    ON_GPU and target.capability(DEVICE) < target.ADA, reason="this card has no FP8"
+)
+def test_experts_that_multiply_in_fp8():
+    matrices = [
+        [quantize(own / 8, "fp8") for own in noise(4, *shape) * sign]
+        for shape, sign in (((48, 144), 1), ((48, 144), -1), ((144, 48), 1))
+    ]
+    x = noise(19, 144, dtype=HALF) * torch.logspace(-1, 1, 19, device=DEVICE, dtype=HALF)[:, None]
+    routes, kernel = (
+        skewed_routes(19, 4, 2, DEVICE),
+        make_experts(on(HALF), *matrices, 2).kernel(19),
+    )
+    expected = mixed(x, routes, *matrices)
+    kernel._rounds = True
+    error = (kernel(x, routes).float().sum(1) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert error.min() > 0.01 and error.max() < 0.15
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_narrow_layers_with_their_neighbours(layout, dtype, tolerance):
+@pytest.mark.parametrize(("layout", "rows"), [*((x, 5) for x in LAYOUTS), ("int4", 19)])
+def test_narrow_layers_with_their_neighbours(layout, rows, dtype, tolerance):
     weight = random_weight(layout, 22, 1096).to(DEVICE)
     weight.row_scales.div_(
         2 * weight.dequantize().norm(dim=1)
     )  # as large as the wide layers' above
-    check_layer(weight, noise(22, dtype=dtype) / 4, 5, dtype, atol=tolerance, rtol=0)
+    check_layer(weight, noise(22, dtype=dtype) / 4, rows, dtype, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.half, HALF])
@@ -290,18 +347,66 @@ def test_fp8_inputs_are_scaled_row_by_row():
     assert torch.equal(Fp8Matmul(weight, bias)(x)[0], bias)
 
 
+def test_the_kernels_around_an_algorithm_do_as_plain_torch_does():
+    operation = CanvasKernels(on(torch.float32))
+    for trial in operation.trials(1):
+        torch.testing.assert_close(trial.run(operation.kernel(1)), trial.reference())
+
+
+RULES = {
+    "SDAR": RoutingRule(3),
+    "unnormalized": RoutingRule(1, normalizes=False),
+    "DiffusionGemma": RoutingRule(4, expert_scales=noise(36)),
+    "LLaDA2.0": RoutingRule(3, "sigmoid", scale=2.5, bias=noise(36) / 9, groups=6, kept_groups=2),
+    "LLaDA2.2": RoutingRule(3, "sigmoid", bias=noise(36) / 9, block=4, capacity=5),
+}
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
-@pytest.mark.parametrize(("rows", "choices", "size"), [(1, 1, 8), (3, 8, 1100), (350, 3, 8)])
-def test_routing_and_mixing(rows, choices, size, dtype):
-    shares, chosen = noise(rows, 11).topk(choices)
-    routing = Routing(on(dtype), 12, choices, size)
-    counts, sources, places = routing.route(chosen)
-    experts, order = chosen.flatten().sort(stable=True)
-    assert torch.equal(counts, experts.bincount(minlength=12))
-    assert torch.equal(sources, order // choices)
-    answers = noise(rows, choices, size, dtype=dtype)
-    mixed = routing.mix(answers.flatten(0, 1)[order], places, shares)
-    torch.testing.assert_close(mixed, (answers * shares[..., None]).sum(1).to(dtype))
+@pytest.mark.parametrize("rule", RULES)
+def test_routing(rule, dtype):
+    # Segments that end within a block, and then padding.
+    positions = torch.tensor([*range(8, 14), *range(4), *range(4, 11), 0, 0], device=DEVICE)
+    x, weight = noise(len(positions), 300, dtype=dtype), noise(36, 300) / 17
+    expected = plain_route(weight, RULES[rule], x, positions)
+    routes = Router(on(dtype), weight, RULES[rule])(x, positions)
+    assert torch.equal(routes.chosen, expected.chosen)
+    torch.testing.assert_close(routes.shares, expected.shares)
+    for expert, (count, listed) in enumerate(zip(*routes.by_expert, strict=True)):
+        (own,) = (expected.chosen.flatten() == expert).nonzero(as_tuple=True)
+        assert sorted(listed[:count].tolist()) == own.tolist()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("rule", RULES)
+def test_a_row_of_nan_still_goes_to_experts_that_exist(rule):
+    x, positions = noise(3, 16), torch.zeros(3, dtype=torch.long, device=DEVICE)
+    x[1] = torch.nan
+    chosen, shares, (counts, _) = Router(on(x.dtype), noise(36, 16), RULES[rule])(x, positions)
+    assert torch.equal(counts.long(), chosen.flatten().bincount(minlength=36))
+    assert counts.sum() == 3 * RULES[rule].top_k
+    assert shares.isnan().all(1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
+def test_the_kernels_of_diffusion_gemma_pass_their_trials(dtype, tolerance):
+    """Its tokens hold the trials' references against transformers."""
+    kernels = Unchecked(DEVICE, dtype, rows=7)
+    norms = [RmsNorm(kernels, own, 0.1) for own in noise(4, 1100, dtype=dtype)]
+    gain = noise(6, 32, dtype=dtype)
+    heads = Heads(4, 2, 32, 16, 1.0, window=40, gain=gain, eps=0.1, values="normed")
+    for operation in (
+        AddParts(kernels, 1100, 3),
+        Sandwich(kernels, norms[0], norms[1:]),
+        JoinBranches(kernels, norms[:3], BranchScales(*noise(2, 1, dtype=dtype)), 3),
+        Softcap(kernels, 9001, 30),
+        Tempering(kernels, 9001),
+        Attention(kernels, 0, heads),
+        Attention(kernels, 0, replace(heads, window=0, values="normed keys")),
+    ):
+        (trial, *_), kernel = operation.trials(7), operation.kernel(7)
+        with mock.patch.multiple("dllm_backend.kernels.operation", MIN_REPEATS=1, MAX_REPEATS=1):
+            assert find_fault(kernel, [trial], tolerance) is None, operation.site
 
 
 @pytest.mark.skipif(not ON_GPU, reason="only a GPU runs a kernel's threads side by side")

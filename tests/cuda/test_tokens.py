@@ -79,6 +79,8 @@ def test_every_default_kernel_passes_its_start_up_checks(tmp_path, quantization)
         "matmul",
         "experts",
         "routing",
+        "canvases",
+        "residual",
         "sampler",
         "noise",
     }

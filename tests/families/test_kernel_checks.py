@@ -14,7 +14,7 @@ from dllm_backend import Settings, StartupError, load
 from dllm_backend.kernels import operation, sampling, target
 from dllm_backend.kernels.cpu import calls, library
 from dllm_backend.kernels.cuda import attention as triton_attention
-from dllm_backend.kernels.cuda import linear, matmul, routing
+from dllm_backend.kernels.cuda import experts, linear, routing
 from dllm_backend.kernels.linear import cpu, make_linear
 from dllm_backend.kernels.linear.base import Matmul
 from dllm_backend.kernels.selection import Kernels
@@ -30,7 +30,7 @@ PROMPTS = [random_prompt(length, length) for length in (1, 6, 41)]
 C_KERNELS = {
     "matmul": (cpu.ExactLinear, "__call__", lambda result: result),
     "norm": (calls, "rms_norm", lambda result: result),
-    "gating": (calls, "silu_gated", lambda result: result),
+    "gating": (calls, "gated", lambda result: result),
     "attention": (calls.PagedAttention, "__call__", lambda result: result),
     "sampler": (calls, "sample", lambda result: result[0]),
     "noise": (sampling, "numpy_noise_keys", lambda result: result),
@@ -188,8 +188,8 @@ def spoiled_on_cuda(operator, written):
     ("operator", "written", "kind", "fallbacks", "keeps_graphs"),
     [
         (linear.fused_linear, lambda a: a[9], "matmul", 2, True),
-        (routing.mix, lambda a: a[3], "routing", 1, True),
-        (matmul.matmul, lambda a: a[8], "experts", 3, False),
+        (routing.choose, lambda a: a[4][1], "routing", 1, True),
+        (experts.experts_matmul, lambda a: a[10], "experts", 3, False),
         (triton_attention.paged_attention, lambda a: a[7], "attention", 2, False),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -218,7 +218,7 @@ def test_a_kernel_that_ruins_the_context_is_left_out_of_the_next_start(
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with monkeypatch.context() as patch:
         spoil(patch, "gating", ruin)
-        with pytest.raises(StartupError, match=r"'C' for gating 96 .*illegal.*start again"):
+        with pytest.raises(StartupError, match=r"'C' for gating 96, silu .*illegal.*start again"):
             load(Settings(model=str(sdar.folder), kernels="untuned"))
     with Engine(sdar.folder, fallbacks=1) as engine:
         check_answers(engine, sdar)

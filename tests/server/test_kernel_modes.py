@@ -5,6 +5,7 @@ import re
 import pytest
 
 from dllm_client import Client
+from support.cases import FAMILIES, released_cases
 from support.checkpoints import ROBERTA, SMOLLM
 from support.engine import user
 from support.server import Server, eventually, run_cli
@@ -51,3 +52,16 @@ def test_a_kernel_that_is_replaced_shows_in_the_log_and_the_metrics(tmp_path):
         assert eventually(lambda: server.metric("kernel_fallbacks_total")) == 2
     assert "the kernel 'C' is replaced: for norm 128, it differs from plain torch" in server.log
     assert "norm: torch; attention: torch; gating: C" in server.log
+
+
+@pytest.mark.parametrize("family", ["llada2", "diffusion_gemma"])
+def test_both_mixtures_give_the_released_answers_on_the_c_kernels(tmp_path, family):
+    FAMILIES[family](tmp_path)
+    requests, expected = released_cases(family)
+    limits = "--max-batch-tokens=96", "--max-running-requests=3", "--max-total-tokens=4096"
+    with Server("--model", tmp_path, *limits) as server, Client(server.grpc) as client:
+        results = [
+            client.generate(own["input_ids"], **own["sampling_parameters"]) for own in requests
+        ]
+    assert [result.token_ids for result in results] == expected
+    assert "0 replaced" in server.log and "experts: C" in server.log

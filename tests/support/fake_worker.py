@@ -83,7 +83,7 @@ class FakeWorker:
         self.overlapped = 0
         self.seen = Counter()
         self._memory_rows = memory_rows or capacity.max_batch_tokens
-        self._slots = {}
+        self._slots, self._window_slots = {}, {}
         self._has_failed = False
 
     def submit(self, batch, *, follows):
@@ -165,11 +165,24 @@ class FakeWorker:
                 assert self._slots[slot][1] == digest(position), f"row {position} is stale"
             else:  # lookahead that goes unused leaves rubbish
                 self._slots[slot] = tokens[position], digest(position) if position < end else None
+        if self.capacity.window:
+            self._slide(segment, slots)
         if not segment.generation:
             total = [sum(segment.tokens), len(segment.tokens)]
             results.pooled[index] = np.array([total, [0, 0]], np.float32)
         elif place:
             self._step(segment, index, place, canvas, tokens[: place.start], results)
+
+    def _slide(self, segment, slots):
+        """A sliding layer's pool must hold the same as the other, wherever a row can see."""
+        size, start = self.capacity.page_size, segment.start
+        assert len(segment.window_pages) == len(segment.pages)
+        images = [s.start for s in segment.sample.images if s.two_way and s.start <= start < s.end]
+        for position in range(max(0, min([start + 1 - self.capacity.window, *images])), len(slots)):
+            slot = segment.window_pages[position // size], position % size
+            if position < start:
+                assert self._window_slots[slot] == self._slots[slots[position]], position
+            self._window_slots[slot] = self._slots[slots[position]]
 
     def _step(self, segment, index, place, canvas, context, results):
         """Some of its drafts turn out right, and each of those is a further step."""

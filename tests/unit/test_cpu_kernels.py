@@ -1,8 +1,12 @@
 """Each fast CPU kernel against plain torch, with sizes that fill no vector evenly."""
 
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,14 +16,18 @@ from dllm_backend.kernels.attention.context import Rows
 from dllm_backend.kernels.attention.layer import plain_rotate_
 from dllm_backend.kernels.cpu import calls, library
 from dllm_backend.kernels.cpu.calls import PagedAttention
+from dllm_backend.kernels.cpu.memory import huge_pages
 from dllm_backend.kernels.linear import cpu, make_linear
 from dllm_backend.kernels.linear.quantized import quantize
+from dllm_backend.kernels.linear.rounding import Rounding
+from dllm_backend.kernels.mixture.router import Routes
 from dllm_backend.kernels.sampling import plain_sample
 from dllm_backend.kernels.selection import Kernels
 from dllm_backend.models.layers import Rotary
 from support import sampler
-from support.kernels import target
+from support.kernels import Unchecked, target
 from support.matrices import LAYOUTS, random_weight
+from support.mixtures import make_experts, mixed, skewed_routes
 from support.rows import straddling_rows
 
 CPU = torch.device("cpu")
@@ -41,6 +49,16 @@ def best_bfloat16(c):
 
 def best_int8(c):
     return cpu.AmxInt8Linear if library.has_amx(c) else cpu.Int8Linear
+
+
+@contextmanager
+def using_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def noise(*shape):
@@ -95,7 +113,7 @@ def test_bfloat16_activations_are_computed_in_float32_and_rounded_once(c):
         calls.rotate_(c, plain := x.clone(), angles.cos(), angles.sin(), None, 0.1)
         normed = calls.rms_norm(c, gains.flatten(), 0.1, x.flatten(1))
         attended = PagedAttention(c, rows, [pool])(0, x[:, :4], x[:, 4:], 0.3)
-        return [turned, plain, normed, calls.silu_gated(c, x.flatten(1)), attended, pool]
+        return [turned, plain, normed, calls.gated(c, "silu", x.flatten(1)), attended, pool]
 
     inputs = x, gains, noise(36 * 15, 4, 24).bfloat16()
     expected = [out.bfloat16() for out in run(*(tensor.float() for tensor in inputs))]
@@ -109,7 +127,7 @@ def test_bfloat16_activations_are_computed_in_float32_and_rounded_once(c):
 def test_gating_over_the_whole_range_of_the_exponential(c):
     gate = torch.cat([torch.linspace(-80, 80, 40001), torch.tensor([-1e30, 1e30, torch.nan])])
     up = noise(len(gate))
-    out = calls.silu_gated(c, torch.cat([gate, up])[None])[0]
+    out = calls.gated(c, "silu", torch.cat([gate, up])[None])[0]
     expected = (F.silu(gate.double()) * up).float()
     torch.testing.assert_close(out, expected, atol=0, rtol=6e-7, equal_nan=True)
 
@@ -285,7 +303,7 @@ def test_each_format_of_linear_layer(stored, quantization, default, error, mode)
     expected = F.linear(x.double(), weight.double(), bias.double())
     kernels = Kernels(target(quantization=quantization), mode)
     layer = make_linear(kernels, weight, bias)
-    (choice,) = kernels.choices
+    (choice,) = (own for own in kernels.choices if own.kind == "matmul")
     assert choice.name.replace("-AMX", "") == ("torch" if mode == "plain" else default)
     errors = (layer(x) - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.max() < error
@@ -344,10 +362,99 @@ def test_a_lone_requests_keys_are_split_between_threads(c, threads, window):
     pool[rows.slots(0, np.arange(997))] = 3 * noise(997, 6, 24)
     q, kv = noise(4, 12, 24).tensor_split([6], 1)
     expected = BucketedAttention(rows, [pool.clone()])(0, q, kv, 0.3, window)
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
+    with using_threads(threads):
         out = PagedAttention(c, rows, [pool])(0, q, kv, 0.3, window)
-    finally:
-        torch.set_num_threads(before)
     torch.testing.assert_close(out, expected, atol=2e-5, rtol=0)
+
+
+def on(c, **options):
+    kernels = Unchecked(**options)
+    kernels.target = replace(kernels.target, c=c)
+    return kernels
+
+
+@pytest.mark.parametrize("rows", [1, 7, 230])
+@pytest.mark.parametrize(
+    ("stored", "options", "error"),
+    [
+        *((own, {}, 1e-5) for own in (torch.bfloat16, torch.float16, torch.float32)),
+        *((layout, {}, 1e-3 if layout == "int8 by row" else 1e-5) for layout in LAYOUTS),
+        ("int4", {"quantization": "int4"}, 0.03),
+        (torch.bfloat16, {"dtype": torch.bfloat16}, 0.02),
+        (torch.float16, {"dtype": torch.float16}, 2e-3),
+    ],
+    ids=str,
+)
+def test_a_layers_experts_are_one_call_whatever_their_format(c, stored, options, error, rows):
+    def matrices(seed, *shape):
+        if stored in LAYOUTS:
+            return [random_weight(stored, *shape, seed + n) for n in range(6)]
+        return (noise(6 + seed, *shape)[:6] / 8).to(stored)
+
+    weights, routes = (
+        (matrices(0, 38, 70), matrices(6, 38, 70), matrices(12, 70, 38)),
+        skewed_routes(rows, 6, 3),
+    )
+    activation = "gelu" if rows == 7 else "silu"
+    experts = make_experts(on(c, **options), *weights, 3, activation)
+    x = noise(rows, 70).to(options.get("dtype", torch.float32))
+    with mock.patch.object(cpu.PackedLinear, "_run", side_effect=AssertionError):
+        out = experts(x, routes)
+    expected = mixed(x, routes, *weights, activation)
+    assert (out.sum(1) - expected).abs().max() <= error * expected.abs().max()
+    last = Routes(routes.chosen[-1:], routes.shares[-1:])
+    for threads in (1, 3, 9):  # with the most, they share each matmul
+        with using_threads(threads):
+            assert torch.equal(experts(x, routes), out)
+            assert torch.equal(experts(x[-1:], last), out[-1:])
+
+
+@pytest.mark.parametrize("name", ["int4", "int8"])
+@pytest.mark.parametrize("shape", [(1, 1), (600, 577), (96, 2048)])
+def test_rounding_in_c_gives_torchs_very_codes(c, name, shape):
+    weight = (noise(*shape) * torch.logspace(-6, 3, shape[0])[:, None]).bfloat16()
+    weight[7:8] = weight[8:9, :40] = 0
+    for stored in (weight, weight.float(), weight.T.contiguous().T):
+        rounded, expected = Rounding(on(c), name)(stored), quantize(weight, name)
+        assert rounded.format == expected.format and torch.equal(rounded.codes, expected.codes)
+        assert torch.equal(rounded.dequantize(), expected.dequantize())
+
+
+def test_every_float16_weight_is_held_exactly(c):
+    weight = torch.arange(-(2**15), 2**15).short().view(torch.float16)[:, None]
+    out = cpu.PanelLinear(c, weight, None)(torch.ones(1, 1))
+    torch.testing.assert_close(out, weight.float().T, atol=0, rtol=0, equal_nan=True)
+
+
+def test_gelu_and_the_cap_on_logits(c):
+    x = torch.cat([torch.linspace(-300, 300, 40001), torch.tensor([-1e9, 1e9, torch.nan])])
+    out = calls.gated(c, "gelu", torch.cat([x, torch.ones_like(x)])[None])[0]
+    expected = F.gelu(x.double(), approximate="tanh").float()
+    torch.testing.assert_close(out, expected, atol=1e-7, rtol=1e-6, equal_nan=True)
+    expected = (30 * (x.double() / 30).tanh()).float()
+    calls.softcap_(c, 30, x)
+    torch.testing.assert_close(x, expected, atol=8e-6, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("size", "spread"), [(3, 1), (5003, 0.01), (262144, 9)])
+def test_tempering(c, size, spread):
+    logits, keys = noise(4, size) * spread, torch.arange(4, dtype=torch.int32)
+    logits[:, 1] = -torch.inf
+    temperatures = torch.tensor([(0.8, 0.8), (0.001, 0.001), (1, 0.05), (0.4, 3)])
+    drawn, entropy, probabilities = calls.temper(c, logits, logits.amax(1), temperatures, keys)
+    exact = torch.distributions.Categorical(logits=logits.double() / temperatures[:, :1])
+    torch.testing.assert_close(probabilities, exact.probs.float(), atol=1e-9, rtol=1e-5)
+    torch.testing.assert_close(entropy, exact.entropy().float())
+    untruncated = F.pad(F.pad(temperatures[:, 1:], (0, 1), value=1), (0, 3))
+    assert torch.equal(drawn, plain_sample(logits, logits[:, 1], untruncated, keys).tokens)
+
+
+def test_huge_pages_go_back_though_their_mapping_stays():
+    def resident():
+        return psutil.Process().memory_info().rss
+
+    kept, freed = (huge_pages.zeros([n << 20], torch.uint8).fill_(1) for n in (1, 64))
+    before = resident()
+    del freed
+    assert before - resident() > 60 << 20 and kept.all()
+    assert not huge_pages.zeros([1 << 20], torch.uint8).any()

@@ -57,11 +57,16 @@ FEATURES = ["drafts", "image", "other image", "scoring", "processors", "pending"
 class Driver:
     """Turns the scheduler's loop by hand."""
 
-    def __init__(self, overlap=False, pages=12, rows=48, memory_rows=None, tick_s=0, **options):
+    def __init__(
+        self, overlap=False, pages=12, rows=48, memory_rows=None, tick_s=0, window=0, **options
+    ):
         settings = Settings(**options)
         capacity = Capacity(
             pages, 4, min(48, pages * 4), rows, 8, settings.max_running_requests, overlap, MASK
         )
+        if window:  # with the smallest pool that the memory plan would give it
+            window_pages = capacity.window_pages_for(window + 2 * rows)
+            capacity = replace(capacity, window=window, num_window_pages=window_pages)
         self.worker = FakeWorker(capacity, memory_rows)
         clock = partial(next, itertools.count(0, tick_s))
         self.loop = DllmScheduler(
@@ -90,9 +95,9 @@ def slow_job(work, result):
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, layout, overlap):
+    def __init__(self, layout, overlap, window=0):
         super().__init__()
-        self.layout, self.overlap = layout, overlap
+        self.layout, self.overlap, self.window = layout, overlap, window
 
     @initialize(
         batching=st.sampled_from(["fdfo", "fdfo", "sync"]),
@@ -117,6 +122,7 @@ class Machine(RuleBasedStateMachine):
             max_waiting_requests=2,
             pages=12 if max_running == 4 else 40,
             tick_s=tick_s,
+            window=self.window,
         )
         self.max_open = max_running + 2
         self.sent = self.ended = 0
@@ -190,7 +196,7 @@ class Machine(RuleBasedStateMachine):
         if (
             "drafts" in features
             and not generation.algorithm.needs_host
-            and not self.layout.speculates
+            and not (self.layout.speculates or self.window)
         ):
             generation = replace(generation, draft_states=2)
         if "processors" in features:
@@ -284,6 +290,8 @@ class Machine(RuleBasedStateMachine):
         admission, kv_cache = self.admission, self.admission.kv_cache
         tables = [run.block_table for run in (*admission.running.values(), *admission.draining)]
         kv_cache.check_invariants(tables)
+        if admission.windows:
+            admission.windows.check_invariants()
         private = [page for table in tables for page in table.pages[len(table.cached) :]]
         assert self.driver.worker.pages_being_written() <= set(private)
         assert admission.reserved_rows == sum(s.reserved_rows for s in admission.running)
@@ -307,10 +315,9 @@ class Machine(RuleBasedStateMachine):
         SEEN.update(preempted=stats.preemptions_total, cached=stats.cached_prompt_tokens_total)
 
 
-def test_pages_are_conserved_and_every_request_ends_once(caplog):
-    caplog.set_level(logging.CRITICAL)
+def run_machine(*arguments, examples=30):
     options = settings(
-        max_examples=30,
+        max_examples=examples,
         stateful_step_count=30,
         derandomize=True,
         deadline=None,
@@ -318,12 +325,28 @@ def test_pages_are_conserved_and_every_request_ends_once(caplog):
         phases=[Phase.generate],  # shrinking these long runs takes many minutes
         suppress_health_check=list(HealthCheck),
     )
+    run_state_machine_as_test(partial(Machine, *arguments), settings=options)
+
+
+def test_pages_are_conserved_and_every_request_ends_once(caplog):
+    caplog.set_level(logging.CRITICAL)
+    SEEN.clear()
     for layout, overlap in itertools.product(LAYOUTS, [False, True]):
-        run_state_machine_as_test(partial(Machine, layout, overlap), settings=options)
+        run_machine(layout, overlap)
     events = "ok invalid cancelled deadline queue_full error preempted cached stop length"
     events += " moved_on out_of_memory shared drafts_accepted images scored processors slow_work"
     assert [event for event in events.split() if not SEEN[event]] == []
     assert all(SEEN[layout, overlap] for layout in LAYOUTS for overlap in (False, True)), SEEN
+
+
+def test_so_it_is_with_a_sliding_window_and_no_row_sees_a_page_that_is_gone(caplog):
+    """The narrower window is shorter than an image."""
+    caplog.set_level(logging.CRITICAL)
+    SEEN.clear()
+    for window, overlap in itertools.product([2, 7], [False, True]):
+        run_machine(Layout("causal", two_way_canvas=True), overlap, window, examples=50)
+    events = "preempted cached moved_on out_of_memory images"
+    assert [event for event in events.split() if not SEEN[event]] == []
 
 
 def passes_of(requests, overlap):

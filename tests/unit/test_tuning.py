@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from dllm_backend.kernels import operation, recorder, tuning
-from dllm_backend.kernels.experts import StackedExperts
 from dllm_backend.kernels.linear import make_head, make_linear
 from dllm_backend.kernels.operation import Candidate, Operation, Trial
 from dllm_backend.kernels.selection import Kernels
 from load.standin import cuda_path
 from support.kernels import target
+from support.mixtures import make_experts
 
 
 class Clock:
@@ -215,7 +215,7 @@ def test_torchs_special_kernels_are_timed_in_graphs_and_pass_their_checks(
         kernels = Kernels(target(dtype=torch.bfloat16, quantization=quantization, rows=64), "auto")
         make_linear(kernels, weights[0], weights[1, :, 0])
         make_head(kernels, weights[2])
-        StackedExperts(kernels, weights, top_k=2)
+        make_experts(kernels, weights, weights, weights.mT, top_k=2)
     assert name in timed and name in {choice.name for choice in kernels.choices}
     assert kernels.fallbacks == 0
 

@@ -65,7 +65,8 @@ class Renoise(Algorithm):
         steps, t_min, is_open = parameters["steps"], parameters["t_min"], canvases.open
         steps_left = (steps - canvases.step).clamp(min=1)
         temperature = t_min + (parameters["t_max"] - t_min) * (steps_left / steps)
-        drawn, entropy, conditioning = _temper(scores, temperature, parameters["temperature"])
+        draw_temperature = temperature * parameters["temperature"]
+        drawn, entropy, conditioning = scores.temper(temperature, draw_temperature)
         entropy *= is_open
         keep = within_bound(entropy, -entropy, is_open, parameters["entropy_bound"])
 
@@ -78,18 +79,3 @@ class Renoise(Algorithm):
         }
         done = (is_stable & is_sure) | (steps_left == 1)
         return replace(canvases, tokens=best, state=state).settle(done, best)
-
-
-def _temper(scores: Scores, temperature: Tensor, draw_scale: Tensor) -> list[Tensor]:
-    """Each slot's drawn token, entropy and expected embedding."""
-    soft_embed = scores.vocabulary.soft_embed
-    assert soft_embed
-    temperature, keys, parts = scores.gather(temperature), scores.gather(scores.noise_keys), []
-    off = torch.zeros_like(temperature)
-    untruncated = torch.stack([temperature * scores.gather(draw_scale), off + 1, off, off, off], 1)
-    drawn = scores.vocabulary.sample(scores.logits, scores.mask_logit, untruncated, keys).tokens
-    for piece in scores.pieces():
-        probabilities = (scores.logits[piece] / temperature[piece, None]).softmax(-1)
-        parts.append((torch.special.entr(probabilities).sum(-1), soft_embed(probabilities).float()))
-    columns = drawn, *map(torch.cat, zip(*parts, strict=True))
-    return [scores.spread(column) for column in columns]

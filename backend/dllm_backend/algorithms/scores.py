@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dllm_backend.kernels.sampling import Draw, KeyKernel, plain_noise_keys, plain_sample
+from dllm_backend.kernels.tempering import Tempered, plain_temper
 
 # Entropy makes several temporaries as large as its logits, so it goes in pieces.
 LOGITS_AT_ONCE = 1 << 23
@@ -87,6 +88,7 @@ class Vocabulary:
     # The kernels that the worker chose.
     sample: Callable[[Tensor, Tensor, Tensor, Tensor], Draw] = plain_sample
     noise_keys: KeyKernel = plain_noise_keys
+    temper: Callable[[Tensor, Tensor, Tensor, Tensor], Tempered] = plain_temper
 
     @property
     def conditioning_size(self) -> int:
@@ -132,7 +134,7 @@ class Scores:
         """[n, width] or [n, 1] -> [rows]."""
         return self._slots.gather(values)
 
-    def pieces(self) -> Iterator[slice]:
+    def _pieces(self) -> Iterator[slice]:
         at_once = max(1, LOGITS_AT_ONCE // self.logits.shape[1])
         return (slice(i, i + at_once) for i in range(0, max(1, len(self.logits)), at_once))
 
@@ -171,9 +173,21 @@ class Scores:
         total = self.log_total
         parts = [
             torch.special.entr((self.logits[piece] - total[piece, None]).exp_()).sum(1)
-            for piece in self.pieces()
+            for piece in self._pieces()
         ]
         return self.spread(torch.cat(parts) + torch.special.entr((self.mask_logit - total).exp()))
+
+    def temper(self, temperature: Tensor, draw_temperature: Tensor) -> list[Tensor]:
+        """Each slot's token drawn at the second, and its entropy and expected embedding at the
+        first. Both are [n, 1]. It is for an algorithm that leaves the proposal greedy.
+        """
+        vocabulary, keys = self.vocabulary, self.gather(self.noise_keys)
+        assert vocabulary.soft_embed
+        best = self.logits.gather(1, self._draw.tokens[:, None])[:, 0]
+        temperatures = self._slots.repeat(torch.cat([temperature, draw_temperature], 1))
+        drawn, entropy, probabilities = vocabulary.temper(self.logits, best, temperatures, keys)
+        columns = drawn, entropy, vocabulary.soft_embed(probabilities).float()
+        return [self.spread(column) for column in columns]
 
     def certainty(self, ranking: Ranking) -> Tensor:
         """[n, width]: higher is more certain."""

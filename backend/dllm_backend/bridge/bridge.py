@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dllm_backend.bridge.allocator import keep_temporaries_mapped
 from dllm_backend.bridge.intake import Deliver, Intake
 from dllm_backend.bridge.metrics import Metrics
 from dllm_backend.bridge.quirks import UnloadWatch, prepare_process
@@ -48,6 +49,7 @@ class Bridge:
             self._settings = settings = load_model_settings(folder / "model.json")
             settings._origins |= json.loads(self._control.shared.origins.text() or "{}")
             start_logging(settings.log_level, requests=settings.log_requests)
+            keep_temporaries_mapped(settings.device)
             yield settings
         except StartupError as error:
             name = self._args["model_name"]
@@ -55,8 +57,6 @@ class Bridge:
             raise
 
     def connect(self, scheduler: DllmScheduler, build_request: "RequestBuilder") -> None:
-        from dllm_backend.workers.memory import keep_temporaries_mapped  # torch is loaded by now
-
         name, version = self._args["model_name"], self._args["model_version"]
         self._scheduler = scheduler
         self._metrics = Metrics(scheduler.stats, name, version)
@@ -67,7 +67,6 @@ class Bridge:
         )
         build_request.prepare()
         calm_collector()
-        keep_temporaries_mapped()
         self._control.heartbeat.renew()
         engine.start(self._responder.sweep)
 

@@ -122,7 +122,8 @@ class OurLayers:
         runner = self._runner
         rows = sample_rows([0], [len(tokens)], len(tokens), runner.capacity.page_size)
         rows = replace(rows, visible_until=np.array(visible_until))
-        inputs = runner.inputs_for(torch.tensor(tokens, device=runner.device), rows, runner.pool)
+        pool = runner.pool_for(rows)
+        inputs = runner.inputs_for(torch.tensor(tokens, device=runner.device), rows, pool)
         return runner.run(inputs, inputs.positions)[0]
 
 

@@ -189,6 +189,8 @@ def choose_drafts(
         obstacle = (
             f"{algorithm.name}, whose canvas starts from {algorithm.canvas_kind} and not from masks"
         )
+    elif capacity.window:
+        obstacle = "layers that keep only a sliding window"
     elif grammar_field:
         obstacle = f"the grammar of {grammar_field}"
     else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Literal
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,6 +12,7 @@ from dllm_backend.kernels.operation import PLAIN, Candidate, Operation, Trial
 from dllm_backend.kernels.selection import Kernels
 
 RowKernel = Callable[[Tensor], Tensor]
+Activation = Literal["silu", "gelu"]  # GELU in its form with tanh
 
 
 class RmsNorm(Operation[RowKernel]):
@@ -45,40 +47,43 @@ class RmsNorm(Operation[RowKernel]):
         return plain_rms_norm(self.weight.float(), self.eps, x)
 
 
-class SiluGate(Operation[RowKernel]):
+class Gate(Operation[RowKernel]):
     kind = "gating"
 
-    def __init__(self, kernels: Kernels, size: int) -> None:
-        self._size = size
-        super().__init__(kernels, str(size))
+    def __init__(self, kernels: Kernels, size: int, activation: Activation = "silu") -> None:
+        self._size, self.activation = size, activation
+        super().__init__(kernels, f"{size}, {activation}")
 
     def __call__(self, gate_and_up: Tensor) -> Tensor:
         """[rows, 2 * size] -> [rows, size]."""
         return self._kernels[0](gate_and_up)
 
     def candidates(self, max_rows: int) -> list[Candidate[RowKernel]]:
-        kernels: dict[str, RowKernel] = {}
+        kernels: dict[str, Callable[[str, Tensor], Tensor]] = {}
         if c := self.target.c_for_activations:
-            kernels["C"] = partial(in_c.silu_gated, c)
+            kernels["C"] = partial(in_c.gated, c)
         if self.target.has_triton:
             from dllm_backend.kernels.cuda import rowwise as in_triton
 
             kernels["Triton"] = in_triton.gate
-        kernels[PLAIN] = plain_silu_gated
-        return [Candidate.of(*pair) for pair in kernels.items()]
+        kernels[PLAIN] = plain_gated
+        return [Candidate.of(name, partial(f, self.activation)) for name, f in kernels.items()]
 
     def trials(self, max_rows: int) -> list[Trial[RowKernel]]:
         inputs = (self.noise(rows, 2 * self._size) for rows in self.trial_rows(max_rows))
-        return [_trial(x, plain_silu_gated) for x in inputs]
+        return [_trial(x, self.reference) for x in inputs]
+
+    def reference(self, gate_and_up: Tensor) -> Tensor:
+        return plain_gated(self.activation, gate_and_up)
 
 
 def plain_rms_norm(weight: Tensor, eps: float, x: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[1:], weight, eps)
 
 
-def plain_silu_gated(gate_and_up: Tensor) -> Tensor:
+def plain_gated(activation: str, gate_and_up: Tensor) -> Tensor:
     gate, up = gate_and_up.chunk(2, -1)
-    return F.silu(gate).mul_(up)
+    return (F.gelu(gate, approximate="tanh") if activation == "gelu" else F.silu(gate)).mul_(up)
 
 
 def _trial(x: Tensor, reference: RowKernel) -> Trial[RowKernel]:

@@ -8,13 +8,12 @@ from dllm_backend.kernels.attention.layer import Attention, Heads, Rotation
 from dllm_backend.kernels.linear.base import Neighbours
 from dllm_backend.kernels.rowwise import RmsNorm
 from dllm_backend.models.config import DecoderConfig
-from dllm_backend.models.layers import GatedMlp, Rotary, qk_gain, rms_norm
+from dllm_backend.models.layers import GatedMlp, Mixture, Rotary, qk_gain, rms_norm
 from dllm_backend.models.network import ModelInput, Network
 from dllm_backend.models.weights import Section, Weights
 
-Mlp = Callable[[Tensor, Tensor], Tensor]  # (x, positions)
 # (config, weights, name, layer) -> that layer's experts, or None for a dense layer
-MakeMixture = Callable[[DecoderConfig, Weights, str, int], Mlp | None]
+MakeMixture = Callable[[DecoderConfig, Weights, str, int], Mixture | None]
 
 
 class SelfAttention:
@@ -23,7 +22,6 @@ class SelfAttention:
     ) -> None:
         name, hidden = f"model.layers.{layer}.self_attn", config.hidden_size
         heads, kv_heads, size = config.heads, config.kv_heads, config.head_dim
-        self._size = size
         q, kv = Section(heads, size), Section(kv_heads, size, may_repeat=True)
         parts = {f"{name}.q_proj": [q], f"{name}.k_proj": [kv], f"{name}.v_proj": [kv]}
         if weights.has(f"{name}.qkv_proj.weight"):
@@ -35,12 +33,14 @@ class SelfAttention:
             f"{name}.o_proj", hidden, q, bias=config.output_bias, adds=True
         )
         gain = qk_gain(weights, name, heads, kv_heads, size) if config.qk_norm else None
-        own = Heads(heads, kv_heads, size, rotary.pairs, size**-0.5, gain=gain, eps=config.norm_eps)
-        self._attend = Attention(weights.kernels, layer, own)
+        self.heads = Heads(
+            heads, kv_heads, size, rotary.pairs, size**-0.5, gain=gain, eps=config.norm_eps
+        )
+        self._attend = Attention(weights.kernels, layer, self.heads)
 
     def update_(self, x: Tensor, rotation: Rotation, inputs: ModelInput) -> None:
         """x += attention(norm(x))."""
-        qkv = self._qkv(x).view(x.shape[0], -1, self._size)
+        qkv = self._qkv(x).view(x.shape[0], -1, self.heads.size)
         self._out(self._attend(qkv, rotation, inputs.context), x)
 
 
@@ -55,36 +55,42 @@ class Layer:
     ) -> None:
         name, hidden, eps = f"model.layers.{layer}", config.hidden_size, config.norm_eps
         attention_norm = rms_norm(weights, f"{name}.input_layernorm", hidden, eps)
-        self._attention = SelfAttention(config, weights, layer, attention_norm, rotary)
+        self.attention = SelfAttention(config, weights, layer, attention_norm, rotary)
         self._mlp_norm = rms_norm(weights, f"{name}.post_attention_layernorm", hidden, eps)
         name += ".mlp"
         self._mlp = mixture(config, weights, name, layer) or GatedMlp(
-            weights, name, hidden, config.mlp_size, bias=config.mlp_bias, norm=self._mlp_norm
+            weights,
+            name,
+            hidden,
+            config.mlp_size,
+            bias=config.mlp_bias,
+            norm=self._mlp_norm,
+            adds=True,
         )
 
     def update_(self, x: Tensor, rotation: Rotation, inputs: ModelInput) -> None:
-        self._attention.update_(x, rotation, inputs)
+        self.attention.update_(x, rotation, inputs)
         if isinstance(self._mlp, GatedMlp):
-            self._mlp(x)
+            self._mlp(x, x)
         else:
-            x.add_(self._mlp(self._mlp_norm(x), inputs.positions))
+            self._mlp.add_to(x, self._mlp_norm(x), inputs.positions)
 
 
 class Decoder(Network):
     def __init__(self, config: DecoderConfig, weights: Weights, mixture: MakeMixture) -> None:
-        self.kv_shapes = [(config.kv_heads, config.head_dim)] * config.layers
         self._dtype = weights.precision.dtype
         self._rotary = Rotary(config.rope, config.head_dim, config.max_positions, weights.precision)
         shape = (config.vocab_size, config.hidden_size)
         # A tied checkpoint may store the head as well. Then transformers uses that, and so do we.
         if config.tied_head and not weights.has("lm_head.weight"):
-            self._embed, (self.head,) = weights.tied("model.embed_tokens.weight", *shape)
+            self._embed, self.head, _ = weights.tied("model.embed_tokens.weight", *shape)
         else:
             self.head = weights.head("lm_head.weight", *shape)
             self._embed = weights.embedding("model.embed_tokens.weight", *shape)
         self._layers = [
             Layer(config, weights, layer, self._rotary, mixture) for layer in range(config.layers)
         ]
+        self.heads = [layer.attention.heads for layer in self._layers]
         self._norm = rms_norm(weights, "model.norm", config.hidden_size, config.norm_eps)
 
     def __call__(self, inputs: ModelInput) -> Tensor:

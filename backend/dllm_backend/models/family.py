@@ -13,7 +13,8 @@ from dllm_backend.algorithms.base import CanvasKind
 from dllm_backend.layout import Layout
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.config import Config, DecoderConfig, ModelConfig
-from dllm_backend.models.decoder import Decoder, Mlp
+from dllm_backend.models.decoder import Decoder
+from dllm_backend.models.layers import Mixture
 from dllm_backend.models.network import Network
 from dllm_backend.models.weights import Weights
 
@@ -94,7 +95,9 @@ class Family:
         return cls.algorithm_defaults
 
     @classmethod
-    def mixture(cls, config: DecoderConfig, weights: Weights, name: str, layer: int) -> Mlp | None:
+    def mixture(
+        cls, config: DecoderConfig, weights: Weights, name: str, layer: int
+    ) -> Mixture | None:
         return None
 
     @classmethod

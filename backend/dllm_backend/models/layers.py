@@ -1,34 +1,28 @@
 """The layers that decoders share: norms, rotary embeddings, gated MLPs and mixtures of them."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dllm_backend.errors import StartupError
 from dllm_backend.kernels.attention.layer import Rotation
-from dllm_backend.kernels.experts import Routing
 from dllm_backend.kernels.linear.base import Neighbours
-from dllm_backend.kernels.rowwise import RmsNorm, SiluGate
+from dllm_backend.kernels.mixture.experts import ExpertSizes
+from dllm_backend.kernels.mixture.router import Router, RoutingRule
+from dllm_backend.kernels.residual import AddParts
+from dllm_backend.kernels.rowwise import Activation, Gate, RmsNorm
 from dllm_backend.kernels.target import Precision
 from dllm_backend.models.weights import Section, Weights
 
-Activation = Callable[[Tensor], Tensor]
 # The others change their frequencies with the sequence's length, which no cache can follow.
 SCALED_TYPES = ("linear", "llama3", "yarn")
 WHOLE_HEAD = {"rope_type": "default", "partial_rotary_factor": 1.0}
 
 
-def gated(gate_and_up: Tensor, activation: Activation) -> Tensor:
-    gate, up = gate_and_up.chunk(2, -1)
-    return activation(gate).mul_(up)
-
-
 class GatedMlp:
-    """With a norm, it computes x + mlp(norm(x)) in place. The linear layers fuse what they can."""
+    """The linear layers fuse what they can of the norm, the gating and the sum."""
 
     def __init__(
         self,
@@ -38,53 +32,43 @@ class GatedMlp:
         size: int,
         *,
         bias: bool = False,
-        activation: Activation = F.silu,
+        activation: Activation = "silu",
         norm: RmsNorm | None = None,
+        adds: bool = False,
     ) -> None:
-        gate = SiluGate(weights.kernels, size) if activation is F.silu else None
-        self._activation = None if gate else activation
-        self._adds = norm is not None
-        inner = Section(size)
+        inner, around = Section(size), Neighbours(norm, Gate(weights.kernels, size, activation))
         parts = {f"{name}.gate_proj": [inner], f"{name}.up_proj": [inner]}
-        self._gate_up = weights.column_linear(
-            parts, hidden, bias=bias, neighbours=Neighbours(norm, gate)
-        )
-        self._down = weights.row_linear(
-            f"{name}.down_proj", hidden, inner, bias=bias, adds=self._adds
-        )
+        self._gate_up = weights.column_linear(parts, hidden, bias=bias, neighbours=around)
+        self._down = weights.row_linear(f"{name}.down_proj", hidden, inner, bias=bias, adds=adds)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        inner = self._gate_up(x)
-        if self._activation:
-            inner = gated(inner, self._activation)
-        return self._down(inner, x if self._adds else None)
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """One that `adds` does so to `residual`, in place."""
+        return self._down(self._gate_up(x), residual)
 
 
-class Experts:
-    """A mixture of experts, less its router: each family brings its own."""
+class Mixture:
+    """A router and its experts, and perhaps a shared expert that every row goes to."""
 
     def __init__(
-        self,
-        weights: Weights,
-        name: str,
-        count: int,
-        top_k: int,
-        hidden: int,
-        size: int,
-        activation: Activation = F.silu,
+        self, weights: Weights, name: str, sizes: ExpertSizes, rule: RoutingRule, shared: int = 0
     ) -> None:
-        kernels = weights.kernels
-        self._gate_up, self._down = weights.experts(name, count, top_k, hidden, size)
-        self._routing = Routing(kernels, count, top_k, hidden)
-        self._gate: Activation = partial(gated, activation=activation)
-        if activation is F.silu:
-            self._gate = SiluGate(kernels, size)
+        self._route = router(weights, f"{name}.gate", sizes, rule)
+        self._experts = weights.experts(f"{name}.experts", sizes, "silu")
+        self._add = AddParts(weights.kernels, sizes.hidden, sizes.top_k)
+        self._shared = None
+        if shared:
+            name += ".shared_experts"
+            self._shared = GatedMlp(weights, name, sizes.hidden, shared, adds=True)
 
-    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        """x: [rows, hidden]; chosen and their float32 shares: [rows, k]."""
-        counts, sources, places = self._routing.route(chosen)
-        inner = self._gate(self._gate_up(x.index_select(0, sources), counts))
-        return self._routing.mix(self._down(inner, counts), places, shares)
+    def add_to(self, residual: Tensor, x: Tensor, positions: Tensor) -> None:
+        self._add(residual, self._experts(x, self._route(x, positions)))
+        if self._shared:
+            self._shared(x, residual)
+
+
+def router(weights: Weights, name: str, sizes: ExpertSizes, rule: RoutingRule) -> Router:
+    weight = weights.tensor(f"{name}.weight", sizes.experts, sizes.hidden, dtype=torch.float32)
+    return Router(weights.kernels, weight, rule)
 
 
 def rms_norm(weights: Weights, name: str, size: int, eps: float) -> RmsNorm:

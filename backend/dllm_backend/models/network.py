@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dllm_backend.kernels.attention.context import KVContext
+from dllm_backend.kernels.attention.layer import Heads
 
 ImageRows = Sequence[tuple[int, Tensor]]  # a row of the pass, and [count, hidden] from there on
 
@@ -38,7 +39,7 @@ def conditioning_inputs(tokens: Tensor, size: int) -> tuple[Tensor, ...]:
 
 
 class Network:
-    kv_shapes: Sequence[tuple[int, int]] = ()  # (heads, head size) of each layer that keeps any
+    heads: Sequence[Heads] = ()  # of each layer that keeps keys and values
     soft_embed: Callable[[Tensor], Tensor] | None = None
     head: Callable[[Tensor], Tensor]  # [rows, hidden] -> [rows, vocab]
 

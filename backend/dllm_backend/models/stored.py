@@ -14,7 +14,9 @@ from dllm_backend.models.quantized import UNUSED, read_quantized, read_schemes
 
 logger = logging.getLogger(__name__)
 
-TRIM_EVERY_BYTES = 16 << 20
+# Freed memory goes back after this many bytes, or this share of those read so far. That bounds the
+# peak, and spares a large model from faulting in the memory of every tensor anew.
+TRIM_EVERY_BYTES, TRIM_EVERY_SHARE = 16 << 20, 0.05
 MISMATCH = "see that config.json belongs to these safetensors files, and that the family is right"
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
@@ -29,7 +31,7 @@ class StoredTensors:
                 k: v for k, v in self._unread.items() if k.rpartition(".")[2] not in UNUSED
             }
         self._total = len(self._unread)
-        self._untrimmed_bytes = 0
+        self._read_bytes, self._trim_at = 0, TRIM_EVERY_BYTES
 
     def holds(self, name: str) -> bool:
         return name in self._unread
@@ -42,9 +44,9 @@ class StoredTensors:
             raise StartupError(f"the checkpoint lacks the tensor {name}; {MISMATCH}")
         tensor: Tensor = self._unread.pop(name).get_tensor(name)
         self._report_progress()
-        self._untrimmed_bytes += tensor.nbytes
-        if self._untrimmed_bytes > TRIM_EVERY_BYTES:
-            self._untrimmed_bytes = 0
+        self._read_bytes = read = self._read_bytes + tensor.nbytes
+        if read > self._trim_at:
+            self._trim_at = read + max(TRIM_EVERY_BYTES, int(TRIM_EVERY_SHARE * read))
             _return_freed_memory()
         return tensor
 

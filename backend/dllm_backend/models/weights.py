@@ -15,9 +15,11 @@ from torch import Tensor, nn
 
 from dllm_backend.errors import StartupError
 from dllm_backend.kernels import linear
-from dllm_backend.kernels.experts import ExpertLayers, make_experts
 from dllm_backend.kernels.linear.base import Neighbours, Projection
 from dllm_backend.kernels.linear.quantized import Matrix, dequantize, join_rows
+from dllm_backend.kernels.mixture.experts import Experts, ExpertSizes
+from dllm_backend.kernels.mixture.matrices import ExpertMatrices, make_matrices
+from dllm_backend.kernels.rowwise import Activation, Gate
 from dllm_backend.kernels.selection import Kernels
 from dllm_backend.models.stored import MISMATCH, StoredTensors
 
@@ -131,19 +133,15 @@ class Weights:
         self._divide(f"{name}.weight", -1, [inputs])
         return layer
 
-    def experts(
-        self, name: str, count: int, top_k: int, hidden: int, size: int
-    ) -> tuple[ExpertLayers, ExpertLayers]:
-        """Their fused gate and up layers, and their down layers."""
+    def experts(self, name: str, sizes: ExpertSizes, activation: Activation) -> Experts:
+        count, _, hidden, size = sizes
         inner = Section(size)
-        gate_up = {"gate_proj": [inner], "up_proj": [inner]}
+        parts = {"gate_proj": [inner], "up_proj": [inner]}
         if self.has(f"{name}.gate_up_proj"):
-            gate_up = {"gate_up_proj": [inner, inner]}
-        shape = count, 2 * size // len(gate_up), hidden
-        return (
-            self._experts(name, gate_up, shape, -2, top_k),
-            self._experts(name, {"down_proj": [inner]}, (count, hidden, size), -1, top_k),
-        )
+            parts = {"gate_up_proj": [inner, inner]}
+        gate_up = self._experts(name, parts, (count, 2 * size // len(parts), hidden), -2)
+        down = self._experts(name, {"down_proj": [inner]}, (count, hidden, size), -1)
+        return Experts(self.kernels, sizes, gate_up, Gate(self.kernels, size, activation), down)
 
     def embedding(self, name: str, *shape: int) -> Lookup:
         """It stays in its stored type, since a pass reads only a few of its rows."""
@@ -156,15 +154,14 @@ class Weights:
 
     def tied(
         self, name: str, *shape: int, soft: bool = False
-    ) -> tuple[Lookup, list[linear.Linear]]:
+    ) -> tuple[Lookup, Projection, linear.SoftEmbedding | None]:
         """An embedding, and the layers that share it: the head, and if `soft` its transpose."""
         table = self._table(name, *shape)
-        layers = [linear.make_head(self.kernels, table)]
-        self._register(name, lambda new: layers[0].load(0, dequantize(new)))
-        if soft:
-            layers.append(linear.make_soft_embedding(self.kernels, table))
-            self._register(name, lambda new: layers[1].load(0, dequantize(new).T))
-        return linear.lookup_in(layers[0]) or self._lookup(name, table), layers
+        head = linear.make_head(self.kernels, table)
+        self._register(name, lambda new: head.load(0, dequantize(new)))
+        if transpose := linear.SoftEmbedding(self.kernels, table) if soft else None:
+            self._register(name, transpose.load)
+        return linear.lookup_in(head) or self._lookup(name, table), head, transpose
 
     def adopt(self, module: nn.Module, prefix: str = "") -> None:
         """Names the weights of one of transformers' modules, which has loaded them itself."""
@@ -193,8 +190,7 @@ class Weights:
         parts: Mapping[str, Sequence[Section]],
         shape: tuple[int, int, int],
         axis: int,
-        top_k: int,
-    ) -> ExpertLayers:
+    ) -> ExpertMatrices:
         """Checkpoints store each part as a matrix per expert, or as one tensor of `shape`."""
         count, outputs, inputs = shape
         are_stacked = {part: self.has(f"{name}.{part}") for part in parts}
@@ -204,7 +200,7 @@ class Weights:
                 return iter(dequantize(self._read(f"{name}.{part}", *shape)).unbind())
             return (self._read(f"{name}.{i}.{part}.weight", outputs, inputs) for i in range(count))
 
-        layers = make_experts(self.kernels, zip(*map(matrices, parts), strict=True), top_k)
+        layers = make_matrices(self.kernels, zip(*map(matrices, parts), strict=True))
 
         def load_all(first: int, new: Matrix) -> None:
             for expert in range(count):

@@ -11,6 +11,7 @@ from dllm_backend.scheduler.kv_cache import KVCacheManager, Node
 from dllm_backend.scheduler.policies import POLICIES, WINDOW, Waiting, aged_priority
 from dllm_backend.scheduler.sequence import RequestState, Run, Sequence
 from dllm_backend.scheduler.stats import SchedulerStats
+from dllm_backend.scheduler.windows import WindowCache
 from dllm_backend.settings import Settings
 
 
@@ -58,6 +59,7 @@ class Admission:
         self.settings = settings
         self.stats = SchedulerStats(capacity.total_tokens, worker.kernel_fallbacks)
         self.kv_cache = KVCacheManager(capacity.num_pages, capacity.page_size)
+        self.windows = WindowCache(capacity) if capacity.window else None
         self.waiting = Waiting(POLICIES[settings.schedule_policy], self.kv_cache.prefix_cache)
         self.running: dict[Sequence, Run] = {}  # in the order of admission
         self.draining: set[Run] = set()  # ended, but a pass in flight still writes their pages
@@ -94,16 +96,21 @@ class Admission:
     def release_if_drained(self, run: Run) -> None:
         if not run.in_flight and run in self.draining:
             self.draining.remove(run)
+            if self.windows:
+                self.windows.release(run)
             self.kv_cache.release(run.block_table)
 
     def publish(self, sequence: Sequence, run: Run) -> None:
         """Offers the prefix cache those of the sequence's pages that no pass will write again."""
         table, size = run.block_table, self.kv_cache.page_size
-        if sequence.first_row < (len(table.cached) + 1) * size or not self._caches_prefixes:
+        is_due = self._caches_prefixes and sequence.first_row >= (len(table.cached) + 1) * size
+        if not is_due and not self.windows:
             return
-        pages = min(run.confirmed, sequence.first_row, *(s.start for s in run.in_flight)) // size
-        if pages > len(table.cached):
+        settled = min(run.confirmed, sequence.first_row, *(s.start for s in run.in_flight))
+        if is_due and (pages := settled // size) > len(table.cached):
             self.kv_cache.publish(table, sequence.page_keys()[len(table.cached) : pages])
+        if self.windows:
+            self.windows.advance(sequence, run, settled)
 
     def _grow_block_tables(self, now: float) -> bool:
         """Finds pages for newly opened canvases. False if some had to be taken from others."""
@@ -157,7 +164,7 @@ class Admission:
         held = {page for victim in victims for page in self.running[victim].block_table.pages}
         if needed > kv_cache.available_pages + len(held):
             return False
-        while not self._has_rows_for(claimant) or needed > kv_cache.available_pages:
+        while not self._has_rows_for(claimant) or not self._has_pages_for(claimant, needed):
             if not victims or (self.draining and self._has_rows_for(claimant)):
                 return False
             self._preempt(victims.pop(0), now, keeps_place=False)
@@ -175,7 +182,9 @@ class Admission:
             run = self._new_run(sequence)
             needed = kv_cache.pages_for(sequence.end_row) - len(run.block_table.pages)
             wanted = max(needed, self._reserve.missing_pages({sequence: run}))
-            if (wanted if self.running else needed) > kv_cache.available_pages - reserved_pages:
+            if not self._has_pages_for(
+                sequence, reserved_pages + (wanted if self.running else needed)
+            ):
                 kv_cache.release(run.block_table)
                 break  # smaller ones behind it must not keep it out for ever
             self._start(sequence, run, now)
@@ -199,13 +208,20 @@ class Admission:
     def _can_start_its_prompt(self, sequence: Sequence, prefill: Prefill) -> bool:
         """Not while another computes its next page: soon it can take that from the cache."""
         self.kv_cache.prefix_cache.match(sequence.match, sequence.page_keys())
-        return self._next_page(sequence, sequence.match) not in prefill.pages
+        return self._next_page(sequence, self._usable_prefix(sequence)) not in prefill.pages
 
     def _new_run(self, sequence: Sequence) -> Run:
         """It locks its prefix, or those pages would count as evictable."""
-        table = self.kv_cache.acquire(sequence.match)
+        table = self.kv_cache.acquire(self._usable_prefix(sequence))
         cached_rows = len(table.pages) * self.kv_cache.page_size
         return Run(table, cached_rows, cached_rows, prefill_end=sequence.first_row)
+
+    def _usable_prefix(self, sequence: Sequence) -> list[Node]:
+        return self.windows.usable_prefix(sequence) if self.windows else sequence.match
+
+    def _has_pages_for(self, sequence: Sequence, count: int) -> bool:
+        has_window = not self.windows or self.windows.can_reserve(sequence)
+        return has_window and count <= self.kv_cache.available_pages
 
     def _has_rows_for(self, sequence: Sequence) -> bool:
         capacity = self.capacity
@@ -224,6 +240,8 @@ class Admission:
 
     def _start(self, sequence: Sequence, run: Run, now: float) -> None:
         self.kv_cache.grow(run.block_table, sequence.end_row)
+        if self.windows:
+            self.windows.acquire(sequence, run)
         self.waiting.discard(sequence)
         self.running[sequence] = sequence.run = run
         self._count(sequence, 1)

@@ -6,11 +6,9 @@ from dataclasses import dataclass, field
 
 from dllm_backend.batch import CanvasSpan, Capacity, Ints, Segment
 from dllm_backend.scheduler.admission import Admission
+from dllm_backend.scheduler.overlap import Way
 from dllm_backend.scheduler.sequence import RequestState, Run, Sequence
 
-# Looking ahead gives each canvas a second block of rows, of which a pass uses one or both. Beyond
-# this many, computing the unused ones is expected to cost more than waiting for the host.
-MAX_LOOKAHEAD_ROWS = 512
 ZERO = array("q", [0])
 
 
@@ -24,6 +22,7 @@ class Step:
     extra_rows: int = 0  # added after it was built
     prompt_rows: int = 0
     wide: set[RequestState] = field(default_factory=set)  # held to a share, beside others
+    way: Way | None = None  # if its time says whether overlap pays
 
     @property
     def rows(self) -> int:
@@ -38,9 +37,6 @@ class BatchBuilder:
     def __init__(self, admission: Admission, capacity: Capacity, *, lockstep: bool) -> None:
         self._admission, self._capacity, self._lockstep = admission, capacity, lockstep
         self._batch_numbers = itertools.count(1)
-
-    def may_overlap(self) -> bool:
-        return self._capacity.overlap and self._admission.block_rows <= MAX_LOOKAHEAD_ROWS
 
     def holds_finished_blocks(self) -> bool:
         """In lockstep, nothing leaves or starts until every canvas of the round has finished."""

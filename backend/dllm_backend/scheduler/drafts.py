@@ -2,13 +2,12 @@
 
 import itertools
 from collections import defaultdict
-from dataclasses import dataclass
 
 from dllm_backend.batch import MAX_DRAFTS_PER_PASS, Drafts, PassResults, Segment
 from dllm_backend.request import MAX_AUTO_DRAFTS
 from dllm_backend.scheduler.batch_builder import Step
 from dllm_backend.scheduler.kv_cache import KVCacheManager
-from dllm_backend.scheduler.stats import SchedulerStats
+from dllm_backend.scheduler.stats import Pace, SchedulerStats
 
 # Past about this many rows even the largest GPUs are bound by arithmetic, so none is spare.
 MAX_AUTO_ROWS = 256
@@ -110,18 +109,6 @@ def _has_prompt_rows(segment: Segment) -> bool:
     """More than a commit's, so the pass's time says nothing about drafts."""
     canvas = segment.canvas
     return not canvas or canvas.first_row - segment.start > canvas.end - canvas.start
-
-
-@dataclass(slots=True)
-class Pace:
-    """Sums over recent passes, the latest counting most."""
-
-    steps: float = 0.0
-    seconds: float = 0.0
-
-    @property
-    def steps_per_s(self) -> float:
-        return self.steps / self.seconds if self.seconds else 0.0
 
 
 class DraftTuner:

@@ -13,6 +13,7 @@ from dllm_backend.scheduler.admission import Admission
 from dllm_backend.scheduler.batch_builder import BatchBuilder, Step
 from dllm_backend.scheduler.drafts import Drafter
 from dllm_backend.scheduler.outputs import OutputProcessor
+from dllm_backend.scheduler.overlap import OverlapTuner
 from dllm_backend.scheduler.requests import OpenRequests
 from dllm_backend.scheduler.sequence import Run, Sequence
 
@@ -57,6 +58,7 @@ class Pipeline:
         lockstep = self._settings.batching == "sync"
         self._builder = BatchBuilder(admission, worker.capacity, lockstep=lockstep)
         self._drafter = Drafter(admission.kv_cache, self._stats)
+        self._overlap = OverlapTuner() if worker.capacity.overlap else None
         self._row_limit = RowLimit(worker.capacity.max_batch_tokens)
         self._suspects: list[list[Sequence]] = []  # parts of a failed batch, to run one by one
         self._finished: list[Sequence] = []  # whose blocks have not been sent
@@ -65,8 +67,7 @@ class Pipeline:
     def launch(self, now: float) -> bool:
         """Starts a pass, if there is room for one and work to do."""
         follows = bool(self.in_flight)
-        may_follow = len(self.in_flight) == 1 and not self._suspects and self._builder.may_overlap()
-        if follows and not may_follow:
+        if follows and not self._may_follow():
             return False
         started_at = self._clock()
         step = Step()
@@ -76,7 +77,13 @@ class Pipeline:
             self._admission.update(now)
             step = self._builder.build(self._row_limit.rows)
         if not step.batch:
+            if self._overlap and not follows:
+                self._overlap.note_idle()
             return False
+        if self._overlap and not step.prompt_rows:
+            step.way = self._overlap.choose(self._admission.block_rows)
+        if windows := self._admission.windows:
+            windows.add_pages(step.runs, step.batch)
         self._drafter.add_drafts(step, self._row_limit.rows)
         future = self._worker.submit(step.batch, follows=follows)
         future.add_done_callback(self._on_done)
@@ -93,6 +100,7 @@ class Pipeline:
         if not self.in_flight or not self.in_flight[0][1].done():
             return False
         step, future = self.in_flight[0]
+        is_timed = False
         if error := future.exception():
             if not self.in_flight[-1][1].done():
                 return False  # the later pass rests on this one, so both are dropped together
@@ -100,7 +108,11 @@ class Pipeline:
         else:
             self.in_flight.popleft()
             self._apply(step, future.result())
+            is_timed = future.result().is_timed
         self._last_progress = self._clock()
+        if self._overlap:
+            way = step.way if is_timed else None
+            self._overlap.note(way, len(step.batch), self._last_progress)
         return True
 
     def send_finished(self) -> bool:
@@ -124,6 +136,13 @@ class Pipeline:
 
     def wait_until_idle(self) -> None:
         futures.wait([future for _, future in self.in_flight], self._settings.shutdown_grace)
+
+    def _may_follow(self) -> bool:
+        if not self._overlap or len(self.in_flight) > 1 or self._suspects:
+            return False
+        if self._admission.windows and self.in_flight[0][0].prompt_rows:
+            return False  # their pool has room for one chunk at a time
+        return self._overlap.choose(self._admission.block_rows).overlaps
 
     def _apply(self, step: Step, results: PassResults) -> None:
         seconds = self._clock() - self._last_progress
@@ -212,6 +231,8 @@ def undo(step: Step, admission: Admission) -> None:
     for run in step.runs:
         run.in_flight.pop(0)
         run.computed, run.steps_launched = run.confirmed, run.steps_read
+        if admission.windows:
+            admission.windows.undo(run)
         admission.release_if_drained(run)
 
 

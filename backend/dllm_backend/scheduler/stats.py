@@ -22,3 +22,15 @@ class SchedulerStats:
     outcomes: Counter[str] = field(default_factory=Counter)
     # (histogram, value) pairs for a reader to pop; bounded, in case there is none.
     observations: deque[tuple[str, float]] = field(default_factory=lambda: deque(maxlen=1 << 16))
+
+
+@dataclass(slots=True)
+class Pace:
+    """Sums over some passes, for the tuners."""
+
+    steps: float = 0.0
+    seconds: float = 0.0
+
+    @property
+    def steps_per_s(self) -> float:
+        return self.steps / self.seconds if self.seconds else 0.0

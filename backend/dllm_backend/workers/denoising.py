@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from dllm_backend.algorithms.base import Canvases, other_parameters
+from dllm_backend.algorithms.low_confidence import LowConfidence
 from dllm_backend.algorithms.scores import AllSlots, ScoredSlots, Scores, SomeSlots
 from dllm_backend.logits_processors.base import RecentTokens, StepView
 from dllm_backend.models.network import ModelInput
+from dllm_backend.workers.canvas_kernels import end_last_steps
 from dllm_backend.workers.grammar import GrammarCheck
 from dllm_backend.workers.logprobs import report_logprobs
-from dllm_backend.workers.records import SAMPLING_FIELDS, Record, StoredCanvas
+from dllm_backend.workers.records import SAMPLING_FIELDS, Record
 
 if TYPE_CHECKING:
     from dllm_backend.workers.plan import Group
@@ -40,21 +42,11 @@ class Denoising:
         self.table = table = group.table
         self.algorithm, self._key, self._records = group.algorithm, table.key, records
         self.record = record = Record(*records.split_with_sizes(table.record_sizes, 1))
-        read = record.read[:, 0]
-        self._previous = previous = table.canvases.index_select(0, read)
-        self.opens = opens = previous[:, :1] >= record.opens_at
-        self.loaded = current = record.opening.where(opens, previous)
-        self._stored = stored = StoredCanvas(*current.split_with_sizes(table.canvas_sizes, 1))
-        self._next_step = stored.step + 1
-        state = table.state.load(read, opens)
-        self.canvases = canvases = as_canvases(stored, self._next_step, state)
-
-        self.positions = record.start + table.slot_numbers  # [n, width]
-        if table.looks_ahead:
-            # A canvas that opens because the one before it has finished stands that much later.
-            self._moved_by = opens * record.opens_at
-            self.positions += self._moved_by
-        self._rows = self.positions + record.row_offset
+        self._kernel = kernel = table.kernel
+        self.opened = opened = kernel.open(table.shape, record, table.canvases)
+        self.canvases = canvases = opened.canvases
+        canvases.state.update(table.state.load(record.read, opened.opens))
+        stored, self.positions = opened.stored, opened.positions
         # A speculation is sampled with the noise that its check will use, so that it can be right.
         steps = stored.step * 0 if self._key.layout.speculates else stored.step
         self._noise_keys = table.vocabulary.noise_keys(record.sample_key, self.positions, steps)
@@ -63,18 +55,12 @@ class Denoising:
             self._grammar = GrammarCheck(table, [group.batch[i] for i in group.indices], canvases)
 
     def feed(self, inputs: ModelInput) -> None:
-        """Writes the canvases into the pass's input. A finished one goes in as it is."""
-        canvases, key, table = self.canvases, self._key, self.table
-        if table.looks_ahead:
-            self._feed_commits(inputs.tokens)
-        fed = self.algorithm.feed(canvases, self._noise_keys, table.vocabulary)
-        fed = self._stored.seed.where(canvases.pinned, fed)
-        self._is_running = canvases.final == 0
-        self._fed = fed = fed.where(self._is_running, canvases.tokens)
-        rows = self._rows
+        """Writes the canvases into the pass's input."""
+        canvases, key, table, rows = self.canvases, self._key, self.table, self.opened.rows
+        offered = self.algorithm.feed(canvases, self._noise_keys, table.vocabulary)
+        self._fed = self._kernel.feed(table.shape, self.opened, offered, inputs.tokens)
         if key.fed_width < key.width:
-            rows, fed = rows[:, : key.fed_width], fed[:, : key.fed_width]
-        inputs.tokens[rows] = fed
+            rows = rows[:, : key.fed_width]
         if inputs.in_canvas is not None and inputs.conditioning is not None:
             inputs.in_canvas.index_fill_(0, rows.flatten(), True)
             inputs.conditioning[rows] = canvases.state["conditioning"]
@@ -102,7 +88,7 @@ class Denoising:
         return decision.reports.view(-1)
 
     def step(self, logits: Tensor) -> Decision:
-        before, record, stored, table = self.canvases, self.record, self._stored, self.table
+        before, record, table = self.canvases, self.record, self.table
         self._process(logits, restricting=True)
         if self._grammar:
             self._grammar.restrict(logits, self._slots)
@@ -117,33 +103,24 @@ class Denoising:
         numbers = dict(zip(table.traits.numbers, values, strict=True))
         others = other_parameters(self.algorithm, floats[:, :1]) if table.traits.others else {}
         after = self._apply_algorithm(scores, numbers | others)
-        tokens = after.tokens.where(self._is_running, before.tokens)
-        final = after.final.where(self._is_running, before.final)
-
-        canvas = stored._replace(final=final, step=self._next_step, tokens=tokens, open=after.open)
-        is_finite = scores.spread(scores.log_total).sum(1, keepdim=True).isfinite()
-        columns = [*canvas, self._fed, is_finite]
+        proposal, log_total = scores.proposal.tokens, scores.spread(scores.log_total)
+        reports = self._kernel.report(self.opened, self._fed, after, proposal, log_total)
         if (alternatives := self._key.alternatives) is not None:
-            listed, kept = self._slots.repeat(record.listed), replace(after, tokens=tokens)
+            at, listed = table.canvas_at, self._slots.repeat(record.listed)
+            kept = replace(after, tokens=reports[:, at.tokens], open=reports[:, at.open].bool())
             plain = scores
             if own is not None:
                 plain = Scores(own, self._slots, sampling * 0, self._noise_keys, table.vocabulary)
-            columns.append(report_logprobs(plain, before, kept, alternatives, listed))
-        return Decision(torch.cat(columns, 1), after.state, scores, sampling, numbers)
-
-    def _feed_commits(self, tokens: Tensor) -> None:
-        """Where a canvas has just opened, the finished one goes into the rows before it."""
-        finished = self._previous[:, self.table.canvas_at.tokens]
-        # Other canvases get back what their rows hold. Their last slot may have no row.
-        rows = (self._rows - self._moved_by).minimum(self._last_rows())
-        tokens[rows] = finished.where(self._moved_by > 0, tokens[rows])
+            logprobs = report_logprobs(plain, before, kept, alternatives, listed)
+            reports = torch.cat([reports, logprobs], 1)
+        return Decision(reports, after.state, scores, sampling, numbers)
 
     def _last_rows(self) -> Tensor:
-        return self._rows[:, -1:] - (self._key.width - self._key.fed_width)
+        return self.opened.rows[:, -1:] - (self._key.width - self._key.fed_width)
 
     def _predicting_rows(self) -> Tensor:
         """[n, width]: the row whose logits are about each slot."""
-        layout, rows = self._key.layout, self._rows
+        layout, rows = self._key.layout, self.opened.rows
         if not layout.lookback:
             return rows
         is_shifted = (self.table.slot_numbers == 0) & layout.seeds_first_slot
@@ -161,25 +138,33 @@ class Denoising:
         canvases, table = self.canvases, self.table
         # A guess counts, since a slot is kept only if the guesses before it were right.
         are_written = ~canvases.open | (not table.traits.denoises)
+        previous, moved_by = self.opened.previous, self.opened.moved_by
         if not table.looks_ahead:
             return RecentTokens(canvases.tokens, self.positions, are_written)
         # Nor has the host seen a canvas that has just finished.
+        assert moved_by is not None
         return RecentTokens(
-            torch.cat([canvases.tokens, self._previous[:, table.canvas_at.tokens]], 1),
-            torch.cat([self.positions, self.positions - self._moved_by], 1),
-            torch.cat([are_written, (self._moved_by > 0).expand_as(are_written)], 1),
+            torch.cat([canvases.tokens, previous[:, table.canvas_at.tokens]], 1),
+            torch.cat([self.positions, self.positions - moved_by], 1),
+            torch.cat([are_written, (moved_by > 0).expand_as(are_written)], 1),
         )
 
     def _apply_algorithm(self, scores: Scores, numbers: dict[str, Tensor]) -> Canvases:
         before, grammar = self.canvases, self._grammar
-        after = self.algorithm.step(grammar.protect(before) if grammar else before, scores, numbers)
+        given = grammar.protect(before) if grammar else before
+        if type(self.algorithm) is LowConfidence:
+            after = self._kernel.settle_confident(self.opened, given, scores.proposal, numbers)
+        else:
+            after = self.algorithm.step(given, scores, numbers)
         proposal = scores.proposal.tokens
         if self._key.layout.seeds_first_slot:
             seeded = before.settle(before.slot_numbers() == 0, proposal)
             after = _where((before.step == 0) & before.open[:, :1], seeded, after)
-        out_of_steps = before.is_last & (after.final == 0)
-        after = after.write(after.open & out_of_steps, proposal).finish(out_of_steps)
-        return grammar.check(after, proposal) if grammar else after
+        if not grammar:
+            return after
+        # The grammar has the last word, even on a canvas that is out of steps.
+        checked = grammar.check(end_last_steps(after, proposal), proposal)
+        return replace(checked, is_last=torch.zeros_like(checked.is_last))
 
 
 def _where(condition: Tensor, chosen: Canvases, otherwise: Canvases) -> Canvases:
@@ -194,18 +179,4 @@ def _where(condition: Tensor, chosen: Canvases, otherwise: Canvases) -> Canvases
         open=pick(chosen.open, otherwise.open),
         final=pick(chosen.final, otherwise.final),
         state={name: pick(chosen.state[name], otherwise.state[name]) for name in chosen.state},
-    )
-
-
-def as_canvases(
-    stored: StoredCanvas[Tensor], next_step: Tensor, state: dict[str, Tensor]
-) -> Canvases:
-    return Canvases(
-        tokens=stored.tokens,
-        open=stored.open.bool(),
-        pinned=stored.pinned.bool(),
-        step=stored.step,
-        is_last=next_step >= stored.max_steps,
-        final=stored.final,
-        state=state,
     )

@@ -16,7 +16,8 @@ from dllm_backend.algorithms.base import Canvases, other_parameters
 from dllm_backend.algorithms.scores import AllSlots, Scores
 from dllm_backend.batch import PassResults, Segment
 from dllm_backend.kernels.transfer import Indices, as_indices
-from dllm_backend.workers.denoising import Decision, Denoising, as_canvases
+from dllm_backend.workers.canvas_kernels import as_canvases
+from dllm_backend.workers.denoising import Decision, Denoising
 from dllm_backend.workers.plan import Group, StepPlan, plan_step
 from dllm_backend.workers.records import StoredCanvas
 from dllm_backend.workers.tables import CanvasTables
@@ -144,17 +145,17 @@ class DraftedDenoising(Denoising):
 
     def _link(self, decision: Decision) -> Tensor:
         """[n, states]: the draft that each state's step has arrived at, or else its own number."""
-        states, count = self._states, len(self.loaded) // self._states
+        states, count = self._states, len(self.opened.current) // self._states
 
         def equal(after: Tensor, before: Tensor) -> Tensor:
             is_equal = after.reshape(count, states, 1, -1) == before.reshape(count, 1, states, -1)
             return is_equal.all(3)
 
-        matches = equal(decision.reports[:, : self.loaded.shape[1]], self.loaded)
+        matches = equal(decision.reports[:, : self.opened.current.shape[1]], self.opened.current)
         for name, values in decision.state.items():
             matches &= equal(values, self.canvases.state[name])
         # A canvas that has just opened stands somewhere else than the drafts' rows.
-        matches &= ~self.opens[::states, None]
+        matches &= ~self.opened.opens[::states, None]
         matches[..., 0].zero_()
         own = torch.arange(states, device=matches.device)
         return matches.byte().argmax(2).where(matches.any(2), own)

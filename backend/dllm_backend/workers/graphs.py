@@ -3,6 +3,7 @@
 import bisect
 import logging
 from collections import Counter
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +17,11 @@ from dllm_backend.kernels.transfer import staged
 from dllm_backend.models.network import ModelInput, conditioning_inputs
 from dllm_backend.workers.memory import is_out_of_memory
 from dllm_backend.workers.plan import Group, StepPlan
-from dllm_backend.workers.runner import Runner
 from dllm_backend.workers.tables import CanvasTable
+from dllm_backend.workers.torch_runner import TorchRunner
 from dllm_client.protocol.limits import BIASED_TOKENS, LISTED_TOKENS
 
-ROW_FIELDS = 5  # token, position, slot in the pool, visible_until and window_end
+ROW_FIELDS = 4  # token, position, visible_until and window_end. Its slots in the pools follow.
 # Beside its canvas, a record holds a few figures, lists of token ids, and a `logit_bias`.
 LONGEST_RECORD = 64 + 4 * LISTED_TOKENS + 2 * BIASED_TOKENS
 logger = logging.getLogger(__name__)
@@ -54,20 +55,23 @@ def bucket_sizes(max_rows: int) -> list[int]:
 class InputBuffer:
     """One upload holds, in order: the rows' fields, the tiles, the records and the pages.
 
-    Where each of those starts depends only on the step's Shape.
+    Each kind of layer has its own slots, tiles and pages. Where any of those starts, but for the
+    second kind's pages, depends only on the step's Shape.
     """
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: TorchRunner) -> None:
         capacity, device = runner.capacity, runner.device
         self._capacity, self._pool = capacity, runner.pool
+        self._tilings = runner.tilings
         rows = capacity.max_batch_tokens
         self.sizes = bucket_sizes(rows)
         self._max_segments = capacity.max_running_requests + MAX_DRAFTS_PER_PASS
+        self._tile_bounds = {size: self._bound_tiles(size) for size in self.sizes}
         # A draft lists its sequence's pages, and then a page for each of its rows at most.
         max_pages = -(-capacity.max_model_len // capacity.page_size) * self._max_segments + rows
         # Twice what the records can need, for those that pad them.
         self._record_room = 2 * (self._max_segments * LONGEST_RECORD + 4 * rows)
-        length = self._records_at(rows) + self._record_room + max_pages
+        length = self._records_at(rows) + self._record_room + max_pages * len(self._tilings)
         self.whole = torch.zeros(length, dtype=torch.long, device=device)
         self._arrivals = attention.new_arrivals(device)
         self._extras = conditioning_inputs(self.whole[:rows], runner.vocabulary.conditioning_size)
@@ -89,37 +93,50 @@ class InputBuffer:
         rows, count, size = plan.rows, len(plan.tokens), shape.rows
         at = self._records_at(size)
         pages_at = at + sum([n * table.records.shape[1] for table, n, _ in shape.groups])
-        array = np.zeros(pages_at + len(rows.pages), np.int64)
+        array = np.zeros(pages_at + len(rows.pages) * len(self._tilings), np.int64)
 
-        fields = array[: (tiles_at := ROW_FIELDS * _even(size))].reshape(ROW_FIELDS, -1)
-        slots = rows.slots(rows.segment, rows.positions)
-        fields[2] = self._capacity.total_tokens  # padding writes the pool's scratch slot
-        fields[:, :count] = plan.tokens, rows.positions, slots, rows.visible_until, rows.window_end
-        tiles = attention.cut_into_tiles(rows, size, pages_at)
-        array[tiles_at] = len(tiles)
-        array[tiles_at + 1 : tiles_at + 1 + tiles.size] = tiles.ravel()
+        bounds = self._tile_bounds[size]
+        fields = array[: bounds[0]].reshape(-1, _even(size))
+        fields[:ROW_FIELDS, :count] = (
+            plan.tokens,
+            rows.positions,
+            rows.visible_until,
+            rows.window_end,
+        )
+        for index, tiling in enumerate(self._tilings):
+            own, slots = rows.sliding() if tiling.window else rows, fields[ROW_FIELDS + index]
+            slots[count:] = self._capacity.slots_of(tiling.window)  # the pool's scratch slot
+            slots[:count] = own.slots(own.segment, own.positions)
+            tiles = attention.cut_into_tiles(own, size, pages_at, tiling)
+            tiles_at = bounds[index]
+            array[tiles_at] = len(tiles)
+            array[tiles_at + 1 : tiles_at + 1 + tiles.size] = tiles.ravel()
+            array[pages_at : (pages_at := pages_at + len(own.pages))] = own.pages
         for group, (table, n, _) in zip(groups, shape.groups, strict=True):
             group.write_padded(array[at : (at := at + n * table.records.shape[1])].reshape(n, -1))
-        array[pages_at:] = rows.pages
 
         self.whole[: len(array)].copy_(staged(array, self.whole.device), non_blocking=True)
         if self._extras:
             self._extras[0].zero_()
 
     def model_input(self, plan: StepPlan, size: int) -> ModelInput:
-        tiles_at = ROW_FIELDS * _even(size)
-        fields = self.whole[:tiles_at].view(ROW_FIELDS, -1)[:, :size]
-        tokens, positions, slots, visible_until, window_end = fields.unbind()
-        padded = attention.PaddedRows(
-            page_size=self._capacity.page_size,
-            slots=slots,
-            visible_until=visible_until,
-            window_end=window_end,
-            tiles=self.whole[tiles_at : self._records_at(size)],
-            pages=self.whole,
-            arrivals=self._arrivals,
-        )
-        context = attention.KVContext(plan.rows, self._pool, padded)
+        bounds = self._tile_bounds[size]
+        fields = self.whole[: bounds[0]].view(-1, _even(size))[:, :size]
+        tokens, positions, visible_until, window_end, *slots = fields.unbind()
+        padded = [
+            attention.PaddedRows(
+                page_size=self._capacity.page_size,
+                tiling=tiling,
+                slots=slots[index],
+                visible_until=visible_until,
+                window_end=window_end,
+                tiles=self.whole[bounds[index] : bounds[index + 1]],
+                pages=self.whole,
+                arrivals=self._arrivals,
+            )
+            for index, tiling in enumerate(self._tilings)
+        ]
+        context = attention.KVContext(plan.rows, self._pool, padded[0], padded[-1])
         extras = (own[:size] for own in self._extras)
         return ModelInput(tokens, positions, context, plan.images, *extras)
 
@@ -131,8 +148,13 @@ class InputBuffer:
         ]
 
     def _records_at(self, size: int) -> int:
-        tiles = attention.max_tiles(size, self._max_segments)
-        return ROW_FIELDS * _even(size) + _even(1 + attention.TILE_FIELDS * tiles)
+        return self._tile_bounds[size][-1]
+
+    def _bound_tiles(self, size: int) -> list[int]:
+        """Where each kind's tiles start, and where the last end."""
+        counts = (attention.max_tiles(size, self._max_segments, own) for own in self._tilings)
+        lengths = (_even(1 + attention.TILE_FIELDS * count) for count in counts)
+        return list(accumulate(lengths, initial=(ROW_FIELDS + len(self._tilings)) * _even(size)))
 
 
 def _even(count: int) -> int:

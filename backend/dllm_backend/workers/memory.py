@@ -1,10 +1,11 @@
 """A worker's capacity: its limits on a pass, and the memory plan that sizes its KV pool."""
 
-import ctypes
 import logging
+from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -22,7 +23,6 @@ logger = logging.getLogger(__name__)
 CPU_POOL_SHARE, GPU_POOL_SHARE = 0.5, 0.9
 DECISION_TEMPORARIES = 6  # each of LOGITS_AT_ONCE floats at most
 ACTIVATIONS_PER_ROW = 16  # in float32, as multiples of the hidden size
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's
 CGROUP_FILES = [  # a folder, its files for the limit and the usage, and the reclaimable counter
     ("", "memory.max", "memory.current", "inactive_file"),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -85,6 +85,12 @@ def _page_size(info: ModelInfo) -> int:
     return block * max(1, PAGE_TOKENS // block)
 
 
+class SlidingLayers(NamedTuple):
+    window: int = 0
+    per_token: int = 0  # their part of the KV pool's bytes
+    canvas_width: int = 0  # the usual one
+
+
 @dataclass(frozen=True, slots=True)
 class MemoryPlan:
     """In bytes."""
@@ -92,7 +98,8 @@ class MemoryPlan:
     device: torch.device
     free: int
     step: int  # the largest step's tensors
-    per_token: int  # of the KV pool
+    per_token: int  # of the KV pool, if every layer keeps it
+    sliding: SlidingLayers = SlidingLayers()  # noqa: RUF009
 
     def fit_pool(self, limits: Capacity, settings: Settings) -> Capacity:
         """`limits` with the pool that fits."""
@@ -100,20 +107,44 @@ class MemoryPlan:
         sizes = f"{self.free >> 20} MiB are free, and a step needs {self.step >> 20} MiB"
         if settings.max_total_tokens is None:
             share = CPU_POOL_SHARE if self.device.type == "cpu" else GPU_POOL_SHARE
-            limits = limits.within(int(room * share) // self.per_token)
+            limits = limits.within(self._tokens_in(int(room * share), limits))
             if limits.num_pages < 1:
                 raise StartupError(
                     f"no memory is left for the KV pool: {sizes}; "
                     "lower max_batch_tokens or max_running_requests"
                 )
-        elif settings.max_total_tokens * self.per_token > room:
+        elif settings.max_total_tokens > (fitting := self._tokens_in(room, limits)):
             raise StartupError(
                 f"setting max_total_tokens is {settings.max_total_tokens}: free memory holds "
-                f"{max(0, room) // self.per_token} ({sizes})"
+                f"{fitting} ({sizes})"
             )
-        pool = limits.total_tokens * self.per_token >> 20
+        pool = self._bytes_for(limits.total_tokens, limits) >> 20
         logger.info("memory plan: %s; the KV pool gets %d MiB", sizes, pool)
+        pages = -(-self._window_tokens(limits.total_tokens, limits) // limits.page_size)
+        if pages < limits.num_pages:
+            return replace(limits, window=self.sliding.window, num_window_pages=pages)
         return limits
+
+    def _tokens_in(self, room: int, limits: Capacity) -> int:
+        counts = range(1, limits.total_tokens + 1)
+        return bisect_right(counts, room, key=lambda tokens: self._bytes_for(tokens, limits))
+
+    def _bytes_for(self, tokens: int, limits: Capacity) -> int:
+        dropped = tokens - self._window_tokens(tokens, limits)
+        return tokens * self.per_token - dropped * self.sliding.per_token
+
+    def _window_tokens(self, tokens: int, limits: Capacity) -> int:
+        """What the sliding layers keep, of a pool of this many tokens."""
+        window, per_token, width = self.sliding
+        if not window:
+            return tokens
+        running = min(limits.max_running_requests, -(-limits.max_canvas_rows // width))
+        each = limits.window_pages_for(window + 3 * width) * limits.page_size
+        usual = running * each + limits.chunked_prefill_size + limits.page_size
+        widest = limits.window_pages_for(window + 2 * limits.max_batch_tokens) * limits.page_size
+        # A large pool is shared evenly, so that many cached prefixes keep their last window.
+        even = tokens * (self.per_token - per_token) // per_token
+        return min(tokens, max(usual, widest, even))
 
 
 def max_scored_rows(info: ModelInfo, limits: Capacity) -> int:
@@ -138,16 +169,6 @@ def measure_peak(device: torch.device, work: Callable[[], object]) -> int:
     before = torch.cuda.memory_allocated(device)
     work()
     return torch.cuda.max_memory_allocated(device) - before
-
-
-def keep_temporaries_mapped() -> None:
-    """glibc hands large blocks back at once, so a CPU would fault each pass's tensors in anew.
-
-    It changes the whole process, so it is only for one that is ours alone.
-    """
-    if not torch.cuda.is_initialized():
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
-        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 64 << 20)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

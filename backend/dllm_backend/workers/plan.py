@@ -175,7 +175,14 @@ def _lay_out(batch: list[Segment], page_size: int) -> Rows:
         positions=positions,
         visible_until=np.where(positions >= two_way, row_end, np.minimum(block_end, row_end)),
         window_end=np.minimum(positions, two_way) + 1,  # one window for a whole canvas
+        window_pages=_window_pages(batch),
     )
+
+
+def _window_pages(batch: list[Segment]) -> Indices | None:
+    if batch[0].window_pages is None:
+        return None
+    return np.frombuffer(b"".join([segment.window_pages or b"" for segment in batch]), np.int64)
 
 
 def _place_images(batch: list[Segment], rows: Rows) -> ImageRows:

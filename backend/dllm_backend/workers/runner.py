@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -13,6 +14,7 @@ from dllm_backend.batch import Capacity
 from dllm_backend.kernels.sampling import NoiseKeys, Sampler
 from dllm_backend.kernels.selection import Kernels
 from dllm_backend.kernels.target import Precision, Target
+from dllm_backend.kernels.tempering import Tempering
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.models.network import ModelInput
@@ -61,4 +63,5 @@ def make_vocabulary(
 ) -> Vocabulary:
     size, hidden_size = info.config.vocab_size, info.config.hidden_size
     sample, noise_keys = Sampler(kernels, size), NoiseKeys(kernels)
-    return Vocabulary(size, info.mask_token_id, soft_embed, hidden_size, sample, noise_keys)
+    vocabulary = Vocabulary(size, info.mask_token_id, soft_embed, hidden_size, sample, noise_keys)
+    return replace(vocabulary, temper=Tempering(kernels, size)) if soft_embed else vocabulary

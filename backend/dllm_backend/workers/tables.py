@@ -16,6 +16,7 @@ from dllm_backend.batch import Capacity, Opening, Segment
 from dllm_backend.layout import Layout
 from dllm_backend.logits_processors.base import LogitsProcessor, RequestView, padded_ids
 from dllm_backend.request import Sampling
+from dllm_backend.workers.canvas_kernels import CanvasKernel, CanvasShape
 from dllm_backend.workers.records import (
     SAMPLING_FIELDS,
     Record,
@@ -80,10 +81,10 @@ class AlgorithmState:
         }
 
     def load(self, rows: Tensor, opens: Tensor) -> dict[str, Tensor]:
-        """rows: [n]. Where `opens`, [n, 1], a canvas gets the initial state instead."""
+        """Both are [n, 1]. Where `opens`, a canvas gets the initial state instead."""
         if not self._tensors:
             return {}
-        rows = rows.masked_fill(opens[:, 0], self._initial_row)
+        rows = rows.masked_fill(opens, self._initial_row)[:, 0]
         return {name: values.index_select(0, rows) for name, values in self._tensors.items()}
 
     def save(self, rows: Tensor, state: dict[str, Tensor]) -> None:
@@ -107,11 +108,13 @@ class CanvasTable:
         capacity: Capacity,
         vocabulary: Vocabulary,
         device: torch.device,
+        kernel: CanvasKernel,
         *,
         is_private: bool = False,
     ) -> None:
         """A private table holds one sequence, and ends with it."""
         self.key, self.vocabulary, self.is_private = key, vocabulary, is_private
+        self.kernel = kernel
         self.traits = traits = traits_of(key.algorithm)
         self.can_be_captured = traits.can_be_captured and not key.has_grammar and not is_private
         self.looks_ahead = capacity.overlap and traits.opens_ahead
@@ -141,6 +144,9 @@ class CanvasTable:
         rows = self.copy_stride * (1 + key.extra_copies)
         self.canvases = torch.zeros(rows, sum(self.canvas_sizes), dtype=torch.long, device=device)
         self.slot_numbers = torch.arange(key.width, device=device)
+        self.shape = CanvasShape(
+            self.canvas_sizes, key.fed_width, self.looks_ahead, self.slot_numbers
+        )
         with device:
             self.state = AlgorithmState(algorithm.initial_state(key.width, vocabulary), rows)
 
@@ -219,6 +225,7 @@ class CanvasTables:
         capacity: Capacity,
         vocabulary: Vocabulary,
         device: torch.device,
+        kernel: CanvasKernel,
         on_drop: Callable[[CanvasTable], None],
     ) -> None:
         self.slots: dict[int, TableSlot] = {}  # by sequence id
@@ -227,7 +234,7 @@ class CanvasTables:
         self._budget = _room_for(SHARED_CONDITIONING_TABLES, capacity, vocabulary)
         self._first: CanvasTable | None = None  # the warm-up's, which most requests share
         self._capacity, self._vocabulary, self._device = capacity, vocabulary, device
-        self._on_drop = on_drop
+        self._kernel, self._on_drop = kernel, on_drop
 
     def slot_for(self, segment: Segment) -> TableSlot:
         """For a canvas that opens. Of a sequence's key, only the width can change."""
@@ -259,7 +266,7 @@ class CanvasTables:
         fits = in_use + size <= self._budget or not self._first
         while fits and idle and sum(self._bytes.values()) + size > self._budget:
             self._drop(idle.pop(0))
-        parts = self._capacity, self._vocabulary, self._device
+        parts = self._capacity, self._vocabulary, self._device, self._kernel
         table = CanvasTable(key, algorithm, *parts, is_private=not fits)
         if fits:
             self._bytes[key] = size

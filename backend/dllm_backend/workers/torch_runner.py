@@ -15,6 +15,7 @@ from dllm_backend.kernels.attention.context import (
     pad_rows,
     sample_rows,
 )
+from dllm_backend.kernels.attention.layer import Heads
 from dllm_backend.kernels.operation import PLAIN
 from dllm_backend.kernels.target import Precision, is_gpu
 from dllm_backend.kernels.transfer import to_device
@@ -44,22 +45,38 @@ class TorchRunner:
         self.kernels = make_kernels(checkpoint, settings, precision, limits)
         self.kernels.build(partial(self._load, checkpoint, info))
         network = self.network
-        if settings.approximate_cache != "none" and not network.kv_shapes:
+        if settings.approximate_cache != "none" and not network.heads:
             raise StartupError("setting approximate_cache does not apply to masked language models")
+        # One for the layers that see everything, and then one for any that slide.
+        by_window = {own.window: own.tiling(self.kernels.target) for own in network.heads}
+        self.tilings = [by_window[window] for window in sorted(by_window)]
 
-        sizes = [2 * heads * size * precision.dtype.itemsize for heads, size in network.kv_shapes]
+        step = self._step_bytes(info, limits, settings)
+        step += tables.planned_bytes(limits, self.vocabulary)
+        self.capacity = self._plan_memory(info, step).fit_pool(limits, settings)
+        # The last slot is scratch, which padding rows write.
+        self.pool = [
+            self._new_pool(self.capacity.slots_of(own.window) + 1, own) for own in network.heads
+        ]
+
+    def _plan_memory(self, info: ModelInfo, step: int) -> memory.MemoryPlan:
+        itemsize, layers = self.kernels.target.dtype.itemsize, self.network.heads
+        sizes = [2 * own.kv_heads * own.size * itemsize for own in layers]
         # torch's attention gathers one layer's keys and values, padded to twice their size.
         gathers = any((c.kind, c.name) == ("attention", PLAIN) for c in self.kernels.choices)
         per_token = sum(sizes) + 2 * max(sizes, default=1) * (gathers or not sizes)
-        step = self._step_bytes(info, limits, settings)
-        step += tables.planned_bytes(limits, self.vocabulary)
-        plan = memory.MemoryPlan(device, memory.free_memory(device), step, per_token)
-        self.capacity = plan.fit_pool(limits, settings)
-        slots = self.capacity.total_tokens + 1  # the last is scratch, which padding rows write
-        self.pool = [
-            torch.empty(slots, 2 * heads, size, device=device, dtype=precision.dtype)
-            for heads, size in network.kv_shapes
-        ]
+        sliding = memory.SlidingLayers(
+            window=max((own.window for own in layers), default=0),
+            per_token=sum(size for size, own in zip(sizes, layers, strict=True) if own.window),
+            canvas_width=info.block_size,
+        )
+        return memory.MemoryPlan(
+            self.device, memory.free_memory(self.device), step, per_token, sliding
+        )
+
+    def _new_pool(self, slots: int, heads: Heads) -> Tensor:
+        shape = slots, 2 * heads.kv_heads, heads.size
+        return torch.empty(shape, device=self.device, dtype=self.kernels.target.dtype)
 
     def _load(self, checkpoint: Checkpoint, info: ModelInfo) -> None:
         weights = Weights(StoredTensors(checkpoint), self.kernels, info.family.renames)
@@ -80,29 +97,35 @@ class TorchRunner:
 
     def _step_bytes(self, info: ModelInfo, limits: Capacity, settings: Settings) -> int:
         scored = memory.max_scored_rows(info, limits)
+        # A model that conditions on its last step holds a probability beside each logit.
+        soft = scored * self.vocabulary.size * bool(self.vocabulary.soft_embed)
         if self.device.type != "cuda":
-            return memory.estimate_step(info, limits, scored)
+            return memory.estimate_step(info, limits, scored) + 4 * soft
         peak = memory.measure_peak(self.device, lambda: self.run_largest_pass(limits, scored))
+        peak += soft * self.kernels.target.dtype.itemsize
         # Graphs keep memory of their own, which the steps that run outside them can't use.
         return (peak + memory.decision_bytes(info, limits)) * (2 if settings.cuda_graphs else 1)
 
     def run_largest_pass(self, limits: Capacity, scored: int) -> Tensor:
-        """For its memory alone. Layers of one shape share a pool that holds only this pass."""
-        count, longest, target = limits.max_batch_tokens, limits.max_model_len, self.kernels.target
+        """For its memory alone."""
+        count, longest = limits.max_batch_tokens, limits.max_model_len
         ends = [min(longest, count - first) for first in range(0, count, longest)]
         rows = sample_rows([0] * len(ends), ends, block=longest, page_size=limits.page_size)
-        empty = partial(torch.empty, num_slots(rows), device=self.device, dtype=target.dtype)
-        pools = {(heads, size): empty(2 * heads, size) for heads, size in {*self.network.kv_shapes}}
-        pool = [pools[shape] for shape in self.network.kv_shapes]
         numbers = torch.arange(count, device=self.device)
-        padded = pad_rows(rows, 0, self.device)
-        inputs = self.inputs_for(numbers % self.vocabulary.size, rows, pool, padded)
+        padded = [pad_rows(rows, 0, tiling, self.device) for tiling in self.tilings]
+        inputs = self.inputs_for(numbers % self.vocabulary.size, rows, self.pool_for(rows), *padded)
         return self.run(inputs, numbers[:scored])[0]
 
+    def pool_for(self, rows: Rows) -> list[Tensor]:
+        """For a pass that has no context before its own rows. Layers of one shape share it."""
+        shapes = {(own.kv_heads, own.size): own for own in self.network.heads}
+        pools = {shape: self._new_pool(num_slots(rows), own) for shape, own in shapes.items()}
+        return [pools[own.kv_heads, own.size] for own in self.network.heads]
+
     def inputs_for(
-        self, tokens: Tensor, rows: Rows, pool: list[Tensor], padded: PaddedRows | None = None
+        self, tokens: Tensor, rows: Rows, pool: list[Tensor], *padded: PaddedRows
     ) -> ModelInput:
         """For a pass that has no canvases."""
-        positions, context = to_device(rows.positions, self.device), KVContext(rows, pool, padded)
+        positions, context = to_device(rows.positions, self.device), KVContext(rows, pool, *padded)
         extras = conditioning_inputs(tokens, self.vocabulary.conditioning_size)
         return ModelInput(tokens, positions, context, (), *extras)

@@ -18,11 +18,12 @@ from dllm_backend.batch import PassResults, Segment
 from dllm_backend.errors import OutOfMemory, StartupError
 from dllm_backend.kernels import recorder
 from dllm_backend.kernels.attention.context import Rows
-from dllm_backend.kernels.linear.cpu import scratch
+from dllm_backend.kernels.cpu.memory import scratch
 from dllm_backend.kernels.target import is_gpu
 from dllm_backend.kernels.transfer import to_device
 from dllm_backend.models.family import Piece
 from dllm_backend.settings import Settings
+from dllm_backend.workers.canvas_kernels import CanvasKernels
 from dllm_backend.workers.drafts import plan_with_drafts
 from dllm_backend.workers.executor import Executor, join
 from dllm_backend.workers.memory import is_out_of_memory
@@ -129,8 +130,9 @@ class ThreadedWorker:
         self.runner = runner = load_runner(self.death)
         self.capacity = runner.capacity
         self.executor = _choose_executor(runner, settings)
+        kernel = CanvasKernels(runner.kernels).kernel(1)
         self.tables = CanvasTables(
-            runner.capacity, runner.vocabulary, runner.device, on_drop=self.executor.forget
+            runner.capacity, runner.vocabulary, runner.device, kernel, on_drop=self.executor.forget
         )
 
     def _launch(self, batch: list[Segment]) -> Reader:

@@ -1,8 +1,8 @@
 """What attention needs to know about a pass: its rows, its pages, and on a GPU its tiles."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,13 +11,24 @@ from torch import Tensor
 from dllm_backend.kernels.transfer import Indices
 
 T = TypeVar("T")
-TILE_ROWS = 16
 # A tile's fields: its first row, its row count, its first page, which part of the keys it takes,
 # the number of parts, and the three figures of `Rows.displaced`.
 TILE_FIELDS = 8
 # A tile with a large share of the pass's keys is split, or the GPU would wait for it alone.
 MAX_SPLIT_TILES, MAX_PARTS, MIN_PART_KEYS = 64, 16, 256
 MAX_HEADS = 1024
+
+
+class Tiling(NamedTuple):
+    """How a GPU cuts up the rows, for one kind of layer. A lane is one row and one head."""
+
+    lanes: int  # of a tile
+    shared: int  # a tile's heads, all on one KV head, so that they share its reads
+    window: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.lanes // self.shared
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +48,12 @@ class Rows:
     # [3, segments], in a pass with drafts. A draft shares its sequence's pages, so its own
     # positions, from the first figure to the second, lie the third further on in its page list.
     displaced: Indices | None = None
+    # As `pages`, if sliding layers have a pool of their own. Those behind a window mean nothing.
+    window_pages: Indices | None = None
+
+    def sliding(self) -> "Rows":
+        """As a layer with a sliding window sees them."""
+        return self if self.window_pages is None else replace(self, pages=self.window_pages)
 
     def slots(self, segment: Indices, positions: Indices) -> Indices:
         """Where in the KV pool these positions are."""
@@ -52,6 +69,7 @@ class PaddedRows:
     """The rows on a GPU, padded to a fixed count. A graph may read these, but not `Rows`."""
 
     page_size: int
+    tiling: Tiling
     slots: Tensor  # [rows]: where each row's keys and values go
     # [rows] each. With overlap the device changes these, so they overrule those of `Rows`.
     visible_until: Tensor
@@ -66,7 +84,13 @@ class KVContext:
     rows: Rows
     pool: list[Tensor]  # [slots, 2 * kv_heads, size] for each layer, with keys before values
     padded: PaddedRows | None = None
-    _plans: dict[object, Any] = field(default_factory=dict)
+    padded_sliding: PaddedRows | None = None
+    _plans: dict[object, Any] = field(default_factory=dict, init=False)
+
+    def sliding(self) -> "KVContext":
+        """As a layer with a sliding window sees it."""
+        padded = self.padded_sliding or self.padded
+        return self.plan("sliding", lambda: KVContext(self.rows.sliding(), self.pool, padded))
 
     def plan(self, key: object, make: Callable[[], T]) -> T:
         """A kernel's own view of the pass: made for its first layer, and shared by the rest."""
@@ -80,11 +104,11 @@ def new_arrivals(device: torch.device) -> torch.Tensor:
     return torch.zeros(MAX_SPLIT_TILES * MAX_HEADS, dtype=torch.int32, device=device)
 
 
-def max_tiles(padded_rows: int, max_segments: int) -> int:
-    return min(padded_rows, max_segments + 1 + padded_rows // TILE_ROWS) + MAX_SPLIT_TILES
+def max_tiles(padded_rows: int, max_segments: int, tiling: Tiling) -> int:
+    return min(padded_rows, max_segments + 1 + padded_rows // tiling.rows) + MAX_SPLIT_TILES
 
 
-def cut_into_tiles(rows: Rows, padded_rows: int, pages_at: int) -> Indices:
+def cut_into_tiles(rows: Rows, padded_rows: int, pages_at: int, tiling: Tiling) -> Indices:
     """[tiles, TILE_FIELDS]. The parts of split tiles come first, each tile's side by side.
 
     `pages_at` is where `rows.pages` will start in the array that the kernel gets. Padding rows
@@ -92,8 +116,8 @@ def cut_into_tiles(rows: Rows, padded_rows: int, pages_at: int) -> Indices:
     """
     count = len(rows.positions)
     is_first = np.zeros(padded_rows + 1, bool)
-    is_first[:count] = (np.arange(count) - rows.first_rows[rows.segment]) % TILE_ROWS == 0
-    is_first[count::TILE_ROWS] = is_first[-1] = True
+    is_first[:count] = (np.arange(count) - rows.first_rows[rows.segment]) % tiling.rows == 0
+    is_first[count :: tiling.rows] = is_first[-1] = True
     (bounds,) = is_first.nonzero()
     first = bounds[:-1]
     segment = rows.segment.take(first, mode="clip")
@@ -106,6 +130,9 @@ def cut_into_tiles(rows: Rows, padded_rows: int, pages_at: int) -> Indices:
         return tiles
 
     keys = rows.visible_until.take(bounds[1:] - 1, mode="clip") * (first < count)
+    if tiling.window:
+        keys = np.minimum(keys, keys - rows.window_end.take(first, mode="clip") + tiling.window)
+        keys = keys.clip(min=0)
     part_keys = max(MIN_PART_KEYS, -(-keys.sum() // MAX_SPLIT_TILES))
     tiles[:, 4] = np.clip(keys // part_keys, 1, MAX_PARTS)
     tiles = tiles[np.argsort(-tiles[:, 4], kind="stable")]
@@ -140,8 +167,8 @@ def num_slots(rows: Rows) -> int:
     return len(rows.pages) * rows.page_size + 1
 
 
-def pad_rows(rows: Rows, padding: int, device: torch.device) -> PaddedRows:
-    listed = cut_into_tiles(rows, len(rows.positions) + padding, pages_at=0)
+def pad_rows(rows: Rows, padding: int, tiling: Tiling, device: torch.device) -> PaddedRows:
+    listed = cut_into_tiles(rows, len(rows.positions) + padding, 0, tiling)
 
     def on_device(array: Indices) -> torch.Tensor:
         return torch.tensor(array, dtype=torch.long, device=device)
@@ -149,6 +176,7 @@ def pad_rows(rows: Rows, padding: int, device: torch.device) -> PaddedRows:
     slots = rows.slots(rows.segment, rows.positions)
     return PaddedRows(
         page_size=rows.page_size,
+        tiling=tiling,
         slots=on_device(np.append(slots, [num_slots(rows) - 1] * padding)),
         visible_until=on_device(np.pad(rows.visible_until, (0, padding))),
         window_end=on_device(np.pad(rows.window_end, (0, padding))),

@@ -4,20 +4,31 @@ from collections.abc import Callable
 from ctypes import CDLL
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dllm_backend.kernels.attention.bucketed import BucketedAttention
-from dllm_backend.kernels.attention.context import KVContext, Rows, num_slots, pad_rows, sample_rows
+from dllm_backend.kernels.attention.context import (
+    KVContext,
+    Rows,
+    Tiling,
+    num_slots,
+    pad_rows,
+    sample_rows,
+)
 from dllm_backend.kernels.cpu import calls as in_c
 from dllm_backend.kernels.operation import PLAIN, Candidate, Operation, Trial
 from dllm_backend.kernels.selection import Kernels
+from dllm_backend.kernels.target import Target
 from dllm_backend.kernels.transfer import to_device
 
 PROMPT_ROWS = 512  # on a GPU, passes with more rows are a class of their own
-STAGES = 3, 5  # of the Triton kernel's pipeline. Five give its keys a second buffer.
+STAGES = 5, 3  # of the Triton kernel's pipeline. With five, it loads keys while it multiplies.
+WGMMA_LANES = 64  # the fewest that Hopper's asynchronous matmul takes
+LANE_VALUES = 8192  # what a program's registers hold without it
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +56,21 @@ class Heads:
     window: int = 0  # how far back a row sees, if not to the start
     gain: Tensor | None = None  # [heads + kv_heads, size], for a norm of queries and keys
     eps: float = 0.0
+    # Normed values have no gain. With "normed keys" the layer has no values of its own.
+    values: Literal["raw", "normed", "normed keys"] = "raw"
+
+    def tiling(self, target: Target) -> Tiling:
+        padded_size = 1 << (self.size - 1).bit_length()
+        lanes = min(WGMMA_LANES, max(16, LANE_VALUES // padded_size))
+        if target.capability[0] == 9 and target.dtype.itemsize == 2:
+            lanes = WGMMA_LANES
+        return Tiling(lanes, min(lanes, self.heads // self.kv_heads), self.window)
 
     def __str__(self) -> str:
         norm = "" if self.gain is None else ", norm"
         window = f", window {self.window}" if self.window else ""
         sizes = f"{self.heads} heads of {self.size} on {self.kv_heads}, {self.rotary_pairs} pairs"
-        return sizes + norm + window
+        return f"{sizes}{norm}{window}, {self.values} values"
 
 
 class Attention(Operation[AttentionKernel]):
@@ -61,7 +81,9 @@ class Attention(Operation[AttentionKernel]):
         super().__init__(kernels, str(heads), [PROMPT_ROWS] if kernels.target.is_gpu else [])
 
     def __call__(self, qkv: Tensor, rotation: Rotation, context: KVContext) -> Tensor:
-        """[rows, heads + 2 * kv_heads, size], which it changes -> [rows, heads * size]."""
+        """[rows, queries, keys and values, size], which it changes -> [rows, heads * size]."""
+        if self._heads.window:
+            context = context.sliding()
         return self.kernel(qkv.shape[0])(self._layer, qkv, rotation, context)
 
     def candidates(self, max_rows: int) -> list[Candidate[AttentionKernel]]:
@@ -78,7 +100,7 @@ class Attention(Operation[AttentionKernel]):
         if not self.target.is_gpu:
             passes = [([300], [304]), ([0, 131, 7], [37, 135, 8])]
         elif max_rows <= PROMPT_ROWS:
-            passes = [([1300, 131, 0], [1304, 139, min(max_rows, 37)])]
+            passes = [([1300, 131, 0], [1304, 139, min(max_rows, 69)])]
         else:
             passes = [([64], [64 + min(max_rows, 2048) - 3]), ([252] * 128, [260] * 128)]
         page_size = self.target.page_size
@@ -87,9 +109,12 @@ class Attention(Operation[AttentionKernel]):
     def _trial(self, rows: Rows) -> Trial[AttentionKernel]:
         heads, device = self._heads, self.target.device
         count = len(rows.positions)
-        padded = pad_rows(rows, 3, device) if self.target.is_gpu else None
+        padded = (
+            pad_rows(rows, 3, heads.tiling(self.target), device) if self.target.is_gpu else None
+        )
         total = len(padded.slots) if padded else count
-        qkv = self.noise(total, heads.heads + 2 * heads.kv_heads, heads.size)
+        value_heads = 0 if heads.values == "normed keys" else heads.kv_heads
+        qkv = self.noise(total, heads.heads + heads.kv_heads + value_heads, heads.size)
         angles = self.noise(total, heads.rotary_pairs, dtype=torch.float32)
         # Scores of about 1, whatever the scale and the gains. A sharper softmax would magnify the
         # rounding of 16-bit inputs, which is no fault of a kernel's.
@@ -122,6 +147,7 @@ class Attention(Operation[AttentionKernel]):
 def _in_c(
     c: CDLL, heads: Heads, layer: int, qkv: Tensor, rotation: Rotation, context: KVContext
 ) -> Tensor:
+    qkv = with_values(qkv, heads.kv_heads, heads.values, heads.eps)
     rotated = qkv[:, : heads.heads + heads.kv_heads]
     in_c.rotate_(c, rotated, rotation.cos, rotation.sin, heads.gain, heads.eps)
     attend = context.plan(c, lambda: in_c.PagedAttention(c, context.rows, context.pool))
@@ -137,12 +163,13 @@ def _in_triton(
 
     pool, rows = context.pool[layer], context.padded
     assert rows
-    rotate_(qkv, rotation.cos, rotation.sin, heads.gain, heads.eps, pool, rows.slots)
+    rotate_(qkv, rotation.cos, rotation.sin, heads.gain, heads.eps, heads.values, pool, rows.slots)
     q = rotation.scale_(qkv[:, : heads.heads])
     return attend(q, pool, rows, heads.scale, heads.window, stages)
 
 
 def _plain(heads: Heads, layer: int, qkv: Tensor, rotation: Rotation, context: KVContext) -> Tensor:
+    qkv = with_values(qkv, heads.kv_heads, heads.values, heads.eps)
     rotated = qkv[:, : heads.heads + heads.kv_heads]
     plain_rotate_(rotated, rotation.cos, rotation.sin, heads.gain, heads.eps)
     attend = context.plan(
@@ -150,6 +177,13 @@ def _plain(heads: Heads, layer: int, qkv: Tensor, rotation: Rotation, context: K
     )
     q, kv = qkv.tensor_split([heads.heads], 1)
     return attend(layer, rotation.scale_(q), kv, heads.scale, heads.window)
+
+
+def with_values(qkv: Tensor, kv_heads: int, values: str, eps: float) -> Tensor:
+    if values == "raw":
+        return qkv
+    normed = F.rms_norm(qkv[:, -kv_heads:], qkv.shape[-1:], eps=eps)
+    return torch.cat([qkv[:, :-kv_heads] if values == "normed" else qkv, normed], 1)
 
 
 def plain_rotate_(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float) -> None:

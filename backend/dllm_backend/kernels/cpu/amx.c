@@ -15,7 +15,7 @@ i64 enable_amx(void) { return 0; }
 // The inputs that are multiplied at once. Their parts stay in the L2 cache beside the weights.
 #define SLICE_ROWS 96
 #define SLICE_DEPTH 2048
-_Static_assert(SLICE_ROWS <= CACHED_ROWS, "amx.py sizes the scratch by CACHED_ROWS");
+_Static_assert(SLICE_ROWS <= CACHED_ROWS, "linear/cpu.py sizes the scratch by CACHED_ROWS");
 #define OUTPUTS (2 * LANES)  // in a panel: two tiles of weights
 #define PARTS 3              // of a float32, whose 24 significant bits are three times a bfloat16's
 
@@ -137,10 +137,10 @@ static void multiply_slice(const float *x, char *scratch, const char *weights, f
     }
 }
 
-// x: [rows, size]; scratch: [tiles, steps, PARTS, height, 32]; weights: [panels, steps, 2, 16 pairs,
-// LANES, 2]; out: [rows, outputs]. With `adds`, the result is added to what `out` holds.
-void amx_bfloat16_matmul(const float *x, char *scratch, const char *weights, float *out, i64 rows,
-                         i64 size, i64 outputs, i64 adds) {
+// values: [panels, steps, 2, 16 pairs, LANES, 2]; scratch: [tiles, steps, PARTS, height, 32].
+void amx_bfloat16_matmul(const Matrix *matrix, const float *x, void *scratch, float *out, i64 rows, i64 adds) {
+    const i64 size = matrix->inputs, outputs = matrix->outputs;
+    const char *weights = matrix->values;
     for (i64 top = 0; top < rows; top += SLICE_ROWS)
         for (i64 start = 0; start < size; start += SLICE_DEPTH)
             multiply_slice(x + top * size + start, scratch, weights + start * OUTPUTS * 2,
@@ -149,11 +149,10 @@ void amx_bfloat16_matmul(const float *x, char *scratch, const char *weights, flo
 }
 
 // Writes a row's upper bytes of step `s` at bytes[2 * s * height], and its lower ones a tile later.
-static inline float round_to_bytes(const float *x, i64 size, uint8_t (*bytes)[AMX_BYTES], int height,
-                                   float min_peak) {
+static inline float round_to_bytes(const float *x, i64 size, uint8_t (*bytes)[AMX_BYTES], int height) {
     int16_t rounded[roundup(size, AMX_BYTES)];
     memset(rounded, 0, sizeof rounded);
-    const float step = round_row(x, rounded, size, min_peak);
+    const float step = round_row(x, rounded, size);
     for (i64 start = 0; start < size; start += AMX_BYTES, bytes += 2 * height)
 #pragma omp simd
         EACH(i, AMX_BYTES) {
@@ -186,9 +185,12 @@ static inline void multiply_int8(const char *x, int height, const char *panel, i
 }
 
 // Gives exactly int8_matmul's results. scratch: [tiles, steps, 2, height, 64];
-// weights: [panels, steps, 2, 16 quads, LANES, 4].
-void amx_int8_matmul(const float *x, char *scratch, const char *weights, const float *weight_steps,
-                     float *out, i64 rows, i64 size, i64 outputs, float min_peak) {
+// values: [panels, steps, 2, 16 quads, LANES, 4].
+void amx_int8_matmul(const Matrix *matrix, const float *x, void *room, float *out, i64 rows, i64 adds) {
+    const i64 size = matrix->inputs, outputs = matrix->outputs;
+    const char *weights = matrix->values;
+    const float *weight_steps = matrix->row_scales;
+    char *scratch = room;
     const i64 steps = howmany(size, AMX_BYTES), panel_bytes = steps * 2 * AMX_TILE;
     for (; rows > 0; rows -= SLICE_ROWS, x += SLICE_ROWS * size, out += SLICE_ROWS * outputs) {
         const int count = MIN(rows, SLICE_ROWS);
@@ -201,7 +203,7 @@ void amx_int8_matmul(const float *x, char *scratch, const char *weights, const f
 #pragma omp for
             EACH(row, count) {
                 char *to = scratch + row / height * tile_bytes + row % height * AMX_BYTES;
-                row_steps[row] = round_to_bytes(x + row * size, size, (void *)to, height, min_peak);
+                row_steps[row] = round_to_bytes(x + row * size, size, (void *)to, height);
             }
 #pragma omp for nowait schedule(guided)
             for (i64 first = 0; first < outputs; first += OUTPUTS) {

@@ -1,6 +1,7 @@
 """Calls into the C kernels. Those see only addresses, so each tensor's layout is checked here."""
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import CDLL
 
 import numpy as np
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 
 from dllm_backend.kernels.attention.context import Rows
-from dllm_backend.kernels.cpu.library import constant
+from dllm_backend.kernels.cpu.library import PackedMatrix, constant
+from dllm_backend.kernels.cpu.memory import huge_pages, scratch
 
 
 def rms_norm(c: CDLL, weight: Tensor, eps: float, x: Tensor) -> Tensor:
@@ -29,11 +31,11 @@ def rotate_(
     c.rotate(x.data_ptr(), stride, *tables, *shape, pairs, x.itemsize, eps)
 
 
-def silu_gated(c: CDLL, gate_and_up: Tensor) -> Tensor:
+def gated(c: CDLL, activation: str, gate_and_up: Tensor) -> Tensor:
     x = gate_and_up.contiguous()
     rows, both = x.shape
     out = x.new_empty(rows, both // 2)
-    c.silu_gated(x.data_ptr(), out.data_ptr(), rows, both // 2, x.itemsize)
+    c.gated(x.data_ptr(), out.data_ptr(), rows, both // 2, x.itemsize, activation == "gelu")
     return out
 
 
@@ -55,6 +57,58 @@ def sample(
     draw = logits.new_empty(rows, dtype=torch.long), logits.new_empty(rows), logits.new_empty(rows)
     c.sample(*(tensor.data_ptr() for tensor in (*inputs, *draw)), rows, size, threads)
     return draw
+
+
+def softcap_(c: CDLL, cap: float, logits: Tensor) -> None:
+    assert logits.dtype is torch.float32 and logits.is_contiguous()
+    c.softcap(logits.data_ptr(), logits.numel(), cap)
+
+
+def temper(
+    c: CDLL, logits: Tensor, best: Tensor, temperatures: Tensor, keys: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows, size = logits.shape
+    assert best.shape == keys.shape == (rows,) and temperatures.shape == (rows, 2)
+    assert logits.dtype is best.dtype is temperatures.dtype is torch.float32
+    assert keys.dtype is torch.int32
+    probabilities = huge_pages.zeros(logits.shape, logits.dtype)
+    results = logits.new_empty(rows, dtype=torch.long), logits.new_empty(rows), probabilities
+    tensors = logits, best, temperatures, keys, *results
+    c.temper(*(tensor.data_ptr() for tensor in tensors), rows, size)
+    return results
+
+
+class _Layer(ctypes.Structure):
+    _fields_ = [("matrices", ctypes.POINTER(PackedMatrix) * 2), ("figures", ctypes.c_int64 * 4)]
+
+
+class PackedExperts:
+    """A layer's experts in one call. Whoever packed the matrices must keep them."""
+
+    def __init__(
+        self,
+        c: CDLL,
+        gate_up: Sequence[PackedMatrix],
+        down: Sequence[PackedMatrix],
+        top_k: int,
+        activation: str,
+        matmul_scratch_bytes: int,
+    ) -> None:
+        self._c, self._top_k, self._hidden = c, top_k, down[0].outputs
+        self._arrays = tuple((PackedMatrix * len(own))(*own) for own in (gate_up, down))
+        figures = len(down), top_k, activation == "gelu", matmul_scratch_bytes
+        self._layer = ctypes.byref(_Layer(self._arrays, figures))
+
+    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        """float32 [rows, hidden]. A row's chosen experts must all differ."""
+        rows = len(x)
+        inputs = x.float().contiguous(), chosen.contiguous(), shares.contiguous()
+        assert x.shape[1] == self._hidden and chosen.shape == shares.shape == (rows, self._top_k)
+        assert chosen.dtype is torch.long and shares.dtype is torch.float32
+        out = torch.empty_like(inputs[0])
+        room = scratch.reserve(self._c.experts_scratch_bytes(self._layer, rows))
+        self._c.experts(self._layer, *map(Tensor.data_ptr, inputs), room, out.data_ptr(), rows)
+        return out
 
 
 class _Plan(ctypes.Structure):

@@ -1,6 +1,6 @@
 // float32 inputs times quantized weights. A slice of a panel is dequantized once for all rows,
 // into the L1 cache. Each output is summed in one order, so a row's result is batch-invariant.
-#include "common.h"
+#include "matrix.h"
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
@@ -87,12 +87,14 @@ INLINE void add_tile(int rows, const float *x, i64 size, Lanes slice[DEPTH][VECT
     EACH(row, rows) EACH(v, VECTORS) totals[row][v] = sums[row][v];
 }
 
-// x: [rows, size]; codes: [panels, words, PANEL]; scales and zeros: [panels, groups, PANEL];
-// row_scales: [outputs]; out: [rows, outputs].
-void dequantizing_matmul(const float *x, const uint32_t *codes, const char *scales, const uint8_t *zeros,
-                         const float *row_scales, float *out, i64 rows, i64 size, i64 outputs, i64 words,
-                         i64 group, i64 bits, i64 mantissa_bits, i64 scale_bytes) {
-    const i64 groups = howmany(size, group);
+// values: [panels, words, PANEL]; scales and zeros: [panels, groups, PANEL].
+void dequantizing_matmul(const Matrix *matrix, const float *x, void *scratch, float *out, i64 rows, i64 adds) {
+    const i64 size = matrix->inputs, outputs = matrix->outputs, words = matrix->words;
+    const i64 bits = matrix->bits, mantissa_bits = matrix->mantissa_bits, scale_bytes = matrix->scale_bytes;
+    const i64 group = matrix->group, groups = howmany(size, group);
+    const uint32_t *codes = matrix->values;
+    const char *scales = matrix->scales;
+    const uint8_t *zeros = matrix->zeros;
     for (; rows > 0; rows -= CACHED_ROWS, x += CACHED_ROWS * size, out += CACHED_ROWS * outputs) {
         const int count = MIN(rows, CACHED_ROWS), tiles = howmany(count, TILE);
 #pragma omp parallel for schedule(guided) if (size * outputs > WORTH_THREADS)
@@ -116,7 +118,7 @@ void dequantizing_matmul(const float *x, const uint32_t *codes, const char *scal
                             add_tile(n, x + top * size + start, size, slice, end - start, totals + top);
                 }
             }
-            EACH(row, count) store_scaled(out + row * outputs, totals[row], row_scales, first, outputs);
+            EACH(row, count) store_scaled(out + row * outputs, totals[row], matrix->row_scales, first, outputs);
         }
     }
 }

@@ -1,21 +1,29 @@
 // Matmuls that round neither their inputs nor their weights, and are summed in float32.
 // Each output is summed in one order, so a row's result does not depend on its batch.
-#include "common.h"
-#ifdef __AVX512BF16__
+#include "matrix.h"
+#ifdef __F16C__
 #include <immintrin.h>
 #endif
 
 #define TILE 6  // max rows whose sums stay in registers
 
-// Inputs are float32, and weights bfloat16 or float32. With PAIRS both are bfloat16, and every two
-// neighbours count as one element of four bytes.
-enum { BFLOAT16, FLOAT32, PAIRS };
-
 // A bfloat16 is the upper half of a float32. This many halves make an element of the weights.
-static inline int halves_of(int kind) { return kind == BFLOAT16 ? 1 : 2; }
+static inline int halves_of(int kind) { return kind == BFLOAT16 || kind == FLOAT16 ? 1 : 2; }
 
 static inline Lanes half_of(Words words, int which) {
     return (Lanes)(which ? words & 0xffff0000 : words << 16);
+}
+
+static inline Lanes load_float16(const uint16_t *values) {
+#if LANES == 16
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)values));
+#elif defined __F16C__
+    return _mm256_cvtph_ps(_mm_loadu_si128((const void *)values));
+#else  // the fields move to float32's places, whose exponent's bias is 112 more
+    const Words bits = (Words)((Integers)load_bfloat16(values) >> 3) & 0x8fffe000;
+    const Integers is_finite = (bits & 0x0f800000) != 0x0f800000;
+    return pick(is_finite, (Lanes)bits * 0x1p112f, (Lanes)(bits | 0x7f800000));
+#endif
 }
 
 static inline Lanes add_pairs(Lanes sums, const float *x, Words weights) {
@@ -46,6 +54,7 @@ multiply_tile(int rows, int kind, const float *x, const Words *slab, i64 size, c
         EACH(v, VECTORS) {
             Words words = slab[i * (VECTORS * halves / 2) + v * halves / 2];
             weights[v] = kind == BFLOAT16 ? half_of(words, v % 2) : (Lanes)words;
+            if (kind == FLOAT16) weights[v] = load_float16((const uint16_t *)slab + i * PANEL + v * LANES);
         }
 #pragma GCC unroll 6
         EACH(row, rows) EACH(v, VECTORS) {
@@ -65,6 +74,7 @@ multiply_any_tile(int rows, int kind, const float *x, const Words *slab, i64 siz
         if (n != rows) continue;
         if (kind == BFLOAT16) multiply_tile(n, BFLOAT16, x, slab, size, ahead, pace, is_first, totals);
         if (kind == FLOAT32) multiply_tile(n, FLOAT32, x, slab, size, ahead, pace, is_first, totals);
+        if (kind == FLOAT16) multiply_tile(n, FLOAT16, x, slab, size, ahead, pace, is_first, totals);
         if (kind == PAIRS) multiply_tile(n, PAIRS, x, slab, size, ahead, pace, is_first, totals);
     }
 }
@@ -107,18 +117,19 @@ static void transpose_tile(const float *restrict x, int rows, i64 size, float *r
             for (i64 i = 0; i < size; i++) EACH(row, n) to[i * n + row] = x[row * size + i];
 }
 
-// x: [rows, size]; weights: [panels, size, vectors, LANES, the 1 or 2 in a word]; out: [rows, outputs].
-// scratch: [up to CACHED_ROWS, size]. With `adds`, the result is added to what `out` holds.
-void exact_matmul(const float *x, float *scratch, const uint16_t *weights, float *out, i64 rows,
-                  i64 size, i64 outputs, i64 kind, i64 adds) {
-    const int halves = halves_of(kind);
+// values: [panels, size, PANEL]. Two bfloat16s in a word are of neighbouring vectors.
+// scratch: [up to CACHED_ROWS, size].
+void exact_matmul(const Matrix *matrix, const float *x, void *scratch, float *out, i64 rows, i64 adds) {
+    const i64 size = matrix->inputs, outputs = matrix->outputs;
+    const int kind = matrix->kind, halves = halves_of(kind);
+    const uint16_t *weights = matrix->values;
     for (; rows > 0; rows -= CACHED_ROWS, x += CACHED_ROWS * size, out += CACHED_ROWS * outputs) {
         const int count = MIN(rows, CACHED_ROWS), tiles = howmany(count, TILE);
         // Each tile's inputs are transposed into one stream: as rows they would share cache sets.
 #pragma omp parallel for if (tiles > 2 && count * size > WORTH_THREADS)
         EACH(tile, tiles) {
             const i64 top = count * tile / tiles, height = count * (tile + 1) / tiles - top;
-            transpose_tile(x + top * size, height, size, scratch + top * size);
+            transpose_tile(x + top * size, height, size, (float *)scratch + top * size);
         }
 #pragma omp parallel for schedule(guided) if (size * outputs > WORTH_THREADS)
         for (i64 first = 0; first < outputs; first += PANEL)

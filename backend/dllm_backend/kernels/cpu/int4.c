@@ -1,6 +1,6 @@
 // 4-bit weights times inputs that are rounded to 8 bits, both in groups of 32. A group is then
 // one integer dot product, which is scaled once.
-#include "common.h"
+#include "matrix.h"
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
@@ -52,7 +52,7 @@ static inline Integers total(Integers sums) { return sums; }
 static inline void round_group(const float *x, i64 count, Rounded *rounded) {
     float values[GROUP] = {0}, peak = 1e-30f, not_finite = 0;
     if (count >= GROUP) memcpy(values, x, sizeof values);
-    else if (count > 0) memcpy(values, x, count * sizeof *x);
+    else memcpy(values, x, count * sizeof *x);
 #pragma omp simd reduction(max : peak) reduction(+ : not_finite)
     EACH(i, GROUP) {
         peak = fabsf(values[i]) > peak ? fabsf(values[i]) : peak;
@@ -66,20 +66,23 @@ static inline void round_group(const float *x, i64 count, Rounded *rounded) {
     rounded->offset = 8 * sum;
 }
 
-// rounded: [groups, INT8_TILE]. `pace` bytes of each stretch are fetched per group.
-static inline void multiply_tile(const Rounded *rounded, const Words *codes, const uint16_t *scales,
-                                 i64 groups, const char *ahead, i64 pace,
-                                 Lanes totals[INT8_TILE][VECTORS]) {
+// rounded: [groups, rows]. `rows` is a constant wherever this is inlined. `pace` bytes of each
+// stretch are fetched per group.
+static inline __attribute__((always_inline)) void
+multiply_tile(int rows, const Rounded *rounded, const Words *codes, const uint16_t *scales, i64 groups,
+              const char *ahead, i64 pace, Lanes out[INT8_TILE][VECTORS]) {
     const i64 stretch = groups * 4 * WORDS * PANEL / STRETCHES;
-    for (i64 g = 0; g < groups; g++, rounded += INT8_TILE, codes += WORDS * VECTORS, ahead += pace) {
+    Lanes totals[INT8_TILE][VECTORS] = {0};
+    for (i64 g = 0; g < groups; g++, rounded += rows, codes += WORDS * VECTORS, ahead += pace) {
         EACH(line, PANEL / 4 / STRETCHES) EACH(s, STRETCHES)
             __builtin_prefetch(ahead + s * stretch + line * pace * 4 * STRETCHES / PANEL, 0, 2);
+        __builtin_prefetch(scales + (groups + g) * PANEL, 0, 2);
         Integers sums[INT8_TILE][VECTORS] = {0};
 #pragma GCC unroll 8
         EACH(half, 2 * WORDS) {
             Words weights[VECTORS];
             EACH(v, VECTORS) weights[v] = codes[half / 2 * VECTORS + v] >> half % 2 * 4 & 0x0f0f0f0f;
-            EACH(r, INT8_TILE) {
+            EACH(r, rows) {
                 int32_t x;
                 memcpy(&x, rounded[r].values[half / 2][half % 2], sizeof x);
                 EACH(v, VECTORS) sums[r][v] = add_quads(sums[r][v], x, weights[v]);
@@ -87,39 +90,53 @@ static inline void multiply_tile(const Rounded *rounded, const Words *codes, con
         }
         EACH(v, VECTORS) {
             const Lanes scale = load_bfloat16(scales + g * PANEL + v * LANES);
-            EACH(r, INT8_TILE)
+            EACH(r, rows)
                 totals[r][v] += __builtin_convertvector(total(sums[r][v]) - rounded[r].offset, Lanes)
                                 * (scale * rounded[r].step);
         }
     }
+    EACH(r, rows) EACH(v, VECTORS) out[r][v] = totals[r][v];
 }
 
-// x: [rows, size]; rounded: [tiles, groups, INT8_TILE], scratch; codes: [panels, words, PANEL];
-// scales: bfloat16 [panels, groups, PANEL]; row_scales: [outputs]; out: [rows, outputs].
-void int4_matmul(const float *x, Rounded *rounded, const uint32_t *codes, const uint16_t *scales,
-                 const float *row_scales, float *out, i64 rows, i64 size, i64 outputs) {
-    const i64 groups = howmany(size, GROUP), panel_words = groups * WORDS * PANEL;
+// Not inlined, so that its loops have the registers to themselves.
+static __attribute__((noinline)) void
+multiply_any_tile(int rows, const Rounded *rounded, const Words *codes, const uint16_t *scales, i64 groups,
+                  const char *ahead, i64 pace, Lanes out[INT8_TILE][VECTORS]) {
+#pragma GCC unroll 4
+    for (int n = 1; n <= INT8_TILE; n++)
+        if (n == rows) multiply_tile(n, rounded, codes, scales, groups, ahead, pace, out);
+}
+
+// values: [panels, words, PANEL]; scales: bfloat16 [panels, groups, PANEL];
+// scratch: [tiles, groups, the tile's rows] of Rounded.
+void int4_matmul(const Matrix *matrix, const float *x, void *scratch, float *out, i64 rows, i64 adds) {
+    const i64 size = matrix->inputs, outputs = matrix->outputs, groups = howmany(size, GROUP);
+    const uint32_t *codes = matrix->values;
+    const uint16_t *scales = matrix->scales;
+    Rounded *rounded = scratch;
     for (; rows > 0; rows -= CACHED_ROWS, x += CACHED_ROWS * size, out += CACHED_ROWS * outputs) {
-        const i64 count = MIN(rows, CACHED_ROWS), tiles = howmany(count, INT8_TILE);
+        const int count = MIN(rows, CACHED_ROWS), tiles = howmany(count, INT8_TILE);
         // The next panel is fetched at a pace that spreads it over this one's tiles.
         const i64 pace = howmany(4 * WORDS * PANEL / STRETCHES, tiles);
 #pragma omp parallel if (size * outputs > WORTH_THREADS)
         {
 #pragma omp for collapse(2)
-            for (i64 row = 0; row < tiles * INT8_TILE; row++)
-                for (i64 g = 0; g < groups; g++)
-                    round_group(x + row * size + g * GROUP, row < count ? size - g * GROUP : 0,
-                                rounded + (row / INT8_TILE * groups + g) * INT8_TILE + row % INT8_TILE);
+            EACH(tile, tiles) EACH(g, groups) {
+                const int top = tile * INT8_TILE, height = MIN(INT8_TILE, count - top);
+                EACH(r, height)
+                    round_group(x + (top + r) * size + g * GROUP, size - g * GROUP,
+                                rounded + top * groups + g * height + r);
+            }
 #pragma omp for nowait schedule(guided)
             for (i64 first = 0; first < outputs; first += PANEL) {
-                const uint32_t *panel = codes + first * groups * WORDS;
-                for (i64 tile = 0, row = 0; tile < tiles; tile++) {
-                    Lanes totals[INT8_TILE][VECTORS] = {0};
-                    multiply_tile(rounded + tile * groups * INT8_TILE, (const Words *)panel,
-                                  scales + first * groups, groups,
-                                  (const char *)(panel + panel_words) + tile * pace * groups, pace, totals);
-                    for (int r = 0; r < INT8_TILE && row < count; r++, row++)
-                        store_scaled(out + row * outputs, totals[r], row_scales, first, outputs);
+                const uint32_t *panel = codes + first * groups * WORDS, *next = panel + groups * WORDS * PANEL;
+                EACH(tile, tiles) {
+                    const int top = tile * INT8_TILE, height = MIN(INT8_TILE, count - top);
+                    Lanes totals[INT8_TILE][VECTORS];
+                    multiply_any_tile(height, rounded + top * groups, (const Words *)panel, scales + first * groups,
+                                      groups, (const char *)next + tile * pace * groups, pace, totals);
+                    EACH(r, height)
+                        store_scaled(out + (top + r) * outputs, totals[r], matrix->row_scales, first, outputs);
                 }
             }
         }

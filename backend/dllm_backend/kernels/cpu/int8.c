@@ -23,45 +23,56 @@ static inline void add_pairs(Integers *sums, const int16_t *x, const int8_t *wei
 #endif
 }
 
-// Adds to `totals`. x: rows that lie `width` apart. `pace` bytes from `ahead` are fetched per
-// iteration, on average. Not inlined, so that its loop has the registers to itself.
-static __attribute__((noinline)) void
-multiply_tile(const int16_t *x, i64 width, const int8_t *slab, i64 pairs, const char *ahead, i64 pace,
-              Integers totals[][VECTORS]) {
+// Adds to `totals`. x: rows that lie `width` apart. `rows` is a constant wherever this is inlined.
+// `pace` bytes from `ahead` are fetched per iteration, on average.
+static inline __attribute__((always_inline)) void
+multiply_tile(int rows, const int16_t *x, i64 width, const int8_t *slab, i64 pairs, const char *ahead,
+              i64 pace, Integers totals[][VECTORS]) {
     Integers sums[INT8_TILE][VECTORS];
-    EACH(r, INT8_TILE) EACH(v, VECTORS) sums[r][v] = totals[r][v];
+    EACH(r, rows) EACH(v, VECTORS) sums[r][v] = totals[r][v];
 #pragma GCC unroll 2
     for (i64 i = 0; i < pairs; i++) {
         if (i % STRETCHES == 0) ahead = fetch_stretches(ahead, pace, 2 * PANEL * pairs);
-        EACH(r, INT8_TILE) EACH(v, VECTORS)
+        EACH(r, rows) EACH(v, VECTORS)
             add_pairs(&sums[r][v], x + r * width + 2 * i, slab + 2 * (i * PANEL + v * LANES));
     }
-    EACH(r, INT8_TILE) EACH(v, VECTORS) totals[r][v] = sums[r][v];
+    EACH(r, rows) EACH(v, VECTORS) totals[r][v] = sums[r][v];
 }
 
-// x: [tiles * INT8_TILE, 2 * pairs]; totals: [tiles * INT8_TILE, PANEL].
-static void multiply_panel(const int16_t *x, const int8_t *panel, int tiles, i64 pairs,
+// Not inlined, so that its loops have the registers to themselves.
+static __attribute__((noinline)) void
+multiply_any_tile(int rows, const int16_t *x, i64 width, const int8_t *slab, i64 pairs, const char *ahead,
+                  i64 pace, Integers totals[][VECTORS]) {
+#pragma GCC unroll 4
+    for (int n = 1; n <= INT8_TILE; n++)
+        if (n == rows) multiply_tile(n, x, width, slab, pairs, ahead, pace, totals);
+}
+
+// x: [count, 2 * pairs]; totals: [count, PANEL].
+static void multiply_panel(const int16_t *x, const int8_t *panel, int count, i64 pairs,
                            Integers totals[][VECTORS]) {
+    const int tiles = howmany(count, INT8_TILE);
     // The next slab is fetched at a pace that spreads it over this one's tiles.
     const i64 slabs = slabs_in(2 * PANEL * pairs), pace = howmany(2 * PANEL, tiles);
-    memset(totals, 0, tiles * INT8_TILE * sizeof *totals);
+    memset(totals, 0, count * sizeof *totals);
     EACH(number, slabs) {
         const i64 start = pairs * number / slabs, depth = pairs * (number + 1) / slabs - start;
         const int8_t *slab = panel + 2 * PANEL * start;
         EACH(tile, tiles) {
             const char *ahead = (const char *)slab + 2 * PANEL * depth + tile * pace * depth / STRETCHES;
-            multiply_tile(x + 2 * (tile * INT8_TILE * pairs + start), 2 * pairs, slab, depth, ahead, pace,
-                          totals + tile * INT8_TILE);
+            const int top = count * tile / tiles, height = count * (tile + 1) / tiles - top;
+            multiply_any_tile(height, x + 2 * (top * pairs + start), 2 * pairs, slab, depth, ahead, pace,
+                              totals + top);
         }
     }
 }
 
-// x: [rows, size]; weights: [panels, pairs, PANEL, 2]; weight_steps: [outputs];
-// rounded: [rows up to a multiple of INT8_TILE, 2 * pairs], scratch; out: [rows, outputs].
-void int8_matmul(const float *x, int16_t *rounded, const int8_t *weights,
-                 const float *weight_steps, float *out, i64 rows, i64 size, i64 outputs,
-                 float min_peak) {
-    i64 width = roundup(size, 2);
+// values: [panels, pairs, PANEL, 2]; scratch: [up to CACHED_ROWS, 2 * pairs].
+void int8_matmul(const Matrix *matrix, const float *x, void *scratch, float *out, i64 rows, i64 adds) {
+    const i64 size = matrix->inputs, outputs = matrix->outputs, width = roundup(size, 2);
+    const int8_t *weights = matrix->values;
+    const float *weight_steps = matrix->row_scales;
+    int16_t *rounded = scratch;
     for (; rows > 0; rows -= CACHED_ROWS, x += CACHED_ROWS * size, out += CACHED_ROWS * outputs) {
         i64 count = MIN(rows, CACHED_ROWS);
         float steps[CACHED_ROWS];
@@ -69,11 +80,11 @@ void int8_matmul(const float *x, int16_t *rounded, const int8_t *weights,
         {
 #pragma omp for
             for (i64 row = 0; row < count; row++)
-                steps[row] = round_row(x + row * size, rounded + row * width, size, min_peak);
+                steps[row] = round_row(x + row * size, rounded + row * width, size);
 #pragma omp for nowait schedule(guided)  // even shares would wait for a core that was interrupted
             for (i64 first = 0; first < outputs; first += PANEL) {
                 Integers totals[CACHED_ROWS][VECTORS];
-                multiply_panel(rounded, weights + first * width, howmany(count, INT8_TILE), width / 2, totals);
+                multiply_panel(rounded, weights + first * width, count, width / 2, totals);
                 EACH(row, count) {
                     int32_t sums[PANEL];
                     memcpy(sums, totals[row], sizeof sums);

@@ -13,19 +13,34 @@ COMMAND = ["gcc", "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
 COMMAND += ["-fno-math-errno", "-fno-trapping-math"]  # these change no result, unlike -ffast-math
 SOURCES = Path(__file__).parent
 TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
+MATMULS = "amx_bfloat16", "amx_int8", "dequantizing", "exact", "int4", "int8"
 SIGNATURES = {
-    "amx_bfloat16_matmul": "ppppiiii",
-    "amx_int8_matmul": "pppppiiif",
+    **{f"{name}_matmul": "ppppii" for name in MATMULS},
     "attend": "ppipippiiiiif",
-    "exact_matmul": "ppppiiiii",
-    "int4_matmul": "ppppppiii",
-    "dequantizing_matmul": "ppppppiiiiiiii",
-    "int8_matmul": "pppppiiif",
+    "experts": "ppppppi",
+    "experts_scratch_bytes": "pi",
+    "gated": "ppiiii",
+    "interleave": "pppiii",
+    "round_to_int4": "pppii",
+    "round_to_int8": "pppiii",
     "rms_norm": "pppiiif",
     "rotate": "pipppiiiiif",
     "sample": "ppppppppiii",
-    "silu_gated": "ppiii",
+    "softcap": "pif",
+    "temper": "pppppppii",
 }
+
+
+class PackedMatrix(ctypes.Structure):
+    """matrix.h's Matrix."""
+
+    _fields_ = [
+        ("multiply", ctypes.c_void_p),
+        *((name, ctypes.c_int64) for name in ("inputs", "outputs", "kind")),
+        *((name, ctypes.c_void_p) for name in ("values", "scales", "zeros", "row_scales")),
+        *((name, ctypes.c_int64) for name in ("words", "group", "bits", "mantissa_bits")),
+        ("scale_bytes", ctypes.c_int64),
+    ]
 
 
 class BuildError(Exception):
@@ -40,7 +55,8 @@ def build() -> ctypes.CDLL:
         raise BuildError(getattr(error, "stderr", error)) from None
     for name, signature in SIGNATURES.items():
         if function := getattr(library, name, None):  # not every processor has them all
-            function.argtypes, function.restype = [TYPES[letter] for letter in signature], None
+            function.argtypes = [TYPES[letter] for letter in signature]
+            function.restype = ctypes.c_int64 if name.endswith("_bytes") else None
     return library
 
 

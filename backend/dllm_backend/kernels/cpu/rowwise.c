@@ -1,5 +1,5 @@
 // A stride is the distance between rows, in elements of `bytes`. Within a row they are contiguous.
-#include "common.h"
+#include "gating.h"
 
 // These loops vectorize only where `bytes` is a constant, so each is inlined once per type.
 #define INLINE_PER_TYPE static inline __attribute__((always_inline))
@@ -69,20 +69,11 @@ void rotate(char *x, i64 stride, const float *cos, const float *sin, const char 
         }
 }
 
-INLINE_PER_TYPE void gate_row(const void *x, void *out, i64 size, i64 bytes) {
-#pragma omp simd
-    for (i64 i = 0; i < size; i++) {
-        const float gate = load_one(x, i, bytes), up = load_one(x, size + i, bytes);
-        const float small = exp_negative(-fabsf(gate));
-        store_one(out, i, bytes, gate * (gate < 0 ? small : 1) / (1 + small) * up);
-    }
-}
-
 // x: [rows, 2 * size], gates before ups; out: [rows, size].
-void silu_gated(const char *x, char *out, i64 rows, i64 size, i64 bytes) {
+void gated(const char *x, char *out, i64 rows, i64 size, i64 bytes, i64 is_gelu) {
 #pragma omp parallel for if (rows * size > WORTH_THREADS)
     for (i64 start = 0; start < rows * size * bytes; start += size * bytes) {
-        if (bytes == 4) gate_row(x + 2 * start, out + start, size, 4);
-        else gate_row(x + 2 * start, out + start, size, 2);
+        if (bytes == 4) gate_row(x + 2 * start, out + start, size, 4, is_gelu);
+        else gate_row(x + 2 * start, out + start, size, 2, is_gelu);
     }
 }

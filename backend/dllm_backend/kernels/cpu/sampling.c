@@ -151,3 +151,48 @@ void sample(const float *logits, const float *mask_logit, const Sampling *sampli
                               : expf(x[tokens[row]] - log_total[row]);
     }
 }
+
+// In place: cap * tanh(logit / cap).
+void softcap(float *logits, i64 count, float cap) {
+#pragma omp parallel for simd if (parallel : count > WORTH_THREADS)
+    for (i64 i = 0; i < count; i++) {
+        const float small = exp_negative(fabsf(logits[i]) * (-2 / cap));
+        logits[i] = copysignf(cap * (1 - small) / (1 + small), logits[i]);
+    }
+}
+
+// Returns the sum of the weights, and in `moment` that of each weight times its exponent.
+static inline double weigh(const float *logits, float *weights, int32_t size, float best,
+                           float temperature, double *moment) {
+    const float sharpness = 1 / temperature;
+    double mass = *moment = 0;
+    EACH_CHUNK(start, size) {
+        float own_mass = 0, own_moment = 0;
+#pragma omp simd reduction(+ : own_mass, own_moment)
+        for (int32_t i = start; i < MIN(start + CHUNK, size); i++) {
+            const float exponent = (logits[i] - best) * sharpness;
+            const float counted = exponent < MIN_EXPONENT ? 0 : exponent;
+            own_mass += weights[i] = exponent < MIN_EXPONENT ? 0 : exp_negative(counted);
+            own_moment += weights[i] * counted;
+        }
+        mass += own_mass, *moment += own_moment;
+    }
+    return mass;
+}
+
+// logits, probabilities: [rows, size]; temperatures: [rows, 2]; the rest: [rows].
+void temper(const float *logits, const float *best, const float *temperatures, const uint32_t *keys,
+            i64 *tokens, float *entropy, float *probabilities, i64 rows, i64 size) {
+#pragma omp parallel for schedule(dynamic) if (rows * size > WORTH_THREADS)
+    for (i64 row = 0; row < rows; row++) {
+        const float *x = logits + row * size, own = temperatures[2 * row], of_draw = temperatures[2 * row + 1];
+        float *weights = probabilities + row * size;
+        double moment, mass = weigh(x, weights, size, best[row], of_draw, &moment);
+        tokens[row] = draw(x, weights, size, best[row], of_draw, exp_negative(MIN_EXPONENT), keys[row]);
+        if (own != of_draw) mass = weigh(x, weights, size, best[row], own, &moment);
+        entropy[row] = log(mass) - moment / mass;
+        const float share = 1 / mass;
+#pragma omp simd
+        for (i64 i = 0; i < size; i++) weights[i] *= share;
+    }
+}

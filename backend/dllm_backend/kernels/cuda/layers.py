@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dllm_backend.kernels.cuda import linear, matmul
-from dllm_backend.kernels.cuda.rowwise import round_to_fp8
+from dllm_backend.kernels.cuda.rowwise import to_fp8
 from dllm_backend.kernels.cuda.weights import dequantize, operands
 from dllm_backend.kernels.linear.base import LinearSpec, Matmul
 from dllm_backend.kernels.linear.quantized import Matrix, QuantizedWeight
@@ -16,8 +16,7 @@ class FusedLinear:
 
     def __init__(self, spec: LinearSpec, tile: linear.Tile) -> None:
         self._operands, self._tile = (*operands(spec.weight), spec.bias), list(tile)
-        self._norm, self._gates = spec.neighbours.norm, spec.neighbours.gate is not None
-        self._outputs = len(spec.weight) // (2 if self._gates else 1)
+        self._norm, (self._gate, self._outputs) = spec.neighbours.norm, _gating(spec)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, /) -> Tensor:
         norm, adds = self._norm, residual is not None
@@ -27,21 +26,35 @@ class FusedLinear:
         gain, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
         out = x.new_empty(len(x), self._outputs) if residual is None else residual
         x = x.contiguous()
-        linear.fused_linear(x, *self._operands, gain, eps, out, self._gates, adds, self._tile)
+        linear.fused_linear(x, *self._operands, gain, eps, out, self._gate, adds, self._tile)
         return out
 
 
-class TiledMatmul(Matmul):
-    """It dequantizes the weights in registers."""
+class TiledLinear:
+    """One kernel for all but the norm. It dequantizes the weights in registers."""
 
-    def __init__(self, spec: LinearSpec, tile: matmul.Tile) -> None:
+    def __init__(self, spec: LinearSpec, tile: matmul.Tile, max_rows: int) -> None:
         self._operands, self._tile = (*operands(spec.weight), spec.bias), list(tile)
-        self._outputs, self._out_dtype = len(spec.weight), spec.out_dtype
+        self._norm, (self._gate, self._outputs) = spec.neighbours.norm, _gating(spec)
+        self._out_dtype = spec.out_dtype
+        tiles = -(-max_rows // tile.rows) * -(-len(spec.weight) // tile.columns)
+        self._arrivals = self._operands[0].new_zeros(
+            tiles if tile.splits > 1 else 1, dtype=torch.int32
+        )
 
-    def __call__(self, x: Tensor) -> Tensor:
-        out = x.new_empty(len(x), self._outputs, dtype=self._out_dtype)
-        matmul.matmul(x.contiguous(), *self._operands, None, out, self._tile)
+    def __call__(self, x: Tensor, residual: Tensor | None = None, /) -> Tensor:
+        x, adds = self._norm(x) if self._norm else x.contiguous(), residual is not None
+        out = residual
+        if out is None:
+            out = x.new_empty(len(x), self._outputs, dtype=self._out_dtype)
+        matmul.matmul(x, *self._operands, self._arrivals, out, self._gate, adds, self._tile)
         return out
+
+
+def _gating(spec: LinearSpec) -> tuple[str, int]:
+    """The activation's name, if there is one, and the outputs that are left after it."""
+    gate, outputs = spec.neighbours.gate, len(spec.weight)
+    return (gate.activation, outputs // 2) if gate else ("", outputs)
 
 
 class DequantizingMatmul(Matmul):
@@ -63,8 +76,7 @@ class Fp8Matmul(Matmul):
         self._scales = (weight.scales[:, 0] * weight.row_scales)[None]
 
     def __call__(self, x: Tensor) -> Tensor:
-        codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
-        round_to_fp8(x.contiguous(), codes, steps := self._scales.new_empty(len(x), 1))
+        codes, steps = to_fp8(x)
         return torch._scaled_mm(
             codes, self._columns, steps, self._scales, self._bias, out_dtype=x.dtype
         )

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dllm_backend.kernels.cuda.rowwise import activate
 from dllm_backend.kernels.cuda.weights import WeightTensors, format_of, load_weights, scale_outputs
 
 MAX_ROWS = 16
@@ -40,7 +41,7 @@ def tiles_for(max_rows: int, outputs: int, bits: int, dtype: torch.dtype) -> lis
 @triton.jit(do_not_specialize=["rows"])
 def linear_kernel(
     x: tl.tensor,  # [rows, inputs]
-    weights: WeightTensors,  # with GATES, OUTPUTS gates and then that many ups
+    weights: WeightTensors,  # with a GATE, OUTPUTS gates and then that many ups
     bias: tl.tensor,  # or None
     gain: tl.tensor,  # [inputs]: the norm's, or None for no norm
     out: tl.tensor,  # [rows, OUTPUTS]
@@ -48,7 +49,7 @@ def linear_kernel(
     eps: float,
     FORMAT: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    GATES: tl.constexpr,
+    GATE: tl.constexpr,  # an activation's name, or empty
     ADDS: tl.constexpr,
     ROWS: tl.constexpr,
     WARPS: tl.constexpr,
@@ -56,7 +57,7 @@ def linear_kernel(
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    own: tl.constexpr = COLUMNS // 2 if GATES else COLUMNS
+    own: tl.constexpr = COLUMNS // 2 if GATE != "" else COLUMNS
     first, lane, row = tl.program_id(0) * own, tl.arange(0, COLUMNS), tl.arange(0, ROWS)
     output = tl.minimum(first + lane % own, OUTPUTS - 1) + lane // own * OUTPUTS
 
@@ -82,9 +83,9 @@ def linear_kernel(
         total *= tl.rsqrt(tl.sum(tl.sum(squares, 2), 0) / FORMAT.inputs + eps)[None, :]
     if bias is not None:
         total += tl.load(bias + output)[:, None]
-    if GATES:
+    if GATE != "":
         gate, up = tl.split(tl.permute(tl.reshape(total, [2, own, ROWS]), 1, 2, 0))
-        total = gate * tl.sigmoid(gate) * up
+        total = activate(gate, GATE) * up
     column = first + tl.arange(0, own)[:, None]
     place, is_real = out + row * OUTPUTS + column, (row < rows) & (column < OUTPUTS)
     if ADDS:
@@ -105,7 +106,7 @@ def fused_linear(
     gain: Tensor | None,
     eps: float,
     out: Tensor,
-    gates: bool,
+    gate: str,
     adds: bool,
     tile: list[int],
 ) -> None:
@@ -116,6 +117,6 @@ def fused_linear(
     own = Tile(*tile)
     assert rows <= own.rows
     linear_kernel[(triton.cdiv(len(codes), own.columns),)](
-        *(x, weights, bias, gain, out, rows, eps, format, out.shape[1], gates, adds, *own),
+        *(x, weights, bias, gain, out, rows, eps, format, out.shape[1], gate, adds, *own),
         num_warps=own.warps,
     )

@@ -52,7 +52,8 @@ def rotation_kernel(
     slots: tl.tensor,  # [rows]
     stride: int,
     eps: float,
-    HEADS: tl.constexpr,
+    VALUES: tl.constexpr,  # as in `Heads`
+    HEADS: tl.constexpr,  # with the values
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -67,12 +68,16 @@ def rotation_kernel(
     second = head * SIZE + tl.where(rotates, lane + PAIRS, lane + SIZE // 2)
     c = tl.load(cos + row * PAIRS + lane, rotates, 1.0)
     s = tl.load(sin + row * PAIRS + lane, rotates, 0.0)
-    a = tl.load(x + row * stride + first, is_real, 0.0).to(tl.float32)
-    b = tl.load(x + row * stride + second, is_real, 0.0).to(tl.float32)
-    is_value = head >= HEADS - KV_HEADS
+    is_value, source = head >= HEADS - KV_HEADS, x + row * stride
+    if VALUES == "normed keys":
+        source -= tl.where(is_value, KV_HEADS * SIZE, 0)
+    a = tl.load(source + first, is_real, 0.0).to(tl.float32)
+    b = tl.load(source + second, is_real, 0.0).to(tl.float32)
     plain_a, plain_b = a, b
     if weight is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / SIZE + eps)[:, None]
+        if VALUES != "raw":
+            plain_a, plain_b = a * scale, b * scale
         a *= scale * tl.load(weight + first, is_real & ~is_value, 0.0).to(tl.float32)
         b *= scale * tl.load(weight + second, is_real & ~is_value, 0.0).to(tl.float32)
     a, b = tl.where(is_value, plain_a, a * c - b * s), tl.where(is_value, plain_b, b * c + a * s)
@@ -91,38 +96,52 @@ def rotate_(
     sin: Tensor,
     weight: Tensor | None,
     eps: float,
+    values: str,
     pool: Tensor,
     slots: Tensor,
 ) -> None:
     """x's last heads are keys and values, and go to the pool. Values don't rotate."""
     rows, heads, size = x.shape
     kv_heads = pool.shape[1] // 2
+    heads += kv_heads * (values == "normed keys")
+    assert values == "raw" or weight is not None
     assert size % 2 == 0 and x.stride()[1:] == (size, 1)
     lanes = triton.next_power_of_2(size // 2)
     own_heads = max(1, TILE // lanes)
     rotation_kernel[rows, triton.cdiv(heads, own_heads)](
         *(x, cos, sin, weight, pool, slots, x.stride(0), eps),
-        *(heads, kv_heads, size, cos.shape[1], own_heads, lanes),
+        *(values, heads, kv_heads, size, cos.shape[1], own_heads, lanes),
     )
 
 
 @triton.jit
-def gating_kernel(x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
+def activate(gate: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Both kinds are the gate times a sigmoid, since tanh is one too."""
+    inner = gate
+    if ACTIVATION == "gelu":
+        inner = gate * (1.5957691216 + 0.0713548163 * gate * gate)
+    return gate * tl.sigmoid(inner)
+
+
+@triton.jit
+def gating_kernel(
+    x: tl.tensor, out: tl.tensor, ACTIVATION: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr
+) -> None:
     row, dim = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     gate = tl.load(x + row * 2 * SIZE + dim, dim < SIZE, 0.0).to(tl.float32)
     up = tl.load(x + row * 2 * SIZE + SIZE + dim, dim < SIZE, 0.0).to(tl.float32)
-    tl.store(out + row * SIZE + dim, gate * tl.sigmoid(gate) * up, dim < SIZE)
+    tl.store(out + row * SIZE + dim, activate(gate, ACTIVATION) * up, dim < SIZE)
 
 
-@torch.library.custom_op("dllm::silu_gated", mutates_args=["out"])
-def silu_gated(gate_and_up: Tensor, out: Tensor) -> None:
+@torch.library.custom_op("dllm::gated", mutates_args=["out"])
+def gated(activation: str, gate_and_up: Tensor, out: Tensor) -> None:
     rows, size = out.shape
-    gating_kernel[rows, triton.cdiv(size, TILE)](gate_and_up, out, size, TILE)
+    gating_kernel[rows, triton.cdiv(size, TILE)](gate_and_up, out, activation, size, TILE)
 
 
-def gate(gate_and_up: Tensor) -> Tensor:
+def gate(activation: str, gate_and_up: Tensor) -> Tensor:
     out = gate_and_up.new_empty(len(gate_and_up), gate_and_up.shape[1] // 2)
-    silu_gated(gate_and_up.contiguous(), out)
+    gated(activation, gate_and_up.contiguous(), out)
     return out
 
 
@@ -146,3 +165,10 @@ def round_to_fp8(x: Tensor, codes: Tensor, steps: Tensor) -> None:
     padded = triton.next_power_of_2(x.shape[1])
     warps = min(16, max(1, padded // 512))
     rounding_kernel[(len(x),)](x, codes, steps, x.shape[1], padded, num_warps=warps)
+
+
+def to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes, and float32 [rows, 1] steps to multiply them by."""
+    codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    round_to_fp8(x.contiguous(), codes, steps := x.new_empty(len(x), 1, dtype=torch.float32))
+    return codes, steps

@@ -25,7 +25,7 @@ def _scramble(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _exponential(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+def exponential(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """exp(-noise), for the noise of `sampling.gumbel`."""
     bits = _scramble(key.to(tl.uint32) ^ _scramble(tokens)) & 0x7FFFFFFF
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
@@ -106,7 +106,7 @@ def _draw(
         ids = start + tl.arange(0, TILE)
         scaled = (tl.load(logits + ids, ids < SIZE, float("-inf")) - best) * sharpness
         weight = tl.where(scaled >= cutoff, tl.exp(scaled), 0.0)
-        score = weight / _exponential(key, ids)  # the exponential of that sum saves a logarithm
+        score = weight / exponential(key, ids)  # the exponential of that sum saves a logarithm
         token, top = tl.where(score > top, ids, token), tl.maximum(score, top)
         mass += weight
     return tl.min(tl.where(top == tl.max(top, 0), token, SIZE), 0), tl.sum(mass, 0)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import accumulate
 from typing import Self
 
@@ -19,47 +20,47 @@ from dllm_backend.kernels.linear.base import (
     Projection,
     Unfused,
 )
-from dllm_backend.kernels.linear.cpu import ExactLinear, cpu_candidates
+from dllm_backend.kernels.linear.cpu import ExactLinear, PackedLinear, cpu_candidates
 from dllm_backend.kernels.linear.quantized import (
     Matrix,
-    QuantizedWeight,
     dequantize,
     describe,
     empty_like,
     join_rows,
-    quantize,
 )
+from dllm_backend.kernels.linear.rounding import Converter
 from dllm_backend.kernels.operation import PLAIN, Candidate, Operation, Trial
-from dllm_backend.kernels.rowwise import plain_silu_gated
 from dllm_backend.kernels.selection import Kernels
-from dllm_backend.kernels.target import Target
 
 ALONE = Neighbours()
 # A trial has fewer rows than its class where it would pass these: the values of its largest
 # tensor, and on a CPU its multiplications.
 MAX_TRIAL_VALUES, MAX_CPU_TRIAL_WORK = 1 << 26, 1 << 30
+CPU_VOCABULARY_PIECE = 2048
 
 
 class Linear(Operation[Projection]):
     kind = "matmul"
 
-    def __init__(self, kernels: Kernels, spec: LinearSpec, quantization: str) -> None:
-        """`quantization` is what its weights were rounded to, if they came unquantized."""
+    def __init__(self, kernels: Kernels, spec: LinearSpec, convert: Converter) -> None:
+        """`convert` is what made its weights, and will make any that replace them."""
         target = kernels.target
         self._spec: LinearSpec | None = spec
         self.weight_bytes = spec.weight.nbytes
+        self.is_tuned, gate = not spec.is_expert, spec.neighbours.gate
         features = {
             "norm": spec.neighbours.norm,
             "bias": spec.bias is not None,
-            "gate": spec.neighbours.gate,
+            f"{gate and gate.activation} gate": gate,
             "residual": spec.neighbours.adds,
             "float32 outputs": spec.out_dtype != target.dtype,
+            "of an expert": spec.is_expert,
         }
         shape = ", ".join([describe(spec.weight), *(name for name in features if features[name])])
         super().__init__(kernels, shape, cuda.ROW_BOUNDS if target.is_gpu else ())
         self._spec = None  # so that weights which have been packed are held once
         self._format = empty_like(spec.weight)
-        self._quantization = quantization
+        self._convert = convert
         # Whatever holds the weights. Most of a GPU's kernels read the spec's own, as plain does.
         own = [kernel.matmul for kernel in self._kernels if isinstance(kernel, Unfused)]
         shared: list[Matmul] = [PlainMatmul(spec.weight, None)] if target.is_gpu else []
@@ -70,9 +71,17 @@ class Linear(Operation[Projection]):
         kernel = self.kernel(x.shape[0]) if self._row_bounds else self._kernels[0]
         return kernel(x, residual)
 
+    @property
+    def packed(self) -> PackedLinear | None:
+        """Its C kernel, if that is what it runs."""
+        kernel = self.kernel(1)
+        matmul = kernel.matmul if isinstance(kernel, Unfused) else None
+        matmul = matmul.inner if isinstance(matmul, InFloat32) else matmul
+        return matmul if isinstance(matmul, PackedLinear) else None
+
     def load(self, first: int, rows: Matrix) -> None:
         """Replaces the weights of some outputs in place, so graphs stay valid."""
-        rows = convert_like(rows, self._format, self.target.device, self._quantization)
+        rows = self._convert.like(rows, self._format)
         for matmul in self._holders:
             matmul.load(first, rows)
 
@@ -112,7 +121,7 @@ class Linear(Operation[Projection]):
         def output() -> Tensor:
             normed = around.norm.reference(x.float()) if around.norm else x.float()
             out = PlainMatmul(spec.weight, spec.bias)(normed)
-            return plain_silu_gated(out) if around.gate else out
+            return around.gate.reference(out) if around.gate else out
 
         if not around.adds:
             return Trial(lambda kernel: [kernel(x)], lambda: [output()])
@@ -122,46 +131,20 @@ class Linear(Operation[Projection]):
         return Trial(lambda kernel: [kernel(x, residual.clone())], lambda: [residual + expected])
 
 
-def convert(weight: Matrix, target: Target) -> Matrix:
-    """From the checkpoint's own type, into the one that the device holds."""
-    if isinstance(weight, QuantizedWeight):
-        return weight.to(target.device)
-    if target.quantization != "none":
-        return quantize(weight.to(target.device), target.quantization)
-    if target.is_gpu:
-        return weight.to(target.device, target.dtype)
-    # A CPU's kernels multiply 16-bit weights by float32 inputs, which is exact and reads less.
-    stays = target.dtype == torch.float32 and weight.itemsize == 2
-    return (weight if stays else weight.to(target.dtype)).contiguous()
-
-
-def convert_like(new: Matrix, held: Matrix, device: torch.device, quantization: str) -> Matrix:
-    """Into the format of a matrix that is already held. Raises ValueError if it can't be."""
-    if isinstance(held, Tensor):
-        return dequantize(new).to(device, held.dtype)
-    if isinstance(new, Tensor) and quantization != "none":
-        new = quantize(new.to(device), quantization)
-    if isinstance(new, QuantizedWeight) and new.format == held.format:
-        scales = new.scales.to(held.scales.dtype)
-        if torch.equal(scales.to(new.scales.dtype), new.scales):
-            return replace(new, scales=scales).to(device)
-    raise ValueError(f"it is {describe(new)}, and its layer holds {describe(held)}")
-
-
-def for_vocabulary(target: Target) -> Target:
+def _for_vocabulary(kernels: Kernels) -> Converter:
     """Errors in these matrices reach the logits directly, so they are rounded less."""
-    is_rounded = target.quantization != "none" and target.dtype == torch.float32
-    return replace(target, quantization="int8" if is_rounded else "none")
+    is_rounded = kernels.target.quantization != "none" and kernels.target.dtype == torch.float32
+    return Converter(kernels, "int8" if is_rounded else "none")
 
 
 def make_linear(
     kernels: Kernels, weight: Matrix, bias: Tensor | None = None, neighbours: Neighbours = ALONE
 ) -> Linear:
     """`weight` is [out, in], in the checkpoint's own type."""
-    target = kernels.target
+    target, convert = kernels.target, Converter(kernels)
     bias = None if bias is None else bias.to(target.device, target.dtype)
-    spec = LinearSpec(convert(weight, target), bias, neighbours, target.dtype)
-    return Linear(kernels, spec, target.quantization)
+    spec = LinearSpec(convert(weight), bias, neighbours, target.dtype)
+    return Linear(kernels, spec, convert)
 
 
 def make_fused(
@@ -180,24 +163,45 @@ def make_fused(
 
 def make_head(kernels: Kernels, weight: Matrix) -> Linear:
     """It gives float32. Rounded to bfloat16, logits near 20 would tie within an eighth."""
-    target = for_vocabulary(kernels.target)
-    spec = LinearSpec(convert(weight, target), None, ALONE, torch.float32)
-    return Linear(kernels, spec, target.quantization)
+    convert = _for_vocabulary(kernels)
+    spec = LinearSpec(convert(weight), None, ALONE, torch.float32)
+    return Linear(kernels, spec, convert)
+
+
+def make_expert(kernels: Kernels, weight: Matrix) -> Linear:
+    """One matrix of an expert, on a CPU. It gives float32."""
+    convert = Converter(kernels)
+    spec = LinearSpec(convert(weight), None, ALONE, torch.float32, is_expert=True)
+    return Linear(kernels, spec, convert)
 
 
 def lookup_in(head: Linear) -> Callable[[Tensor], Tensor] | None:
     """A tied embedding's lookup, if the head's packed weights can serve as its table."""
-    kernel = head.kernel(1)
-    matmul = kernel.matmul if isinstance(kernel, Unfused) else None
-    matmul = matmul.inner if isinstance(matmul, InFloat32) else matmul
-    return matmul.weight_rows if isinstance(matmul, ExactLinear) else None
+    return head.packed.weight_rows if isinstance(head.packed, ExactLinear) else None
 
 
-def make_soft_embedding(kernels: Kernels, table: Tensor) -> Linear:
-    """[rows, vocab] probabilities -> [rows, hidden]."""
-    target = for_vocabulary(kernels.target)
-    spec = LinearSpec(convert(table.T, target), None, ALONE, target.dtype)
-    return Linear(kernels, spec, target.quantization)
+class SoftEmbedding:
+    """[rows, vocab] probabilities -> [rows, hidden]. It reads the table once.
+
+    A CPU takes the vocabulary in pieces, since whole rows of it would not stay in the cache.
+    """
+
+    def __init__(self, kernels: Kernels, table: Tensor) -> None:
+        target, convert = kernels.target, _for_vocabulary(kernels)
+        self._size = len(table) if target.is_gpu else CPU_VOCABULARY_PIECE
+        gives = target.dtype if target.is_gpu else torch.float32
+        pieces = (convert(piece.T) for piece in table.split(self._size))
+        self._layers = [
+            Linear(kernels, LinearSpec(piece, None, ALONE, gives), convert) for piece in pieces
+        ]
+
+    def __call__(self, probabilities: Tensor) -> Tensor:
+        pairs = zip(self._layers, probabilities.split(self._size, 1), strict=True)
+        return reduce(Tensor.add_, (layer(piece) for layer, piece in pairs))
+
+    def load(self, table: Matrix) -> None:
+        for layer, piece in zip(self._layers, dequantize(table).split(self._size), strict=True):
+            layer.load(0, piece.T)
 
 
 class SideBySide(Matmul):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dllm_backend.kernels.linear.quantized import Matrix, copy_rows, dequantize
 from dllm_backend.kernels.operation import Candidate
-from dllm_backend.kernels.rowwise import RmsNorm, SiluGate
+from dllm_backend.kernels.rowwise import Gate, RmsNorm
 
 # Weights that are converted at once: on a CPU they then stay in the cache for their matmul.
 CPU_PIECE, GPU_PIECE = 1 << 19, 1 << 24
@@ -25,7 +25,7 @@ class Projection(Protocol):
 @dataclass(frozen=True, slots=True)
 class Neighbours:
     norm: RmsNorm | None = None
-    gate: SiluGate | None = None  # the first half of the outputs are its gates
+    gate: Gate | None = None  # the first half of the outputs are its gates
     adds: bool = False  # to a residual
 
 
@@ -69,6 +69,7 @@ class LinearSpec:
     bias: Tensor | None
     neighbours: Neighbours
     out_dtype: torch.dtype  # a head's is float32, whatever its inputs are
+    is_expert: bool = False  # on a CPU, where one call runs the C kernels of a whole layer's
 
     def unfused(
         self, name: str, build: Callable[[], Matmul], tolerance: float = 0.0

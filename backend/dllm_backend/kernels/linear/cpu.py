@@ -1,11 +1,12 @@
 """Matmuls on a CPU. Each packs the weights in the order that its kernel reads, so one is kept."""
 
+import ctypes
 import math
-import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from ctypes import CDLL
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -13,13 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dllm_backend.kernels.cpu import library
-from dllm_backend.kernels.cpu.library import constant
+from dllm_backend.kernels.cpu.library import PackedMatrix, constant
+from dllm_backend.kernels.cpu.memory import huge_pages, scratch
 from dllm_backend.kernels.linear.base import InFloat32, LinearSpec, Matmul, Projection
 from dllm_backend.kernels.linear.quantized import (
     INT4,
     INT4_GROUP,
     INT8,
-    MIN_PEAK,
     Matrix,
     QuantizedWeight,
 )
@@ -29,7 +30,7 @@ from dllm_backend.kernels.target import Target
 INPUTS_IN_16_BITS, INPUTS_IN_8_BITS = 1e-3, 5e-2  # the tolerances of kernels that round them
 
 Option = tuple[str, Callable[[], Matmul], float]  # a name, a builder and a tolerance
-BFLOAT16, FLOAT32, PAIRS = range(3)  # exact.c's kinds of matmul
+KINDS, PAIRS = {torch.bfloat16: 0, torch.float32: 1, torch.float16: 3}, 2  # as in matrix.h
 TILE_ROWS, TILE_BYTES = 16, 64
 PANEL_TILES, TILE_OUTPUTS = 2, 16
 
@@ -56,10 +57,10 @@ def _in_float32(spec: LinearSpec, target: Target) -> Iterator[Option]:
     if isinstance(weight, Tensor):
         if c and weight.dtype == torch.bfloat16 and library.has_amx(c):
             yield "C-AMX", partial(AmxBfloat16Linear, c, weight, bias), 0
-        if c and weight.dtype in (torch.bfloat16, torch.float32):
-            yield "C", partial(PanelLinear, c, weight, bias), 0
-        if Float16Linear.can_hold(weight):
+        if Float16Linear.can_hold(weight) and not spec.is_expert:
             yield "FBGEMM", partial(Float16Linear, weight, bias), 0
+        if c and weight.dtype in KINDS:
+            yield "C", partial(PanelLinear, c, weight, bias), 0
     elif c:
         if Int8Linear.can_hold(weight) and library.has_amx(c):
             yield "C-AMX-int8", partial(AmxInt8Linear, c, weight, bias), INPUTS_IN_16_BITS
@@ -84,16 +85,18 @@ def _cast(build: Callable[[], Matmul]) -> Matmul:
 class Panels:
     """A matrix whose rows are interleaved in memory, a panel of them at a time."""
 
-    def __init__(self, view: Tensor, row_axes: int) -> None:
-        """The view's first `row_axes` axes number the rows, and the very first the panels."""
-        self._view, self.address = view, view.data_ptr()
+    def __init__(self, view: Tensor, row_axes: int, c: CDLL | None = None) -> None:
+        """The view's first `row_axes` axes number the rows, and the very first the panels. It
+        starts as zeros. Given `c`, its memory must be [panels, columns, a panel's rows].
+        """
+        self._view, self.address, self._c = view, view.data_ptr(), c
         self._row_shape, self._column_shape = view.shape[:row_axes], view.shape[row_axes:]
-        view[-1] = 0  # it may have more rows than the matrix
 
     @classmethod
-    def by_column(cls, rows: int, columns: int, dtype: torch.dtype, panel: int) -> "Panels":
-        """[panels, columns, panel], so that a vector holds one value of each row of its panel."""
-        return cls(torch.empty(-(-rows // panel), columns, panel, dtype=dtype).mT, row_axes=2)
+    def by_column(cls, c: CDLL, rows: int, columns: int, dtype: torch.dtype) -> "Panels":
+        """A vector holds one value of each row of its panel."""
+        panel = constant(c, "panel")
+        return cls(huge_pages.zeros((-(-rows // panel), columns, panel), dtype).mT, 2, c)
 
     def read(self, rows: Tensor) -> Tensor:
         return self._view[np.unravel_index(rows.numpy(), self._row_shape)].flatten(1)
@@ -107,40 +110,40 @@ class Panels:
         rows = rows.contiguous().view(view.dtype).unflatten(1, self._column_shape)
         whole_panels = 0 if first % panel else len(rows) // panel
         whole, rest = rows.tensor_split([whole_panels * panel])
-        view[first // panel :][:whole_panels] = whole.view(whole_panels, *view.shape[1:])
-        view[np.unravel_index(first + np.arange(len(whole), len(rows)), self._row_shape)] = rest
+        self._write_panels(view[first // panel :][:whole_panels], whole)
+        if len(rest):
+            view[np.unravel_index(first + np.arange(len(whole), len(rows)), self._row_shape)] = rest
 
-
-class _Scratch(threading.local):
-    """Room for a kernel's copy of its inputs. A new tensor would take much of a small call."""
-
-    size = address = 0
-
-    def reserve(self, size: int) -> int:
-        if size > self.size:
-            self._memory = torch.empty(size, dtype=torch.uint8)
-            self.size, self.address = size, self._memory.data_ptr()
-        return self.address
-
-    def release(self) -> None:
-        vars(self).clear()
-
-
-scratch = _Scratch()
+    def _write_panels(self, panels: Tensor, rows: Tensor) -> None:
+        rows = rows.view(panels.shape)
+        if self._c is None:
+            panels.copy_(rows)
+            return
+        places = np.indices(self._row_shape[1:]).reshape(len(self._row_shape) - 1, -1)
+        slots = np.array(panels.stride()[1:-1], np.int64) @ places
+        sizes = len(rows), rows.shape[-1], rows.itemsize
+        self._c.interleave(rows.data_ptr(), panels.data_ptr(), slots.ctypes.data, *sizes)
 
 
 class PackedLinear(Matmul):
     """A C kernel's matmul. A subclass allocates its panels before it calls this constructor."""
 
-    def __init__(self, c: CDLL, weight: Matrix, bias: Tensor | None) -> None:
-        self._c, self._bias = c, bias
+    kernel_name: ClassVar[str]
+
+    def __init__(self, c: CDLL, weight: Matrix, bias: Tensor | None, **fields: int | None) -> None:
+        """`fields` are those of `PackedMatrix` that its format has."""
+        self._bias = bias
         self._outputs, self._inputs = weight.shape
-        self._cached_rows = constant(c, "cached_rows")  # a kernel takes this many at a time
+        self._multiply = getattr(c, self.kernel_name)
+        address = ctypes.cast(self._multiply, ctypes.c_void_p)
+        self.packed = PackedMatrix(address, self._inputs, self._outputs, **fields)
+        self._address = ctypes.addressof(self.packed)
+        self.scratch_bytes = self._scratch_bytes(c, constant(c, "cached_rows"))
         self.load(0, weight)
 
     @abstractmethod
-    def _run(self, x: int, out: int, rows: int) -> None:
-        """Takes the addresses of contiguous float32 tensors."""
+    def _scratch_bytes(self, c: CDLL, rows: int) -> int:
+        """For the rows that its kernel takes at a time."""
 
     def __call__(self, x: Tensor) -> Tensor:
         rows, inputs = x.shape
@@ -150,14 +153,15 @@ class PackedLinear(Matmul):
         self._run(x.data_ptr(), out.data_ptr(), rows)
         return out if self._bias is None else out.add_(self._bias)
 
+    def _run(self, x: int, out: int, rows: int, adds: bool = False) -> None:
+        """Takes the addresses of contiguous float32 tensors."""
+        self._multiply(self._address, x, scratch.reserve(self.scratch_bytes), out, rows, adds)
+
 
 class ExactLinear(PackedLinear):
     """Multiplies float32 inputs without rounding them or the weights."""
 
     _panels: Panels
-
-    @abstractmethod
-    def _run(self, x: int, out: int, rows: int, adds: bool = False) -> None: ...
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         rows, inputs = x.shape
@@ -179,22 +183,21 @@ class ExactLinear(PackedLinear):
 
 
 class PanelLinear(ExactLinear):
-    """bfloat16 or float32 weights, with exact.c."""
+    """Weights of any of `KINDS`."""
+
+    kernel_name = "exact_matmul"
 
     def __init__(self, c: CDLL, weight: Tensor, bias: Tensor | None) -> None:
         lanes, panel = constant(c, "lanes"), constant(c, "panel")
         outputs, inputs = weight.shape
-        per_word = 4 // weight.itemsize
+        per_word = 2 if weight.dtype == torch.bfloat16 else 1
         shape = -(-outputs // panel), inputs, panel // lanes // per_word, lanes, per_word
-        self._panels = Panels(weight.new_empty(shape).permute(0, 2, 4, 3, 1), row_axes=4)
-        self._kind = BFLOAT16 if weight.dtype == torch.bfloat16 else FLOAT32
-        super().__init__(c, weight, bias)
+        memory = huge_pages.zeros(shape, weight.dtype)
+        self._panels = Panels(memory.permute(0, 2, 4, 3, 1), row_axes=4, c=c)
+        super().__init__(c, weight, bias, values=self._panels.address, kind=KINDS[weight.dtype])
 
-    def _run(self, x: int, out: int, rows: int, adds: bool = False) -> None:
-        room = scratch.reserve(4 * self._cached_rows * self._inputs)
-        self._c.exact_matmul(
-            x, room, self._panels.address, out, rows, self._inputs, self._outputs, self._kind, adds
-        )
+    def _scratch_bytes(self, c: CDLL, rows: int) -> int:
+        return 4 * rows * self._inputs
 
 
 class PairedLinear(PanelLinear):
@@ -210,7 +213,7 @@ class PairedLinear(PanelLinear):
 
     def __init__(self, c: CDLL, weight: Tensor, bias: Tensor | None, gives: torch.dtype) -> None:
         super().__init__(c, weight.view(torch.float32), bias)
-        self._kind, self._dtype, self._gives = PAIRS, weight.dtype, gives
+        self.packed.kind, self._dtype, self._gives = PAIRS, weight.dtype, gives
 
     def __call__(self, x: Tensor) -> Tensor:
         assert x.dtype is torch.bfloat16
@@ -248,6 +251,8 @@ class Float16Linear(Matmul):
 class Int8Linear(PackedLinear):
     """Lossy, with int8.c: inputs are rounded to 16 bits, with one scale per row."""
 
+    kernel_name = "int8_matmul"
+
     @staticmethod
     def can_hold(weight: QuantizedWeight) -> bool:
         is_per_row = weight.scales.shape[1] == 1 and weight.scales.is_floating_point()
@@ -256,8 +261,8 @@ class Int8Linear(PackedLinear):
     def __init__(self, c: CDLL, weight: QuantizedWeight, bias: Tensor | None) -> None:
         self._panels = self._allocate(c, *weight.shape)
         self._scales = torch.empty(len(weight))
-        self._scratch_rows = constant(c, "cached_rows") + constant(c, "int8_tile")
-        super().__init__(c, weight, bias)
+        addresses = {"values": self._panels.address, "row_scales": self._scales.data_ptr()}
+        super().__init__(c, weight, bias, **addresses)
 
     def load(self, first: int, rows: Matrix) -> None:
         assert isinstance(rows, QuantizedWeight)
@@ -266,29 +271,40 @@ class Int8Linear(PackedLinear):
         self._scales[first : first + len(rows)] = rows.scales[:, 0] * rows.row_scales
 
     def _allocate(self, c: CDLL, outputs: int, inputs: int) -> Panels:
-        return Panels.by_column(outputs, -(-inputs // 2), torch.int16, constant(c, "panel"))
+        return Panels.by_column(c, outputs, -(-inputs // 2), torch.int16)
 
-    def _run(self, x: int, out: int, rows: int) -> None:
-        room = scratch.reserve(2 * self._scratch_rows * (self._inputs + 1))
-        weights = self._panels.address, self._scales.data_ptr()
-        self._c.int8_matmul(x, room, *weights, out, rows, self._inputs, self._outputs, MIN_PEAK)
+    def _scratch_bytes(self, c: CDLL, rows: int) -> int:
+        return 2 * rows * (self._inputs + 1)
 
 
 class DequantizingLinear(PackedLinear):
     """Any quantized format, with dequantizing.c: float32 arithmetic on its exact values."""
 
+    kernel_name = "dequantizing_matmul"
+
     def __init__(self, c: CDLL, weight: QuantizedWeight, bias: Tensor | None) -> None:
-        panel = constant(c, "panel")
         outputs, groups = weight.scales.shape
         words = -(-weight.inputs // INT4_GROUP) * INT4_GROUP * weight.code.bits // 32
-        self._codes = Panels.by_column(outputs, words, torch.int32, panel)
-        self._scales = Panels.by_column(outputs, groups, weight.scales.dtype, panel)
+        self._codes = Panels.by_column(c, outputs, words, torch.int32)
+        self._scales = Panels.by_column(c, outputs, groups, weight.scales.dtype)
         self._zeros = None
         if weight.zeros is not None:
-            self._zeros = Panels.by_column(outputs, groups, torch.uint8, panel)
+            self._zeros = Panels.by_column(c, outputs, groups, torch.uint8)
         self._row_scales = torch.empty(outputs)
-        self._format = words, weight.group, *weight.code, weight.scales.itemsize
-        super().__init__(c, weight, bias)
+        super().__init__(
+            c,
+            weight,
+            bias,
+            values=self._codes.address,
+            scales=self._scales.address,
+            zeros=self._zeros.address if self._zeros else None,
+            row_scales=self._row_scales.data_ptr(),
+            words=words,
+            group=weight.group,
+            bits=weight.code.bits,
+            mantissa_bits=weight.code.mantissa_bits,
+            scale_bytes=weight.scales.itemsize,
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.dtype is torch.float32:
@@ -303,64 +319,56 @@ class DequantizingLinear(PackedLinear):
         if self._zeros and rows.zeros is not None:
             self._zeros.write(first, rows.zeros)
 
-    def _run(self, x: int, out: int, rows: int) -> None:
-        zeros = self._zeros.address if self._zeros else None
-        weights = self._codes.address, self._scales.address, zeros, self._row_scales.data_ptr()
-        sizes = rows, self._inputs, self._outputs
-        self._c.dequantizing_matmul(x, *weights, out, *sizes, *self._format)
+    def _scratch_bytes(self, c: CDLL, rows: int) -> int:
+        return 0
 
 
 class Int4Linear(DequantizingLinear):
     """Lossy, with int4.c: inputs are rounded to 8 bits, in the weights' groups."""
+
+    kernel_name = "int4_matmul"
 
     @staticmethod
     def can_hold(weight: QuantizedWeight) -> bool:
         is_plain = weight.zeros is None and weight.scales.dtype == torch.bfloat16
         return (weight.code, weight.group) == (INT4, INT4_GROUP) and is_plain
 
-    def __init__(self, c: CDLL, weight: QuantizedWeight, bias: Tensor | None) -> None:
-        super().__init__(c, weight, bias)
-        groups = (self._cached_rows + constant(c, "int8_tile")) * weight.scales.shape[1]
-        self._scratch_bytes = groups * constant(c, "rounded_group_bytes")
-
-    def _run(self, x: int, out: int, rows: int) -> None:
-        room = scratch.reserve(self._scratch_bytes)
-        weights = self._codes.address, self._scales.address, self._row_scales.data_ptr()
-        self._c.int4_matmul(x, room, *weights, out, rows, self._inputs, self._outputs)
+    def _scratch_bytes(self, c: CDLL, rows: int) -> int:
+        return rows * -(-self._inputs // INT4_GROUP) * constant(c, "rounded_group_bytes")
 
 
 class AmxBfloat16Linear(ExactLinear):
     """With Intel's matrix unit, AMX, which reads a value below 1e-38 as 0."""
 
+    kernel_name = "amx_bfloat16_matmul"
+
     def __init__(self, c: CDLL, weight: Tensor, bias: Tensor | None) -> None:
         self._panels = tiled_panels(len(weight), row_bytes=2 * weight.shape[1])
-        super().__init__(c, weight, bias)
+        super().__init__(c, weight, bias, values=self._panels.address)
 
     def weight_rows(self, outputs: Tensor) -> Tensor:
         return super().weight_rows(outputs)[:, : self._inputs]
 
-    def _run(self, x: int, out: int, rows: int, adds: bool = False) -> None:
-        room = scratch.reserve(6 * _padded_values(self._cached_rows, self._inputs))
-        sizes = rows, self._inputs, self._outputs
-        self._c.amx_bfloat16_matmul(x, room, self._panels.address, out, *sizes, adds)
+    def _scratch_bytes(self, c: CDLL, rows: int) -> int:
+        return 6 * _padded_values(rows, self._inputs)
 
 
 class AmxInt8Linear(Int8Linear):
     """Gives its parent's very results. int4 would gain little: its sums are scaled too often."""
 
+    kernel_name = "amx_int8_matmul"
+
     def _allocate(self, c: CDLL, outputs: int, inputs: int) -> Panels:
         return tiled_panels(outputs, row_bytes=inputs)
 
-    def _run(self, x: int, out: int, rows: int) -> None:
-        room = scratch.reserve(2 * _padded_values(self._cached_rows, self._inputs))
-        weights = self._panels.address, self._scales.data_ptr()
-        self._c.amx_int8_matmul(x, room, *weights, out, rows, self._inputs, self._outputs, MIN_PEAK)
+    def _scratch_bytes(self, c: CDLL, rows: int) -> int:
+        return 2 * _padded_values(rows, self._inputs)
 
 
 def tiled_panels(outputs: int, row_bytes: int) -> Panels:
     """In amx.c's order. A tile's row holds one 4-byte word of each of its outputs."""
     panels, steps = -(-outputs // (PANEL_TILES * TILE_OUTPUTS)), -(-row_bytes // TILE_BYTES)
-    words = torch.empty(panels, steps, PANEL_TILES, TILE_ROWS, TILE_OUTPUTS, dtype=torch.int32)
+    words = huge_pages.zeros((panels, steps, PANEL_TILES, TILE_ROWS, TILE_OUTPUTS), torch.int32)
     return Panels(words.permute(0, 2, 4, 1, 3), row_axes=3)
 
 

@@ -49,11 +49,11 @@ def _in_triton(spec: LinearSpec, target: Target, max_rows: int) -> Iterator[Cand
             yield Candidate(f"fused {tile}", partial(layers.FusedLinear, spec, tile))
     if isinstance(weight, Tensor):
         return
-    if max_rows > linear.MAX_ROWS and not is_head and _may_round_to_fp8(weight, target):
+    if max_rows > linear.MAX_ROWS and not is_head and may_round_to_fp8(weight, target):
         yield spec.unfused("torch-fp8", partial(layers.Fp8Matmul, weight, bias), INPUTS_IN_FP8)
-    found = [
-        spec.unfused(f"tiled {tile}", partial(layers.TiledMatmul, spec, tile))
-        for tile in matmul.tiles_for(max_rows, target.dtype)
+    found: list[Candidate[Projection]] = [
+        Candidate(f"tiled {tile}", partial(layers.TiledLinear, spec, tile, target.max_rows))
+        for tile in matmul.split_tiles_for(max_rows, *weight.shape, target.dtype)
     ]
     if max_rows > FEW_ROWS and not is_head:  # a head is too large to be dequantized whole
         whole = spec.unfused("dequantizing", partial(layers.DequantizingMatmul, weight, bias))
@@ -61,9 +61,11 @@ def _in_triton(spec: LinearSpec, target: Target, max_rows: int) -> Iterator[Cand
     yield from found
 
 
-def _may_round_to_fp8(weight: QuantizedWeight, target: Target) -> bool:
+def may_round_to_fp8(weight: Matrix, target: Target) -> bool:
+    if isinstance(weight, Tensor):
+        return False
     is_wanted = (target.quantization, target.dtype) == ("fp8", torch.bfloat16)
-    is_by_row = weight.code == FP8 and weight.scales.shape[1] == 1
+    is_by_row = weight.code == FP8 and weight.scales.shape[-1] == 1
     is_aligned = all(size % 16 == 0 for size in weight.shape)
     return is_wanted and is_by_row and is_aligned and target.capability >= ADA
 

@@ -208,17 +208,17 @@ def quantize(weight: Tensor, name: str) -> QuantizedWeight:
 def _to_int8(weight: Tensor) -> QuantizedWeight:
     steps = weight.abs().amax(1).clamp_(min=MIN_PEAK) / 127
     codes = (weight / steps[:, None]).round_().add_(INT8.middle).to(torch.uint8)
-    return _by_row(INT8, codes, steps)
+    return by_row(INT8, codes, steps)
 
 
 def _to_fp8(weight: Tensor) -> QuantizedWeight:
     most = torch.finfo(torch.float8_e4m3fn).max
     steps = weight.abs().amax(1).clamp_(min=MIN_PEAK) / most
     codes = (weight / steps[:, None]).clamp_(-most, most).to(torch.float8_e4m3fn)
-    return _by_row(FP8, codes.view(torch.uint8), steps)
+    return by_row(FP8, codes.view(torch.uint8), steps)
 
 
-def _by_row(code: Code, codes: Tensor, steps: Tensor) -> QuantizedWeight:
+def by_row(code: Code, codes: Tensor, steps: Tensor) -> QuantizedWeight:
     inputs, ones = codes.shape[1], torch.ones_like(steps)
     return QuantizedWeight(code, inputs, whole_row(inputs), codes, steps[:, None], ones)
 

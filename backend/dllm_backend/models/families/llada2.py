@@ -5,58 +5,15 @@ from pathlib import PurePath
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from dllm_backend.errors import StartupError
+from dllm_backend.kernels.mixture.experts import ExpertSizes
+from dllm_backend.kernels.mixture.router import RoutingRule
 from dllm_backend.layout import Layout
 from dllm_backend.models.config import Config, DecoderConfig, require
-from dllm_backend.models.decoder import Mlp
 from dllm_backend.models.family import Family
-from dllm_backend.models.layers import Experts, GatedMlp
+from dllm_backend.models.layers import Mixture
 from dllm_backend.models.weights import Weights
-
-
-class Mixture:
-    def __init__(self, config: DecoderConfig, weights: Weights, name: str) -> None:
-        raw, hidden = config.raw, config.hidden_size
-        count, size = raw["num_experts"], raw["moe_intermediate_size"]
-        # float32 whatever the model computes in: near-tied scores decide which experts run.
-        self._router = weights.tensor(f"{name}.gate.weight", count, hidden, dtype=torch.float32)
-        self._bias = weights.tensor(f"{name}.gate.expert_bias", count, dtype=torch.float32)
-        self._top_k, self._scale = raw["num_experts_per_tok"], raw["routed_scaling_factor"]
-        self._experts = Experts(weights, f"{name}.experts", count, self._top_k, hidden, size)
-        shared = size * raw["num_shared_experts"]
-        self._shared = GatedMlp(weights, f"{name}.shared_experts", hidden, shared)
-        self._capacity, self._block = raw.get("expert_capacity"), raw.get("block_size", 32)
-        self._groups = (1, 1) if self._capacity else (raw["n_group"], raw["topk_group"])
-
-    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
-        scores = F.linear(x.float(), self._router).sigmoid_()
-        biased = scores + self._bias
-        allowed = self._by_block(biased, positions) if self._capacity else self._by_group(biased)
-        chosen = biased.masked_fill_(~allowed, -torch.inf).topk(self._top_k).indices
-        shares = scores.gather(1, chosen)
-        if self._top_k > 1:
-            shares /= shares.sum(-1, keepdim=True) + 1e-20
-        return self._experts(x, chosen, shares * self._scale).add_(self._shared(x))
-
-    def _by_group(self, biased: Tensor) -> Tensor:
-        count, kept = self._groups
-        groups = biased.unflatten(1, (count, -1))
-        is_kept = _is_among_best(groups.topk(2).values.sum(-1), kept)
-        return is_kept[..., None].expand_as(groups).flatten(1)
-
-    def _by_block(self, biased: Tensor, positions: Tensor) -> Tensor:
-        """A pass holds whole blocks, so a row at a multiple of the block size starts one."""
-        assert self._capacity
-        block = ((positions % self._block == 0).cumsum(0) - 1)[:, None].expand_as(biased)
-        best = torch.full_like(biased, -torch.inf).scatter_reduce_(0, block, biased, "amax")
-        return _is_among_best(best, self._capacity).gather(0, block)
-
-
-def _is_among_best(scores: Tensor, count: int) -> Tensor:
-    return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, scores.topk(count).indices, True)
 
 
 class Llada20(Family):
@@ -95,9 +52,27 @@ class Llada20(Family):
         )
 
     @classmethod
-    def mixture(cls, config: DecoderConfig, weights: Weights, name: str, layer: int) -> Mlp | None:
-        is_dense = layer < config.raw["first_k_dense_replace"]
-        return None if is_dense else Mixture(config, weights, name)
+    def mixture(
+        cls, config: DecoderConfig, weights: Weights, name: str, layer: int
+    ) -> Mixture | None:
+        raw = config.raw
+        if layer < raw["first_k_dense_replace"]:
+            return None
+        count, top_k = raw["num_experts"], raw["num_experts_per_tok"]
+        if capacity := raw.get("expert_capacity"):
+            limits = {"block": raw.get("block_size", 32), "capacity": capacity}
+        else:
+            limits = {"groups": raw["n_group"], "kept_groups": raw["topk_group"]}
+        rule = RoutingRule(
+            top_k,
+            "sigmoid",
+            normalizes=top_k > 1,
+            scale=float(raw["routed_scaling_factor"]),
+            bias=weights.tensor(f"{name}.gate.expert_bias", count, dtype=torch.float32),
+            **limits,
+        )
+        sizes = ExpertSizes(count, top_k, config.hidden_size, raw["moe_intermediate_size"])
+        return Mixture(weights, name, sizes, rule, shared=sizes.inner * raw["num_shared_experts"])
 
 
 class Llada21(Llada20):

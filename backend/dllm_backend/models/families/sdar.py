@@ -2,15 +2,13 @@
 
 import re
 
-import torch.nn.functional as F
-from torch import Tensor
-
+from dllm_backend.kernels.mixture.experts import ExpertSizes
+from dllm_backend.kernels.mixture.router import RoutingRule
 from dllm_backend.layout import Layout
 from dllm_backend.models.config import DecoderConfig
-from dllm_backend.models.decoder import Mlp
 from dllm_backend.models.families.causal import QWEN3
 from dllm_backend.models.family import Family
-from dllm_backend.models.layers import Experts
+from dllm_backend.models.layers import Mixture
 from dllm_backend.models.weights import Weights
 
 
@@ -35,21 +33,15 @@ class SdarMoe(Sdar):
     architectures = ("SDARMoeForCausalLM",)
 
     @classmethod
-    def mixture(cls, config: DecoderConfig, weights: Weights, name: str, layer: int) -> Mlp | None:
+    def mixture(
+        cls, config: DecoderConfig, weights: Weights, name: str, layer: int
+    ) -> Mixture | None:
         raw, hidden = config.raw, config.hidden_size
         if layer in (raw.get("mlp_only_layers") or ()):
             return None
         if (layer + 1) % raw.get("decoder_sparse_step", 1):
             return None
-        count, top_k = raw["num_experts"], raw["num_experts_per_tok"]
-        size = raw["moe_intermediate_size"]
-        router = weights.tensor(f"{name}.gate.weight", count, hidden)
-        experts = Experts(weights, f"{name}.experts", count, top_k, hidden, size)
-
-        def mix(x: Tensor, positions: Tensor) -> Tensor:
-            shares, chosen = F.linear(x, router).float().softmax(-1).topk(top_k)
-            if raw.get("norm_topk_prob"):
-                shares /= shares.sum(-1, keepdim=True)
-            return experts(x, chosen, shares)
-
-        return mix
+        top_k = raw["num_experts_per_tok"]
+        sizes = ExpertSizes(raw["num_experts"], top_k, hidden, raw["moe_intermediate_size"])
+        rule = RoutingRule(top_k, normalizes=bool(raw.get("norm_topk_prob")))
+        return Mixture(weights, name, sizes, rule)

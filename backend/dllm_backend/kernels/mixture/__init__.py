@@ -1,0 +1,1 @@
+"""A mixture of experts: the router, the experts' weights, and running them."""
