@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import subprocess
 import sys
 import tempfile
 import time
@@ -25,11 +26,22 @@ from load.bench.report import spread
 from load.bench.workload import Workload
 from load.checkpoints import MIXTURE, write
 from load.environment import ROOT, make_environment
-from load.server import COMMAND, serve
+from load.server import serve
 
 FORMATS = "default", "int8", "int4"
 ROWS = 32, 256
 ROUNDS_PER_REPEAT = 5
+# A virtual machine may hand its free memory back to the host, and then pay a second for each
+# gigabyte that it touches again. That is no cost of loading, so the memory is touched just before.
+LOAD = """
+import sys, time, torch
+from dllm_backend import Settings, load
+load(Settings())
+torch.ones(7 << 30, dtype=torch.uint8)
+started = time.perf_counter()
+load(Settings(model=sys.argv[1], quantization=sys.argv[2]))
+print(time.perf_counter() - started)
+"""
 
 
 def speed(repeats: int) -> dict[str, Any]:
@@ -117,26 +129,23 @@ class Bandwidth:
 
 
 def loading(repeats: int, revision: str) -> dict[str, dict[str, str]]:
-    """From the launch of a server until it is ready, beside that revision's."""
+    """The time of `load`, beside that revision's. A first round, not counted, fills the caches."""
     seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model = write(MIXTURE, folder / "model")
         roots = {"ours": ROOT, "theirs": release.check_out(revision, folder / "release")}
-        commands = {
-            side: make_environment(folder / side, root).with_name(COMMAND.name)
-            for side, root in roots.items()
-        }
-        for command in commands.values():
-            with serve(command=command):
-                pass  # so that its kernels and its bytecode are compiled
-        for _, quantization in itertools.product(range(repeats), ("none", "int4")):
-            own = seconds[quantization]
-            for side, command in commands.items():
-                with serve(
-                    "--model", model, "--quantization", quantization, command=command
-                ) as server:
-                    own[f"{side}_s"].append(server.start_s)
-            own["ratio"].append(own["ours_s"][-1] / own["theirs_s"][-1])
-            print(quantization, dict(own), file=sys.stderr)
+        pythons = {side: make_environment(folder / side, root) for side, root in roots.items()}
+        for turn, quantization in itertools.product(range(1 + repeats), ("none", "int4")):
+            own = {
+                side: float(
+                    subprocess.check_output([python, "-c", LOAD, model, quantization], cwd=folder)
+                )
+                for side, python in pythons.items()
+            }
+            print(quantization, own, file=sys.stderr)
+            if turn:
+                own["ratio"] = own["ours"] / own["theirs"]
+                for figure, value in own.items():
+                    seconds[quantization][figure].append(value)
     return {case: {name: spread(x) for name, x in own.items()} for case, own in seconds.items()}

@@ -11,6 +11,7 @@ import torch
 from dllm_backend import Settings, StartupError
 from dllm_backend.engine.describe import describe
 from dllm_backend.engine.discovery import PluginCatalog
+from dllm_backend.kernels.cpu.memory import huge_pages
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family
 from dllm_backend.workers import memory, tables
@@ -147,3 +148,10 @@ def test_tables_keep_to_their_plan_however_many_kinds_of_request_run(tmp_path, m
         assert engine.tokens(requests) == expected
         planned = tables.planned_bytes(engine.worker.capacity, engine.worker.runner.vocabulary)
     assert max(private) > 8 and planned / 2 < max(held) <= planned
+
+
+def test_a_mapping_that_is_refused_counts_as_lack_of_memory():
+    with pytest.raises(OSError, match="allocate") as refusal:
+        huge_pages.zeros([1 << 60], torch.uint8)
+    assert memory.is_out_of_memory(refusal.value)
+    assert not huge_pages.zeros([1 << 20], torch.uint8).any()

@@ -70,7 +70,7 @@ def test_rows_are_added_only_where_they_cost_less_than_the_host(
     requests, width, added_ms, expected
 ):
     simulation = Simulation(requests, width, added_ms / (requests * width))
-    simulation.share_with_added_rows(100)  # which time both ways
+    simulation.share_with_added_rows(110)  # which time both ways
     assert simulation.share_with_added_rows(350) == expected
 
 

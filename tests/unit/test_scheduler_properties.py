@@ -422,3 +422,20 @@ def test_a_pass_that_held_a_capture_does_not_count_as_slow(is_timed):
     with mock.patch.object(fairness, "adapt_prompt_budget") as adapt:
         driver.turn()
     assert adapt.called == is_timed
+
+
+def test_none_is_preempted_for_a_window_that_would_still_not_fit():
+    driver = Driver(pages=99, rows=32, window=7)
+
+    def send(request_id, width, priority):
+        sample = SequenceSpec([2], Layout("causal", two_way_canvas=True).pattern(width, 1, 40))
+        request = GenerationRequest([sample], generation_of(40), priority=priority)
+        driver.send(request_id, lambda: request)
+        driver.turn()
+        driver.worker.run_next()
+        driver.turn()
+
+    for request_id, width, priority in (("a", 1, 0), ("b", 1, 0), ("humble", 1, 5), ("wide", 8, 0)):
+        send(request_id, width, priority)
+    stats = driver.loop.stats
+    assert (stats.requests_running, stats.preemptions_total) == (3, 0)

@@ -65,6 +65,7 @@ class Tempering(Operation[TemperKernel]):
     """`plain_temper` says what it computes."""
 
     kind = "tempering"
+    is_tuned = False  # a trial's few rows would say nothing of a canvas's hundreds
     is_in_forward_pass = False
 
     def __init__(self, kernels: Kernels, vocab_size: int) -> None:

@@ -164,6 +164,9 @@ class Admission:
         held = {page for victim in victims for page in self.running[victim].block_table.pages}
         if needed > kv_cache.available_pages + len(held):
             return False
+        leaving = [*self.draining, *(self.running[victim] for victim in victims)]
+        if self.windows and not self.windows.can_reserve(claimant, leaving):
+            return False
         while not self._has_rows_for(claimant) or not self._has_pages_for(claimant, needed):
             if not victims or (self.draining and self._has_rows_for(claimant)):
                 return False

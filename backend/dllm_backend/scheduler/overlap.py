@@ -12,6 +12,7 @@ from dllm_backend.scheduler.stats import Pace
 
 SPARE_ROWS = 128  # until they are timed, this many more rows are taken to cost nothing
 TIMED_PASSES = 16  # of each way
+SETTLING_PASSES = 18  # that the first trial does not time: its shapes have no graphs yet
 # The passes before a comparison. They grow while its verdict stands, so trials cost ever less.
 FIRST_WAIT, WAIT_GROWTH, MAX_WAIT = 48, 8, 1 << 15
 MIN_GAIN = 1.03  # less could be noise
@@ -28,6 +29,7 @@ class Comparison:
 
     usually_overlaps: bool
     wait: int = FIRST_WAIT
+    settling: int = SETTLING_PASSES
     passes: int = 0
     usual: Pace = field(default_factory=Pace)
     other: Pace = field(default_factory=Pace)
@@ -38,8 +40,8 @@ class Comparison:
 
     def following(self) -> "Comparison":
         if self.other.steps_per_s > MIN_GAIN * self.usual.steps_per_s:
-            return Comparison(not self.usually_overlaps, FIRST_WAIT * WAIT_GROWTH)
-        return Comparison(self.usually_overlaps, min(MAX_WAIT, self.wait * WAIT_GROWTH))
+            return Comparison(not self.usually_overlaps, FIRST_WAIT * WAIT_GROWTH, settling=0)
+        return Comparison(self.usually_overlaps, min(MAX_WAIT, self.wait * WAIT_GROWTH), settling=0)
 
 
 class OverlapTuner:
@@ -62,6 +64,9 @@ class OverlapTuner:
             return
         if way.overlaps == (own.usually_overlaps == own.is_on_trial):
             return  # it was launched before the way changed
+        if own.is_on_trial and own.settling:
+            own.settling -= 1
+            return
         if own.passes >= own.wait:
             pace = own.other if own.is_on_trial else own.usual
             pace.steps, pace.seconds = pace.steps + canvases, pace.seconds + now - last_read

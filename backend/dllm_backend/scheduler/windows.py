@@ -10,7 +10,7 @@ prefix can be reused only where the window before its end is whole.
 
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from dllm_backend.batch import Capacity, Ints, Segment
@@ -57,9 +57,10 @@ class WindowCache:
     def available_pages(self) -> int:
         return len(self._free) + len(self._passed) + len(self._wanted)
 
-    def can_reserve(self, sequence: Sequence) -> bool:
-        """The pool is large enough for any sequence alone."""
-        return not self._tables or self._reservation(sequence) <= self._unreserved
+    def can_reserve(self, sequence: Sequence, leaving: Collection[Run] = ()) -> bool:
+        """Once those runs have left. The pool is large enough for any sequence alone."""
+        room = self._unreserved + sum(self._tables[run].reserved for run in leaving)
+        return len(self._tables) == len(leaving) or self._reservation(sequence) <= room
 
     def usable_prefix(self, sequence: Sequence) -> list[Node]:
         """As much of its match as ends in a whole window."""

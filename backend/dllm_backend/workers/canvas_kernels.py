@@ -157,7 +157,8 @@ class FusedCanvasKernel(CanvasKernel):
     ) -> Tensor:
         (count, width), size = fed.shape, opened.current.shape[1]
         by_slot = (own.expand_as(fed) for own in (after.tokens, after.open))
-        inputs = [opened.current, fed, *by_slot, after.final, after.is_last, proposal, log_total]
+        by_canvas = (own.expand_as(opened.next_step) for own in (after.final, after.is_last))
+        inputs = [opened.current, fed, *by_slot, *by_canvas, proposal, log_total]
         reports = fed.new_empty(count, size + width + 1)
         self._in_triton.report_canvases([own.contiguous() for own in inputs], reports)
         return reports

@@ -1,5 +1,6 @@
 """A worker's capacity: its limits on a pass, and the memory plan that sizes its KV pool."""
 
+import errno
 import logging
 from bisect import bisect_right
 from collections.abc import Callable
@@ -174,7 +175,8 @@ def measure_peak(device: torch.device, work: Callable[[], object]) -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     # torch has no class of error for the CPU's allocator, nor cuBLAS for its own.
     is_named = any(name in str(error) for name in ("DefaultCPUAllocator", "STATUS_ALLOC_FAILED"))
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or is_named
+    is_mapping = isinstance(error, OSError) and error.errno == errno.ENOMEM
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or is_named or is_mapping
 
 
 def free_memory(device: torch.device, cgroup: Path = Path("/sys/fs/cgroup")) -> int:

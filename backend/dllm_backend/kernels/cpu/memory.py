@@ -28,8 +28,9 @@ class _HugePages(threading.local):
             return torch.zeros(shape, dtype=dtype)
         length = size + -size % mmap.PAGESIZE
         if self._at + length > self._end:
-            self._at, self._end = 0, max(MAPPING_BYTES, length)
-            self._mapping = mmap.mmap(-1, self._end, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            self._mapping = mmap.mmap(-1, max(MAPPING_BYTES, length), flags)
+            self._at, self._end = 0, len(self._mapping)
             with contextlib.suppress(OSError):  # Linux may be built without them
                 self._mapping.madvise(mmap.MADV_HUGEPAGE)
         block = np.frombuffer(self._mapping, np.uint8, size, self._at)

@@ -2,25 +2,43 @@
 #include "int8.h"
 
 #define GROUP 32
-#define RUN 64  // columns at a time, so that their part of a panel stays in the L1 cache
 
-static inline __attribute__((always_inline)) void
-interleave_panel(const char *rows, char *panel, const i64 *slots, i64 columns, i64 bytes) {
-    for (i64 start = 0; start < columns; start += RUN) EACH(row, PANEL) {
-        const char *from = rows + (row * columns + start) * bytes;
-        char *to = panel + (start * PANEL + slots[row]) * bytes;
-#pragma GCC unroll 8
-        EACH(i, MIN(RUN, columns - start)) memcpy(to + i * PANEL * bytes, from + i * bytes, bytes);
-    }
+typedef uint16_t Halves __attribute__((vector_size(16), aligned(1), may_alias));
+
+// Interleaves the first halves of two vectors, or the second, by elements of 2 or 4 bytes.
+static inline Halves zip(Halves a, Halves b, int bytes, int half) {
+    const Halves from = bytes == 2 ? (Halves){0, 8, 1, 9, 2, 10, 3, 11} : (Halves){0, 1, 8, 9, 2, 3, 10, 11};
+    return __builtin_shuffle(a, b, from + (uint16_t)(4 * half));
 }
 
-// [panels, PANEL, columns] -> [panels, columns, PANEL], where row r of a panel goes to slots[r].
-void interleave(const char *rows, char *panels, const i64 *slots, i64 count, i64 columns, i64 bytes) {
+// Squares of 16 bytes a side are transposed in registers. `bytes` is a constant where this is inlined.
+static inline __attribute__((always_inline)) void
+interleave_panel(const char *rows, char *panel, const i64 *order, i64 columns, int bytes) {
+    const int side = 16 / bytes;
+    const i64 whole = bytes == 1 ? 0 : columns - columns % side;
+    for (i64 column = 0; column < whole; column += side)
+        for (int slot = 0; slot < PANEL; slot += side) {
+            Halves square[16], next[16];
+            EACH(i, side) square[i] = *(const Halves *)(rows + (order[slot + i] * columns + column) * bytes);
+#pragma GCC unroll 3
+            for (int round = 1; round < side; round *= 2) {
+#pragma GCC unroll 8
+                EACH(i, side) next[i] = zip(square[i / 2], square[i / 2 + side / 2], bytes, i % 2);
+                EACH(i, side) square[i] = next[i];
+            }
+            EACH(i, side) *(Halves *)(panel + ((column + i) * PANEL + slot) * bytes) = square[i];
+        }
+    for (i64 column = whole; column < columns; column++) EACH(slot, PANEL)
+        memcpy(panel + (column * PANEL + slot) * bytes, rows + (order[slot] * columns + column) * bytes, bytes);
+}
+
+// [panels, PANEL, columns] -> [panels, columns, PANEL], where a panel's rows come in `order`.
+void interleave(const char *rows, char *panels, const i64 *order, i64 count, i64 columns, i64 bytes) {
 #pragma omp parallel for if (count * columns > WORTH_THREADS / PANEL)
     for (i64 at = 0; at < count * PANEL * columns * bytes; at += PANEL * columns * bytes) {
-        if (bytes == 1) interleave_panel(rows + at, panels + at, slots, columns, 1);
-        if (bytes == 2) interleave_panel(rows + at, panels + at, slots, columns, 2);
-        if (bytes == 4) interleave_panel(rows + at, panels + at, slots, columns, 4);
+        if (bytes == 1) interleave_panel(rows + at, panels + at, order, columns, 1);
+        if (bytes == 2) interleave_panel(rows + at, panels + at, order, columns, 2);
+        if (bytes == 4) interleave_panel(rows + at, panels + at, order, columns, 4);
     }
 }
 

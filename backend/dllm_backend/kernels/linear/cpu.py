@@ -57,7 +57,7 @@ def _in_float32(spec: LinearSpec, target: Target) -> Iterator[Option]:
     if isinstance(weight, Tensor):
         if c and weight.dtype == torch.bfloat16 and library.has_amx(c):
             yield "C-AMX", partial(AmxBfloat16Linear, c, weight, bias), 0
-        if Float16Linear.can_hold(weight) and not spec.is_expert:
+        if not spec.is_expert and Float16Linear.can_hold(weight):
             yield "FBGEMM", partial(Float16Linear, weight, bias), 0
         if c and weight.dtype in KINDS:
             yield "C", partial(PanelLinear, c, weight, bias), 0
@@ -120,9 +120,9 @@ class Panels:
             panels.copy_(rows)
             return
         places = np.indices(self._row_shape[1:]).reshape(len(self._row_shape) - 1, -1)
-        slots = np.array(panels.stride()[1:-1], np.int64) @ places
+        order = (np.array(panels.stride()[1:-1]) @ places).argsort()
         sizes = len(rows), rows.shape[-1], rows.itemsize
-        self._c.interleave(rows.data_ptr(), panels.data_ptr(), slots.ctypes.data, *sizes)
+        self._c.interleave(rows.data_ptr(), panels.data_ptr(), order.ctypes.data, *sizes)
 
 
 class PackedLinear(Matmul):

@@ -28,12 +28,13 @@ class SeparateMatrices:
 
     def __init__(self, kernels: Kernels, experts: Iterable[Parts]) -> None:
         self._layers: list[Linear | SideBySide] = []
-        shapes = set()
+        shapes, spare = set(), None
         for parts in experts:
-            joined = join_rows(parts)
+            joined = _join(parts, spare)
             own = [make_expert(kernels, part) for part in (parts if joined is None else [joined])]
             self._layers.append(SideBySide(own, list(map(len, parts))) if own[1:] else own[0])
             shapes.add(" beside ".join(layer.shape for layer in own))
+            spare = joined if own[0].packed else None  # which has made a copy
         self._description = " or ".join(sorted(shapes))
 
     def __str__(self) -> str:
@@ -49,6 +50,15 @@ class SeparateMatrices:
 
     def load(self, expert: int, first: int, rows: Matrix) -> None:
         self._layers[expert].load(first, rows)
+
+
+def _join(parts: Parts, spare: Matrix | None) -> Matrix | None:
+    """Into the last expert's memory if it can, since faulting in more takes longer than a copy."""
+    if len(parts) > 1 and isinstance(spare, Tensor):
+        plain = [own for own in parts if isinstance(own, Tensor) and own.dtype == spare.dtype]
+        if len(plain) == len(parts):
+            return torch.cat(plain, out=spare)
+    return join_rows(parts)
 
 
 class StackedMatrices:
