@@ -32,12 +32,15 @@ FORMATS = "default", "int8", "int4"
 ROWS = 32, 256
 ROUNDS_PER_REPEAT = 5
 # A virtual machine may hand its free memory back to the host, and then pay a second for each
-# gigabyte that it touches again. That is no cost of loading, so the memory is touched just before.
+# gigabyte that it touches again. That is no cost of loading, so free memory is touched just before.
 LOAD = """
-import sys, time, torch
+import mmap, psutil, sys, time
 from dllm_backend import Settings, load
 load(Settings())
-torch.ones(7 << 30, dtype=torch.uint8)
+size = min(16 << 30, int(0.9 * psutil.virtual_memory().free))
+with mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    memory[:: mmap.PAGESIZE] = bytes(-(-size // mmap.PAGESIZE))
 started = time.perf_counter()
 load(Settings(model=sys.argv[1], quantization=sys.argv[2]))
 print(time.perf_counter() - started)
