@@ -8,7 +8,7 @@ import pytest
 
 from load.faulty_plugin import ENDLESS
 from support.engine import user
-from support.server import COMMAND, Server, dead_proxy, eventually, free_ports, run_cli
+from support.server import COMMAND, WEB, Server, dead_proxy, eventually, free_ports, run_cli
 
 CHAT = {"model": "dllm", "messages": user("spell 123456")}
 WORDS = "one hundred twenty three thousand four hundred fifty six"
@@ -135,7 +135,7 @@ def test_refusals_have_openais_shape(api, fields, named, stream):
     ids=lambda value: str(value)[:20],
 )
 def test_bad_bodies(server, path, body, status):
-    response = httpx.post(f"{server.openai}/{path}", content=body)
+    response = WEB.post(f"{server.openai}/{path}", content=body)
     assert (response.status_code, bool(response.json()["error"]["message"])) == (status, True)
 
 
@@ -173,12 +173,12 @@ def test_the_gateway_alone_with_a_key(server):
     base = f"http://127.0.0.1:{port}"
     with subprocess.Popen(command, env=os.environ | {"DLLM_API_KEY": "right"}) as process:
         try:
-            with httpx.Client(transport=httpx.HTTPTransport(retries=6)) as web:
+            with httpx.Client(transport=httpx.HTTPTransport(retries=6), timeout=120) as web:
                 assert web.get(f"{base}/health").is_success
                 assert web.get(f"{base}/v1/models").status_code == 401
             with pytest.raises(openai.AuthenticationError):
                 openai.OpenAI(base_url=f"{base}/v1", api_key="wrong").models.list()
-            assert httpx.get(f"{base}/v1/models", headers={"x-api-key": "right"}).is_success
+            assert WEB.get(f"{base}/v1/models", headers={"x-api-key": "right"}).is_success
             api = openai.OpenAI(base_url=f"{base}/v1", api_key="right")
             assert api.models.retrieve("a/b").id == "a/b"
             assert api.chat.completions.create(**CHAT | {"model": "a/b"}).model == "a/b"
@@ -215,15 +215,15 @@ def test_browsers_of_the_named_origins_get_through_and_no_proxy_is_dialled():
         route = f"{server.openai}/chat/completions"
         for origin, expected in ((site, site), ("https://other.example", None)):
             headers, key = {"origin": origin}, {"authorization": "Bearer right"}
-            asked = httpx.options(route, headers=headers | preflight)
+            asked = WEB.options(route, headers=headers | preflight)
             assert (asked.is_success, asked.headers.get(allows)) == (bool(expected), expected)
             for status, body, more in ((200, CHAT, key), (400, {}, key), (401, CHAT, {})):
-                response = httpx.post(route, json=body, headers=headers | more)
+                response = WEB.post(route, json=body, headers=headers | more)
                 assert (response.status_code, response.headers.get(allows)) == (status, expected)
 
 
 def test_cors_is_off_unless_asked_for_and_a_bad_origin_is_refused(server):
-    response = httpx.get(f"{server.openai}/models", headers={"origin": "https://chat.example"})
+    response = WEB.get(f"{server.openai}/models", headers={"origin": "https://chat.example"})
     assert "access-control-allow-origin" not in response.headers
     assert "is not an origin" in run_cli("gateway", "--cors-origin", "chat.example").stderr
     assert "--openai-port is not set" in run_cli("serve", "--cors-origin", "*").stderr

@@ -2,13 +2,13 @@
 
 import json
 
-import httpx
 import numpy as np
 import pytest
 import tritonclient.grpc as grpc
 import tritonclient.http as http
 from tritonclient.utils import InferenceServerException
 
+from support.server import WEB
 from support.wire import BAD_INPUT, SPELL, WORDS, grpc_stream, tensors
 
 RAW = "<|user|>spell 123456<|assistant|>"
@@ -155,7 +155,7 @@ def test_bad_input_is_named(server, body, named):
 @pytest.mark.parametrize("model", ["dllm", "dllm_sync"])
 def test_a_parameter_that_is_not_utf_8_is_refused(server, model):
     body = b'{"text_input": "x", "stop": "\xff"}'
-    response = httpx.post(f"{server.http}/v2/models/{model}/generate", content=body)
+    response = WEB.post(f"{server.http}/v2/models/{model}/generate", content=body)
     assert "parameters can't be read" in response.json()["error"]
 
 

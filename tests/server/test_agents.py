@@ -3,7 +3,6 @@
 import json
 
 import anthropic
-import httpx
 import openai
 import pydantic
 import pydantic_ai
@@ -18,6 +17,7 @@ from load.faulty_plugin import ENDLESS
 from support import agents
 from support.agents import ARITHMETIC
 from support.engine import user
+from support.server import WEB
 
 ASKED, ARGUMENTS = "add 12 and 30", {"a": 12, "b": 30}
 FLAT = [{"type": "function", **tool["function"]} for tool in ARITHMETIC]
@@ -267,9 +267,7 @@ def test_results_in_either_order_give_one_prompt(agent_server):
         calls = [agents.called("add", a=n, b=n) | {"id": f"c{n}"} for n in (1, 2)]
         results = [{"role": "tool", "tool_call_id": f"c{n}", "content": str(2 * n)} for n in order]
         messages = [*user("add 1 and 1"), {"role": "assistant", "tool_calls": calls}, *results]
-        return httpx.post(
-            agent_server.openai.replace("v1", "tokenize"), json={"messages": messages}
-        )
+        return WEB.post(agent_server.openai.replace("v1", "tokenize"), json={"messages": messages})
 
     assert tokens([2, 1]).json()["tokens"] == tokens([1, 2]).json()["tokens"]
     assert "the call 'c1' has no result" in tokens([2]).json()["error"]["message"]

@@ -3,12 +3,11 @@
 import sys
 from pathlib import Path
 
-import httpx
 import pytest
 
 from support import agents, checkpoints
 from support.engine import user
-from support.server import Server
+from support.server import WEB, Server
 
 TEMPLATES = Path(sys.prefix, "trl/trl/chat_templates")
 CALLS = {"role": "assistant", "tool_calls": [agents.called("add", a=1, b=2)]}
@@ -16,7 +15,7 @@ RESULT = {"role": "tool", "tool_call_id": "c1", "content": "3"}
 
 
 def post(server, route, **body):
-    return httpx.post(f"{server.openai}/{route}", json=body, timeout=60)
+    return WEB.post(f"{server.openai}/{route}", json=body)
 
 
 def test_a_low_temperature_gives_robertas_greedy_answer():

@@ -5,7 +5,6 @@ import hashlib
 import json
 from contextlib import aclosing
 
-import httpx
 import pytest
 import tritonclient.grpc as grpc
 import tritonclient.http as http
@@ -15,7 +14,7 @@ from dllm_client import Client, InvalidRequest
 from dllm_client.gateway.upstream import Catalog
 from load.faulty_plugin import ENDLESS
 from support.engine import user
-from support.server import Server, eventually, run_cli
+from support.server import WEB, Server, eventually, run_cli
 from support.wire import SPELL, WORDS, grpc_stream, tensors
 
 KEY, OTHER = "first-sécret-key", "second-secret-key"
@@ -41,7 +40,7 @@ def two_keys():
 
 def chat(server, headers=None, **fields):
     url = f"{server.openai}/chat/completions"
-    return httpx.post(url, content=json.dumps(CHAT | fields), headers=headers, verify=False)
+    return WEB.post(url, content=json.dumps(CHAT | fields), headers=headers)
 
 
 @pytest.mark.parametrize("key", [None, "wrong"])
@@ -73,7 +72,7 @@ def test_stock_clients_send_it_in_a_header(guarded, header):
             result = client.infer("dllm_sync", tensors(module, messages=SPELL), headers={**header})
         assert result.as_numpy("text_output")[0].decode() == WORDS
     assert chat(guarded, header | FROM_A_PAGE).json()["choices"][0]["message"]["content"] == WORDS
-    assert httpx.get(f"{guarded.openai}/models", headers=header).json()["data"][0]["id"] == "dllm"
+    assert WEB.get(f"{guarded.openai}/models", headers=header).json()["data"][0]["id"] == "dllm"
 
 
 @pytest.mark.parametrize("transport", ["grpc", "http"])
@@ -108,21 +107,21 @@ def test_the_key_is_in_no_command_line_and_no_log(guarded):
 def test_with_a_key_only_its_holder_loads_and_unloads(guarded):
     digest = {"x-api-key-sha256": hashlib.sha256(OTHER.encode()).hexdigest()}
     for path in ("repository/models/dllm_sync/unload", "trace/setting"):
-        assert httpx.post(f"{guarded.http}/v2/{path}", headers=FROM_A_PAGE).status_code == 403
+        assert WEB.post(f"{guarded.http}/v2/{path}", headers=FROM_A_PAGE).status_code == 403
     with (
         grpc.InferenceServerClient(guarded.grpc.removeprefix("grpc://")) as client,
         pytest.raises(InferenceServerException, match="restricted"),
     ):
         client.unload_model("dllm_sync")
-    assert httpx.post(f"{guarded.http}/v2/repository/models/dllm/load", headers=digest).is_success
-    assert httpx.get(f"{guarded.http}/v2/trace/setting", headers=digest).is_success
-    assert httpx.get(f"{guarded.http}/v2/logging", headers=digest).status_code == 403
+    assert WEB.post(f"{guarded.http}/v2/repository/models/dllm/load", headers=digest).is_success
+    assert WEB.get(f"{guarded.http}/v2/trace/setting", headers=digest).is_success
+    assert WEB.get(f"{guarded.http}/v2/logging", headers=digest).status_code == 403
 
 
 def test_tritons_administrative_apis_are_closed(server):
     paths = ["logging", "trace/setting", "models/dllm/trace/setting"]
     for path in [*paths, "systemsharedmemory/region/a/register", "cudasharedmemory/unregister"]:
-        response = httpx.post(f"{server.http}/v2/{path}", content="{}", headers=FROM_A_PAGE)
+        response = WEB.post(f"{server.http}/v2/{path}", content="{}", headers=FROM_A_PAGE)
         assert response.status_code == 403, path
     with grpc.InferenceServerClient(server.grpc.removeprefix("grpc://")) as client:
         names = ["get_log_settings", "get_trace_settings", "get_system_shared_memory_status"]
@@ -134,8 +133,8 @@ def test_tritons_administrative_apis_are_closed(server):
 def test_flags_open_what_they_name():
     flags = ["--open-api=logging", "--cors-origin=https://a.example", "--allowed-host=B.example"]
     with Server(*flags, "--", "--http-restricted-api=trace:mine=1", openai=True) as server:
-        assert httpx.get(f"{server.http}/v2/logging").is_success
-        assert httpx.get(f"{server.http}/v2/trace/setting", headers={"mine": "1"}).is_success
+        assert WEB.get(f"{server.http}/v2/logging").is_success
+        assert WEB.get(f"{server.http}/v2/trace/setting", headers={"mine": "1"}).is_success
         assert chat(server, {"origin": "https://a.example", "host": "b.example:443"}).is_success
         assert chat(server, FROM_A_PAGE).status_code == 403
         assert "CudaDriverHelper" not in server.log

@@ -168,7 +168,7 @@ def test_tls_on_and_behind_the_gateway(pem, monkeypatch):
     (cert, key), (own, alone) = pem, free_ports(2)
     ours = ["--openai-tls-cert", cert, "--openai-tls-key", key]
     tritons = ["--grpc-use-ssl=1", f"--grpc-server-cert={cert}", f"--grpc-server-key={key}"]
-    web = httpx.Client(verify=ssl.create_default_context(cafile=cert), trust_env=False)
+    web = httpx.Client(verify=ssl.create_default_context(cafile=cert), trust_env=False, timeout=120)
 
     def answer(base):
         reply = web.post(f"{base}/v1/chat/completions", json={"messages": user("spell 12")})

@@ -6,14 +6,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-import httpx
 import pytest
 
 from dllm_client import AsyncClient, Client, InvalidRequest
 from load.faulty_plugin import ENDLESS
 from support import agents, pictures
 from support.engine import user
-from support.server import Server, eventually, run_cli
+from support.server import WEB, Server, eventually, run_cli
 
 SAMPLES = {"n": 128, "temperature": 2, "seed": 1, "max_tokens": 64, "ignore_eos": True}
 SAMPLES |= {"algorithm": "faulty", "threshold": 0}
@@ -92,7 +91,7 @@ def test_one_call_to_the_gateway_leaves_room_for_others(server):
     body = {"prompt": prompts, "algorithm": "faulty", "delay": 0.5}
     server.wait_until_idle()
     with ThreadPoolExecutor(1) as thread:
-        call = thread.submit(httpx.post, f"{server.openai}/completions", json=body, timeout=60)
+        call = thread.submit(WEB.post, f"{server.openai}/completions", json=body)
         running = []
         while not call.done():
             running.append(server.metric("requests_running"))

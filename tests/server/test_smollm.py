@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import httpx
 import openai
 import pytest
 import torch
@@ -16,7 +15,7 @@ from dllm_client import Client
 from support.checkpoints import SMOLLM
 from support.engine import user
 from support.oracle import decode_causal
-from support.server import Server
+from support.server import WEB, Server
 
 PROMPTS = [
     "What is the capital of France?",
@@ -144,7 +143,7 @@ def test_echo(api, tokenizer, stream, as_tokens):
 
 def test_tokenizing(smollm, tokenizer):
     def post(route, **body):
-        return httpx.post(smollm.openai.replace("/v1", route), json=body).json()
+        return WEB.post(smollm.openai.replace("/v1", route), json=body).json()
 
     text = "Grüße<|im_end|> 🌍"
     tokens = tokenizer.encode(text)

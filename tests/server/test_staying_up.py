@@ -10,14 +10,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import pytest
 
 from dllm_client import Client, ConnectionFailed
 from dllm_client.gateway import connections
 from dllm_client.gateway.open_files import raise_file_limit
 from support.engine import user
-from support.server import COMMAND, Server, eventually, free_ports, run_cli
+from support.server import COMMAND, WEB, Server, eventually, free_ports, run_cli
 from support.wire import SPELL, WORDS
 
 CALLS = 1100
@@ -53,7 +52,7 @@ def test_reloads_under_load_fail_no_request_and_keep_the_metrics(tmp_path, mode)
                 (tmp_path / "dllm/1/model.json").touch()
                 if mode == "explicit":
                     url = f"{server.http}/v2/repository/models/dllm/load"
-                    assert httpx.post(url, timeout=120).is_success
+                    assert WEB.post(url).is_success
                 eventually(lambda old=old: old not in loads(), 120)
                 eventually(lambda: server.metric("requests_total", '"ok"') > 2, 30)
         finally:
@@ -103,7 +102,7 @@ def test_1100_silent_connections_time_out(short_of_files):
     try:
         silent[1].sendall(b"POST /v1/completions HTTP/1.1\r\nHo")
         url, body = f"{short_of_files.openai}/chat/completions", {"messages": user("spell 1207")}
-        assert WORDS in httpx.post(url, json=body, timeout=6 * connections.SILENT_S).text
+        assert WORDS in WEB.post(url, json=body, timeout=6 * connections.SILENT_S).text
         assert silent[0].recv(1) == silent[1].recv(1) == b""
     finally:
         for own in silent:

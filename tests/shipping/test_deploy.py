@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
 import pytest
 from packaging.requirements import Requirement
 
@@ -20,7 +19,7 @@ from load.faulty_plugin import ENDLESS
 from load.server import running
 from support import pictures
 from support.engine import user
-from support.server import COMMAND, ROOT, Server, eventually, free_ports
+from support.server import COMMAND, ROOT, WEB, Server, eventually, free_ports
 
 DEPLOY, TOOLS = ROOT / "deploy", Path(sys.executable).parent
 MAX_BODY_BYTES = 64 << 20
@@ -95,9 +94,9 @@ def test_two_replicas_behind_haproxy(server):
             check_balance_and_streaming(url, [server, second])
         check_gateways(openai, urls)
         route = f"{urls[0]}/v2/models/dllm/generate"
-        assert httpx.post(route, content=b" " * (MAX_BODY_BYTES + 1)).status_code == 413
-        assert httpx.post(route, content=iter([b"{}"])).status_code == 411
-        assert httpx.post(f"{urls[0]}/v2/logging", json={}).status_code == 403
+        assert WEB.post(route, content=b" " * (MAX_BODY_BYTES + 1)).status_code == 413
+        assert WEB.post(route, content=iter([b"{}"])).status_code == 411
+        assert WEB.post(f"{urls[0]}/v2/logging", json={}).status_code == 403
         check_that_a_stop_loses_nothing(urls, second)
 
 
@@ -114,12 +113,12 @@ def test_photos_pass_through_haproxy(tmp_path):
                 eventually(client.is_ready)
                 assert client.generate("<|image|>", images=[photo], **options).num_input_tokens > 60
         body = {"messages": pictures.shown(photo), **options}
-        chat = httpx.post(f"http://127.0.0.1:{openai}/v1/chat/completions", json=body, timeout=60)
+        chat = WEB.post(f"http://127.0.0.1:{openai}/v1/chat/completions", json=body)
         assert chat.json()["usage"]["prompt_tokens"] > 60
 
         # The largest body that the proxy takes reaches the model, whose own limit then applies.
         largest = b'{"text_input": "<|image|>", "image": "'.ljust(MAX_BODY_BYTES - 2, b"A") + b'"}'
-        refusal = httpx.post(f"{urls[0]}/v2/models/dllm/generate", content=largest, timeout=60)
+        refusal = WEB.post(f"{urls[0]}/v2/models/dllm/generate", content=largest)
         assert f"at most {limits.BYTES_WITH_IMAGES} are allowed" in refusal.text
 
 
@@ -129,7 +128,7 @@ def check_gateways(port, urls):
     def check(port):
         body = {"model": "dllm", "messages": user("spell 12")}
         for _ in range(2):
-            reply = httpx.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=body).json()
+            reply = WEB.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=body).json()
             assert reply["choices"][0]["message"]["content"] == "twelve"
 
     check(port)

@@ -9,13 +9,12 @@ import subprocess
 import sys
 import sysconfig
 
-import httpx
 import pytest
 
 from dllm_client import Client
 from load.server import free_ports, running
 from support.engine import user
-from support.server import ROOT, Server
+from support.server import ROOT, WEB, Server
 from support.wire import SPELL, WORDS
 
 
@@ -113,7 +112,7 @@ def test_the_client_installs_without_torch(source, server, tmp_path):
         assert run(command, "generate", "--url", url, "spell 12", cwd=tmp_path) == "twelve\n"
     gateway = f"http://127.0.0.1:{port}"
     with running([command, "gateway", "--url", server.grpc, "--port", port], f"{gateway}/health"):
-        reply = httpx.post(f"{gateway}/v1/chat/completions", json={"messages": user("spell 12")})
+        reply = WEB.post(f"{gateway}/v1/chat/completions", json={"messages": user("spell 12")})
         assert reply.json()["choices"][0]["message"]["content"] == "twelve"
 
 

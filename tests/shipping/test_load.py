@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 
-import httpx
 import pytest
 
 from dllm_backend.scheduler.fairness import Fairness
@@ -17,7 +16,7 @@ from load.soak.cases import Case
 from load.soak.run import soak
 from support import families, pictures
 from support.engine import Engine, ask
-from support.server import ROOT, eventually
+from support.server import ROOT, WEB, eventually
 
 # A soak ends after a count of requests, which takes minutes on a slow and busy machine.
 pytestmark = pytest.mark.timeout(900)
@@ -165,7 +164,7 @@ def test_a_benchmark_in_which_a_pass_fails_gives_no_figure(monkeypatch):
     def fails_in_a_server():
         body = {"text_input": "x", "algorithm": "faulty", "fault": "exception"}
         with serve("--plugins=load.faulty_plugin") as server:
-            httpx.post(f"{server.http}/v2/models/dllm/generate", json=body)
+            WEB.post(f"{server.http}/v2/models/dllm/generate", json=body)
 
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     for part in (fails_once_and_answers, fails_in_a_server):

@@ -63,7 +63,7 @@ def ask(server, tmp_path_factory):
         client.generate(user("spell 123456"), algorithm="fixed_steps", draft_states=3)
         return any(query("increase(dllm_drafts_accepted_total[1m] offset 1s)"))
 
-    web = httpx.Client(base_url=url, trust_env=False)
+    web = httpx.Client(base_url=url, trust_env=False, timeout=120)
     with running(command, f"{url}/-/ready"), web, Client(server.grpc) as client:
         eventually(has_seen_work, 60)
         yield query

@@ -18,6 +18,12 @@ from load.server import free_ports
 
 ROOT = Path(__file__).parents[2]
 COMMAND = Path(sys.executable).with_name("dllm-triton")
+# httpx's own timeout, 5 s, is too short for a busy machine. Each call makes a new connection.
+WEB = httpx.Client(
+    timeout=120,
+    verify=False,
+    limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+)
 _stopping = []  # servers that were asked to stop, and that nobody has waited for
 
 
@@ -73,7 +79,6 @@ class Server:
         self.grpc = f"grpc://127.0.0.1:{self.ports['grpc']}"
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name, "log")
-        self._web = httpx.Client(timeout=60, verify=False)
         environment = dict(os.environ)
         env = {"PYTHONPATH": f"{ROOT / 'tests'}{os.pathsep}{ROOT}"} | (env or {})  # for plugins
         if repository:
@@ -110,7 +115,6 @@ class Server:
         return self.wait()
 
     def _ask_to_stop(self):
-        self._web.close()
         self.process.send_signal(signal.SIGTERM)
 
     def wait(self):
@@ -129,13 +133,13 @@ class Server:
     def is_ready(self):
         try:
             if "openai" in self.ports:
-                return self._web.get(self.openai.replace("/v1", "/health")).is_success
-            return self._web.get(f"{self.http}/v2/health/ready").is_success
+                return WEB.get(self.openai.replace("/v1", "/health")).is_success
+            return WEB.get(f"{self.http}/v2/health/ready").is_success
         except httpx.HTTPError:
             return False
 
     def post(self, route="generate", model="dllm", **body):
-        return self._web.post(f"{self.http}/v2/models/{model}/{route}", json=body)
+        return WEB.post(f"{self.http}/v2/models/{model}/{route}", json=body)
 
     def infer(self, text):
         """Unlike /generate in Triton 2.51, this route gives each error its own status."""
@@ -143,7 +147,7 @@ class Server:
         return self.post("infer", "dllm_sync", inputs=[tensor])
 
     def metrics(self):
-        return self._web.get(f"http://127.0.0.1:{self.ports['metrics']}/metrics").text
+        return WEB.get(f"http://127.0.0.1:{self.ports['metrics']}/metrics").text
 
     def metric(self, name, label=""):
         (value,) = re.findall(rf"^dllm_{name}{{.*{label}.*}} (\S+)$", self.metrics(), re.M)
