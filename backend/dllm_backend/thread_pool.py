@@ -20,8 +20,6 @@ T = TypeVar("T")
 # With Python's 5 ms, one such thread would add a second to every pass.
 BUSY_SWITCH_INTERVAL_S = 2e-5
 
-NICENESS = 10  # on Linux this is a thread's own
-
 _job: ContextVar[Future[Any] | None] = ContextVar("job", default=None)
 
 
@@ -29,11 +27,6 @@ def stop_if_cancelled() -> None:
     """For long work to call between its parts. Outside a PriorityPool it does nothing."""
     if (job := _job.get()) and job.cancelled():
         raise Cancelled
-
-
-def low_priority_threads(count: int, name: str) -> ThreadPoolExecutor:
-    """For work on pixels, whose single calls can take a core for seconds."""
-    return ThreadPoolExecutor(count, name, partial(os.nice, NICENESS))
 
 
 class PriorityPool:

@@ -244,9 +244,7 @@ def test_an_error_inside_a_stream_is_raised(server):
     ],
 )
 def test_refusals_name_their_cause(agent_server, path, body, named):
-    response = agent_server._web.post(
-        f"{agent_server.openai}/{path}", json=body, headers={"x-request-id": "r1"}
-    )
+    response = WEB.post(f"{agent_server.openai}/{path}", json=body, headers={"x-request-id": "r1"})
     assert (response.status_code, response.headers["x-request-id"]) == (400, "r1")
     assert named in response.json()["error"]["message"]
 
@@ -258,7 +256,7 @@ def test_a_text_grammar_beside_a_required_tool_is_refused(agent_server, own):
         "tools": [{"type": "function", "function": {"name": "add"}}],
         "tool_choice": "required",
     }
-    reply = agent_server._web.post(f"{agent_server.openai}/chat/completions", json=body | own)
+    reply = WEB.post(f"{agent_server.openai}/chat/completions", json=body | own)
     assert reply.status_code == 400 and f"{next(iter(own))} can't apply" in reply.text
 
 

@@ -20,7 +20,7 @@ from dllm_backend.wire.inputs import CALLERS_PARAMETERS, FORWARDERS_SECRET
 from dllm_client import AsyncClient, Cancelled, Client, ServerError, Unavailable
 from load.faulty_plugin import ENDLESS
 from support.engine import user
-from support.server import Server, eventually
+from support.server import WEB, Server, eventually
 from support.wire import grpc_stream, tensors, with_parameters
 
 BRIEF = ENDLESS | {"delay": 0.02, "max_tokens": 160}
@@ -277,10 +277,10 @@ def test_overload_is_refused_at_once_and_deadlines_fire_in_the_queue():
                     await call
                 errors.append(refusal.value.reason)
                 if len(errors) == 10:
-                    gateway = small._web.post(f"{small.openai}/completions", json={"prompt": "x"})
+                    gateway = WEB.post(f"{small.openai}/completions", json={"prompt": "x"})
                     plain = small.infer("x")
                     lookup = f"{small.openai.removesuffix('/v1')}/tokenize"  # it needs no pass
-                    assert small._web.post(lookup, json={"prompt": "spell"}).json()["count"] == 1
+                    assert WEB.post(lookup, json={"prompt": "spell"}).json()["count"] == 1
             assert not any(task.done() for task in held)
             return errors, gateway, plain
 

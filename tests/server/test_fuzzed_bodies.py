@@ -10,6 +10,7 @@ import pytest
 from dllm_client import InvalidRequest
 from dllm_client.commands.batch.lines import read_lines
 from dllm_client.commands.batch.tasks import line_fields
+from support.server import WEB
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 200))
 ASKED, ANSWER = "spell 21", "twenty one"
@@ -66,7 +67,7 @@ def test_gateway_bodies(server, route):
     for _ in range(EXAMPLES):
         body = damaged(SHARED | own, rng)
         content = json.dumps(body | {"seed": 1})
-        response = server._web.post(f"{server.openai}/{route}", content=content)
+        response = WEB.post(f"{server.openai}/{route}", content=content)
         if response.is_error:
             assert response.status_code in (400, 404), (body, response.text)
             assert 0 < len(response.json()["error"]["message"]) < 600
@@ -89,7 +90,7 @@ def test_the_other_routes_never_fail_by_their_own_fault(server, route):
     rng, seen = random.Random(0), Counter()
     for _ in range(EXAMPLES // 2):
         body = json.dumps(damaged({"model": "dllm", "user": "me"} | own, rng))
-        status = server._web.post(f"{server.openai}/{route}", content=body).status_code
+        status = WEB.post(f"{server.openai}/{route}", content=body).status_code
         assert status in (200, 400, 404), body
         seen[status] += 1
     assert min(seen[200], seen[400]) > EXAMPLES / 20

@@ -22,7 +22,7 @@ from dllm_client.offload import free_in_parts
 from dllm_client.protocol.limits import check_json_values
 from load import worst
 from load.bench.isolation import MAX_REFUSAL_BYTES, watching_memory
-from support.server import COMMAND, Server, eventually
+from support.server import COMMAND, WEB, Server, eventually
 from support.wire import grpc_stream, tensors
 
 CASES = {case.name: case for case in worst.TEXT + worst.GATEWAY}
@@ -41,7 +41,7 @@ def send(server, case, size):
     content = json.dumps(body := case.make(size)).encode()
     with watching_memory(psutil.Process(server.process.pid)) as sizes:
         url = case.url(server.http, server.openai, body)
-        response = server._web.post(url, content=content, timeout=200)
+        response = WEB.post(url, content=content, timeout=200)
     return response, max(sizes) - sizes[0]
 
 

@@ -15,7 +15,7 @@ import pytest
 from dllm_client import Client, Unavailable
 from load.faulty_plugin import ENDLESS
 from load.server import shared_regions
-from support.server import COMMAND, ROOT, Server, eventually, free_ports, is_alive, run_cli
+from support.server import COMMAND, ROOT, WEB, Server, eventually, free_ports, is_alive, run_cli
 from support.wire import BAD_INPUT, SPELL, WORDS
 
 FAULTY = "--plugins=load.faulty_plugin"
@@ -222,7 +222,7 @@ def test_an_exported_repository_unloads_reloads_and_drains(tmp_path):
     with Server(*explicit, repository=tmp_path) as server:
 
         def control(action):
-            return server._web.post(f"{server.http}/v2/repository/models/dllm/{action}")
+            return WEB.post(f"{server.http}/v2/repository/models/dllm/{action}")
 
         for _ in range(2):
             with a_short_and_an_endless_stream(server):
@@ -232,7 +232,6 @@ def test_an_exported_repository_unloads_reloads_and_drains(tmp_path):
             assert control("load").is_success
             assert server.post(model="dllm_sync", messages=SPELL).json()["text_output"] == WORDS
             eventually(lambda: server.metric("kv_tokens_total") == 8192)
-        server._web.close()  # Triton waits for idle connections too
         with leaving_nothing_behind(server), a_short_and_an_endless_stream(server):
             server.process.terminate()
 

@@ -14,7 +14,7 @@ from dllm_backend.repository import load_model_settings, write_repository
 from dllm_client import Client, InvalidRequest
 from load.server import running
 from support.engine import user
-from support.server import COMMAND, ROOT, Server, eventually, free_ports, run_cli
+from support.server import COMMAND, ROOT, WEB, Server, eventually, free_ports, run_cli
 
 # Only the agent's vocabulary has this marker as one token.
 MARKER = "<tool_call>"
@@ -50,7 +50,7 @@ def is_agent(server, model):
 
 
 def listed(server):
-    return [card["id"] for card in server._web.get(f"{server.gateway}/v1/models").json()["data"]]
+    return [card["id"] for card in WEB.get(f"{server.gateway}/v1/models").json()["data"]]
 
 
 def test_each_answers_with_its_own_weights_and_counts_for_itself(several):
@@ -69,10 +69,10 @@ def test_the_gateway_lists_them_and_routes_by_name(several):
     assert listed(several) == ["org/agent", "dllm"]
     for model, is_one in (("org/agent", True), ("agent", True), ("dllm", False), (None, False)):
         body = {"model": model, "prompt": MARKER, "max_tokens": 1}
-        reply = several._web.post(f"{several.gateway}/v1/completions", json=body).json()
+        reply = WEB.post(f"{several.gateway}/v1/completions", json=body).json()
         assert (reply["usage"]["prompt_tokens"] == 1) == is_one
     body = {"model": "agent_sync", "prompt": "x"}
-    reply = several._web.post(f"{several.gateway}/v1/completions", json=body)
+    reply = WEB.post(f"{several.gateway}/v1/completions", json=body)
     assert reply.status_code == 404 and "'org/agent', 'dllm'" in reply.text
 
 
@@ -93,10 +93,10 @@ def test_a_request_is_found_by_its_id_whichever_way_it_came(several):
     with Client(several.grpc, model="agent", headers={"X-Request-Id": "in metadata"}) as client:
         client.generate(messages)
     tensor = {"name": "messages", "datatype": "BYTES", "shape": [1], "data": [json.dumps(messages)]}
-    several._web.post(route, json={"id": "forwarded", "inputs": [tensor]})
-    several._web.post(route, json={"inputs": [tensor]}, headers={"X-Request-Id": "in a header"})
+    WEB.post(route, json={"id": "forwarded", "inputs": [tensor]})
+    WEB.post(route, json={"inputs": [tensor]}, headers={"X-Request-Id": "in a header"})
     body = {"model": "agent", "messages": messages}
-    reply = several._web.post(f"{several.gateway}/v1/chat/completions", json=body)
+    reply = WEB.post(f"{several.gateway}/v1/chat/completions", json=body)
     ids = ["by grpc", "by http", "in metadata", "forwarded", "in a header"]
     for request_id in [*ids, reply.headers["x-request-id"]]:
         line = logged(several, request_id)
@@ -111,13 +111,13 @@ def test_errors_carry_the_id_and_the_log_keeps_it_as_text(several):
     assert str(caught.value).endswith(r'(request id "a\nb\u001b[2J")')
     assert logged(several, hostile)["outcome"] == "invalid"
     assert "\x1b" not in several.log and "secret" not in several.log
-    reply = several._web.post(f"{several.gateway}/v1/messages", headers={"x-request-id": "r1"})
+    reply = WEB.post(f"{several.gateway}/v1/messages", headers={"x-request-id": "r1"})
     assert reply.json()["request_id"] == "r1"
 
 
 def test_one_loads_fails_to_load_and_unloads_while_the_others_serve(several):
     def control(name, action):
-        return several._web.post(f"{several.http}/v2/repository/models/{name}/{action}")
+        return WEB.post(f"{several.http}/v2/repository/models/{name}/{action}")
 
     # A pair that was copied by hand still has "dllm" as its target.
     for end in ("", "_sync"):
@@ -137,7 +137,7 @@ def test_one_loads_fails_to_load_and_unloads_while_the_others_serve(several):
     )
     assert is_agent(several, "agent_sync") and "stopping" not in several.log
     assert control("dllm", "unload").is_success and listed(several) == ["org/agent"]
-    reply = several._web.post(f"{several.gateway}/v1/completions", json={"prompt": "x"})
+    reply = WEB.post(f"{several.gateway}/v1/completions", json={"prompt": "x"})
     assert "model is missing" in reply.text  # it went to dllm, and must not go to the other
 
 

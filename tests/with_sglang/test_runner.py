@@ -111,5 +111,4 @@ def test_no_rank_outlives_a_killed_server():
     with Server("--worker=sglang", "--tensor-parallel-size=2") as server:
         processes = server.descendants()
         server.process.kill()
-        server._web.close()
         eventually(lambda: not any(map(is_alive, processes)), 60)

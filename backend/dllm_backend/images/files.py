@@ -10,6 +10,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from dllm_backend.errors import InvalidRequest
 from dllm_client.protocol import limits
 
+HASHED_PIXELS = 1 << 18  # at a time, so that no second copy of the picture is made
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 TRANSPOSITIONS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -59,7 +60,9 @@ def decode(file: bytes, field: str) -> Image.Image:
 def content_key(picture: Image.Image) -> bytes:
     """The cache key. A server has one image processor, so its options need not be part of it."""
     digest = hashlib.sha256(str(picture.size).encode())
-    digest.update(picture.tobytes())
+    (width, height), rows = picture.size, max(1, HASHED_PIXELS // picture.width)
+    for top in range(0, height, rows):
+        digest.update(picture.crop((0, top, width, min(top + rows, height))).tobytes())
     return digest.digest()
 
 
