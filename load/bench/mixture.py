@@ -31,16 +31,10 @@ from load.server import serve
 FORMATS = "default", "int8", "int4"
 ROWS = 32, 256
 ROUNDS_PER_REPEAT = 5
-# A virtual machine may hand its free memory back to the host, and then pay a second for each
-# gigabyte that it touches again. That is no cost of loading, so free memory is touched just before.
 LOAD = """
-import mmap, psutil, sys, time
+import sys, time
 from dllm_backend import Settings, load
-load(Settings())
-size = min(16 << 30, int(0.9 * psutil.virtual_memory().free))
-with mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
-    memory.madvise(mmap.MADV_HUGEPAGE)
-    memory[:: mmap.PAGESIZE] = bytes(-(-size // mmap.PAGESIZE))
+load(Settings())  # which imports all that loading needs
 started = time.perf_counter()
 load(Settings(model=sys.argv[1], quantization=sys.argv[2]))
 print(time.perf_counter() - started)
@@ -132,7 +126,10 @@ class Bandwidth:
 
 
 def loading(repeats: int, revision: str) -> dict[str, dict[str, str]]:
-    """The time of `load`, beside that revision's. A first round, not counted, fills the caches."""
+    """The time of `load`, beside that revision's. A first round, not counted, fills the caches.
+
+    The two take turns to go first, since memory that was freed just before is quicker to get.
+    """
     seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -144,7 +141,7 @@ def loading(repeats: int, revision: str) -> dict[str, dict[str, str]]:
                 side: float(
                     subprocess.check_output([python, "-c", LOAD, model, quantization], cwd=folder)
                 )
-                for side, python in pythons.items()
+                for side, python in sorted(pythons.items(), reverse=turn % 2 == 1)
             }
             print(quantization, own, file=sys.stderr)
             if turn:
