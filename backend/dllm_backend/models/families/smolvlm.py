@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 from PIL.Image import Image
 from torch import Tensor, nn
 
@@ -61,7 +62,14 @@ class SmolVlmImages(ImageProcessor):
         return [*tokens, *self._encode(f"{EDGE}<global-img>"), *self._rows, *self._encode(EDGE)]
 
     def preprocess(self, picture: Image) -> list[Piece]:
-        (tiles,) = self._resizer(images=[[picture]], return_tensors="np")["pixel_values"]
+        from transformers.models.idefics3 import image_processing_pil_idefics3 as idefics
+
+        # Its own first resizing would copy all the pixels three times, while it holds the GIL.
+        resizer, shape = self._resizer, np.empty((0, picture.height, picture.width))
+        if resizer.do_resize:
+            height, width = idefics.get_resize_output_image_size(shape, resizer.size.longest_edge)
+            picture = picture.resize((width, height), resizer.resample)
+        (tiles,) = resizer(images=[[picture]], do_resize=False, return_tensors="np")["pixel_values"]
         return [{"tile": tile[None]} for tile in tiles]
 
     def build_tower(self) -> nn.Module:
