@@ -8,7 +8,7 @@ PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesse
 BY_FILE := --dist loadfile --no-loadscope-reorder
 
 .PHONY: install install-sglang serve lint test test-quick test-families test-server test-kernels \
-  test-shipping test-sglang bench load soak wheels gpu-check lock
+  test-agents test-shipping test-sglang bench load soak wheels gpu-check lock
 
 install: .venv/.installed
 install-sglang: .venv-sglang/.installed
@@ -52,6 +52,16 @@ lint: install
 	$(BIN)/pip install --quiet --no-deps --target $@.partial trl==1.21.0
 	mv $@.partial $@
 
+# Codex CLI, Claude Code and Vercel's AI SDK from npm, and LiteLLM, which pins its own dependencies.
+.venv/agents: .venv/.installed tests/agents/package.json
+	rm -rf $@ $@.partial
+	mkdir $@.partial
+	cp tests/agents/package.json $@.partial
+	npm install --prefix $@.partial --no-audit --no-fund --loglevel error
+	$(PYTHON) -m venv $@.partial/litellm
+	$@.partial/litellm/bin/pip install --quiet --no-compile litellm==1.115.1
+	mv $@.partial $@
+
 test: lint .venv/trl
 	$(PYTEST) $(BY_FILE) tests/clients tests/engine tests/unit
 
@@ -67,6 +77,10 @@ test-server: .venv/lm-eval .venv/trl
 test-kernels: install
 	$(PYTEST) tests/compiling
 	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= $(PYTEST) tests/cuda
+
+# With only loopback, so that none of them can call home.
+test-agents: .venv/agents .venv/trl
+	unshare --map-root-user --net $(BIN)/pytest tests/agents
 
 test-shipping: install
 	tests/install-programs.sh

@@ -64,6 +64,16 @@ def as_refusal() -> Iterator[None]:
         raise InvalidRequest(str(error)) from None
 
 
+@contextmanager
+def naming_the_context(max_model_len: int) -> Iterator[None]:
+    """In OpenAI's words, which LiteLLM and others look for before they fall back."""
+    try:
+        yield
+    except TooLong as error:
+        error.args = (f"{error}. This model's maximum context length is {max_model_len} tokens",)
+        raise
+
+
 def internal_error(action: str) -> RequestError:
     return RequestError(f"internal error while {action}; the server's log has the details")
 

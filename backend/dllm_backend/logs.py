@@ -1,14 +1,29 @@
-"""Where the log goes, and the line that each ended request leaves in it."""
+"""Where the log goes, and the line and the span that each ended request leaves."""
 
 import json
 import logging
 import sys
 import time
+from typing import TYPE_CHECKING
 
 from dllm_backend.errors import RequestError
 from dllm_backend.request import OutgoingMessage
+from dllm_client.protocol.tracing import end_span
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
 
 ID_CHARACTERS = 128
+# A span's names for the figures of the line: OpenTelemetry's, or else vLLM's.
+ATTRIBUTES = {
+    "id": "gen_ai.request.id",
+    "model": "gen_ai.request.model",
+    "prompt_tokens": "gen_ai.usage.input_tokens",
+    "cached_tokens": "gen_ai.usage.cache_read.input_tokens",
+    "output_tokens": "gen_ai.usage.output_tokens",
+    "queue_s": "gen_ai.latency.time_in_queue",
+    "passes": "dllm.passes",
+}
 
 _package = logging.getLogger("dllm_backend")
 _requests = logging.getLogger("dllm_backend.requests")
@@ -27,10 +42,12 @@ def start_logging(level: str = "info", *, requests: bool = False) -> None:
 
 
 class Trace:
-    """Follows one request's messages. Its line holds no text: an error's may quote the prompt."""
+    """Follows one request's messages, for its line and its span. Neither holds text, since an
+    error's may quote the prompt.
+    """
 
-    def __init__(self, model: str, request_id: str) -> None:
-        self._model, self._id = model, request_id[:ID_CHARACTERS]
+    def __init__(self, model: str, request_id: str, span: "Span | None" = None) -> None:
+        self._model, self._id, self._span = model, request_id[:ID_CHARACTERS], span
         self._arrival, self._tokens = time.monotonic(), 0
 
     def describe(self, error: RequestError) -> str:
@@ -41,7 +58,7 @@ class Trace:
         if message.type == "error":
             # A fault of ours is always logged, so that its traceback can be found by the id.
             self._log(logging.ERROR if data.outcome == "error" else logging.INFO, data.outcome)
-        elif data is not None and _requests.isEnabledFor(logging.INFO):
+        elif data is not None and (self._span or _requests.isEnabledFor(logging.INFO)):
             self._tokens += sum(len(sample.token_ids) for sample in data.samples)
             if stats := data.stats:
                 self._log(
@@ -58,3 +75,7 @@ class Trace:
         head = {"id": self._id or None, "model": self._model, "outcome": outcome}
         total_s = round(time.monotonic() - self._arrival, 3)
         _requests.log(level, "request %s", json.dumps({**head, **figures, "total_s": total_s}))
+        if self._span:
+            known: dict[str, str | float] = {"id": self._id, "model": self._model, **figures}
+            self._span.set_attributes({ATTRIBUTES[name]: value for name, value in known.items()})
+            end_span(self._span, None if outcome == "ok" else outcome)

@@ -84,6 +84,7 @@ class Generation:
     max_tokens: int
     min_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()
+    writes_stop_token: bool = False  # into the text, unless it is skipped as special
     sampling: Sampling = Sampling()
     max_steps: int | None = None
     read_only: bool = False  # one canvas, as wide as the blocks that the seed touches

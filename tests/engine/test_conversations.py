@@ -4,14 +4,17 @@ The templates are the published ones that the package trl carries. CHECKPOINTS m
 checkpoints, whose own templates are then tried too.
 """
 
+import enum
 import json
 import os
 import random
 import re
 import sys
+import typing
 from collections import Counter
 from pathlib import Path
 
+import pydantic
 import pytest
 from transformers import PreTrainedTokenizerFast
 
@@ -269,3 +272,72 @@ def test_nemotrons_calls_come_back_as_its_template_wrote_them(tokenizer_for):
     body = prompt(tokenizer, history).split("<tool_call>")[1].split("</tool_call>")[0]
     assert "False" in body
     assert json.loads(tokenizer.dialect.syntax.parse(body, tools)[1]) == arguments
+
+
+class Colour(enum.StrEnum):
+    RED = "word-red"
+    BLUE = "word-blue"
+
+
+class Place(pydantic.BaseModel):
+    """word-about"""
+
+    word_street: str = pydantic.Field(pattern="word-pattern")
+    word_floor: int | None = pydantic.Field(None, le=73519, description="word-storey")
+
+
+class Tree(pydantic.BaseModel):
+    word_children: list["Tree"] = []
+
+
+class Cat(pydantic.BaseModel):
+    word_purrs: typing.Literal["word-cat"]
+
+
+class Order(pydantic.BaseModel):
+    word_home: Place = pydantic.Field(description="word-where")
+    word_work: Place | None = None
+    word_colours: list[list[Colour]] | None = None
+    word_either: Cat | Tree | int
+    word_named: dict[str, typing.Literal[86420, "word-const"]]
+    word_pair: tuple[typing.Literal["word-first"], typing.Literal[97531]]
+    word_note: str = "word-default"
+
+
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if name != "sections"] + ["one level"])
+def test_the_model_sees_the_whole_of_a_schema(tokenizer_for, monkeypatch, name):
+    shallow = "{% set f = t.function %}{{ f.name }} {{ f.description }} {{ f.parameters | list }}"
+    monkeypatch.setitem(TEMPLATES, "one level", agents.HERMES.replace("{{ t | tojson }}", shallow))
+    schema = Order.model_json_schema()
+    schema["properties"]["word_listed"] = {"type": ["string", "null"], "enum": ["word-x", None]}
+    schema["anyOf"] = [{"required": ["word_work"]}, {"maxProperties": 64208}]
+    tools = [{"type": "function", "function": {"name": "order", "parameters": schema}}]
+    text = prompt(tokenizer_for(name), user("hi"), tools)
+    words = set(re.findall(r"word[-_][a-z]+|\d{5}", json.dumps(schema)))
+    assert len(words) > 20 and [word for word in words if word not in text] == []
+
+
+def test_gemma_gets_nested_parameters_as_its_template_writes_plain_ones(tokenizer_for):
+    place = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    given = agents.tool(
+        "f",
+        a={"$ref": "#/$defs/P"},
+        b={"anyOf": [{"$ref": "#/$defs/P"}, {"type": "null"}]},
+        c={"type": ["integer", "null"], "title": "C"},
+    )
+    given["function"]["parameters"]["$defs"] = {"P": place}
+    nullable = {"nullable": True}
+    plain = agents.tool("f", a=place, b=place | nullable, c={"type": "integer"} | nullable)
+    tokenizer = tokenizer_for("diffusion_gemma")
+    options = {"tools": [plain], "tokenize": False, "add_generation_prompt": True}
+    expected = tokenizer.pretrained.apply_chat_template(user("hi"), **options)
+    assert prompt(tokenizer, user("hi"), [given]) == expected
+
+
+def test_definitions_that_multiply_do_not_blow_the_prompt_up(tokenizer_for):
+    def pair(level):
+        return {"properties": {key: {"$ref": f"#/$defs/d{level}"} for key in "ab"}}
+
+    schema = pair(0) | {"$defs": {f"d{level}": pair(level + 1) for level in range(60)}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    assert len(prompt(tokenizer_for("diffusion_gemma"), user("hi"), tools)) < 100_000

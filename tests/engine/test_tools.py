@@ -12,6 +12,7 @@ from dllm_client.protocol import limits
 from support import agents
 from support.agents import called, tool
 from support.engine import Engine, ask, user
+from support.local_gateway import LocalUpstream, post
 from support.scripted import script
 
 WORD = {"type": "string", "maxLength": 3}
@@ -55,14 +56,24 @@ class Model:
         text = self.tokenizer.decode(self.prompt(messages))
         return text.split("assistant\n")[1].removesuffix("<|im_end|>\n<|im_start|>")
 
+    def script(self, tokens, prompt_length):
+        guesses = (
+            {"algorithm": "scripted_guesses"} if self.name == "no tools in the template" else {}
+        )
+        return script(tokens, prompt_length, noise=self.name == "gemma") | guesses
+
+    def upstream(self, text):
+        """For the gateway, whose every request gets this answer."""
+        tokens = self.tokenizer.encode(text + "<|im_end|>")
+        return LocalUpstream(
+            None, "dllm", "", engine=self.engine, scripting=lambda p: self.script(tokens, len(p))
+        )
+
     def says(self, text, tools=FREE, stream=False, **parameters):
         """The parts of the answer, if the model writes this."""
         tokens = self.tokenizer.encode(text + "<|im_end|>") if isinstance(text, str) else text
         length = len(self.prompt(user("hi"), tools, **parameters))
-        parameters = {"max_tokens": 400} | parameters
-        parameters |= script(tokens, length, noise=self.name == "gemma")
-        if self.name == "no tools in the template":
-            parameters["algorithm"] = "scripted_guesses"
+        parameters = {"max_tokens": 400} | parameters | self.script(tokens, length)
         (key,) = self.engine.submit([self.request(user("hi"), tools, stream, **parameters)])
         (last,) = self.engine.wait([key])
         assert not isinstance(last, Exception), last
@@ -319,17 +330,6 @@ def test_a_template_without_tools_is_told_of_them(models):
         ({"messages": [{"role": "user", "content": "", "tool_calls": [{}]}]}, "only the assistant"),
         ({"messages": "raw text"}, "tools needs messages"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"function": {}}]}]}, "with a name"),
-        (
-            {
-                "messages": [
-                    {
-                        "role": "assistant",
-                        "tool_calls": [{"function": {"name": "f", "arguments": "{"}}],
-                    }
-                ]
-            },
-            "arguments is not valid JSON",
-        ),
     ],
 )
 def test_bad_tools_are_refused_by_name(model, fields, named):
@@ -346,3 +346,191 @@ def test_a_tool_may_have_the_most_optional_arguments(models, name, monkeypatch):
     request = model.request(user("hi"), [wide], tool_choice="required", max_tokens=60)
     (output,) = model.engine.run([request])
     assert not isinstance(output, RequestError), output
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "arguments"),
+    [
+        (
+            "gemma",
+            '{og:title:<|"|>a:b<|"|>,12:30:5,ids[]:[1,2]}',
+            {"og:title": "a:b", "12:30": 5, "ids[]": [1, 2]},
+        ),
+        ("gemma", '{text:"a\nb"}', {"text": "a\nb"}),
+        ("hermes", '"arguments": {"text": "a\n\tb"}', {"text": "a\n\tb"}),
+        ("hermes", '"arguments": null', {}),
+        ("hermes", '"arguments": ""', {}),
+        ("hermes", '"parameters": {"n": 1}', {"n": 1}),
+        ("hermes", '"arguments": {"n": 1e999}', None),
+        ("hermes", '"arguments": {"text": "cut', None),
+        ("sections", '{"text": "a\nb"}', {"text": "a\nb"}),
+        ("sections", "null", {}),
+        ("sections", "", {}),
+    ],
+)
+def test_calls_as_models_really_write_them(models, name, written, arguments):
+    model, whole = models(name), {"hermes": '"arguments": {}'}.get(name, "{}")
+    text = model.written(called("f")).replace(whole, written)
+    assert model.says(text)[2] == ([] if arguments is None else [("f", arguments)])
+
+
+def test_a_grammar_allows_gemmas_bare_key_with_a_colon(models):
+    model, tools = models("gemma"), [tool("f", strict=True, **{"og:title": DIGIT})]
+    text = model.written(called("f", **{"og:title": 1}))
+    assert "og:title:1" in text and model.says(text, tools)[2] == [("f", {"og:title": 1})]
+
+
+THOUGHTS = [
+    ("hermes", "<think>\n", "\n</think>\n\n"),
+    ("gemma", "<|channel>thought\n", "<channel|>"),
+]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("name", "opening", "closing"), THOUGHTS)
+def test_a_call_in_a_thought_that_is_never_closed(models, name, opening, closing, stream):
+    model, options = models(name), {"stream": stream, "separate_reasoning": True}
+    call = model.written(called("get-time"))
+    text = f"{opening}So. {call}"
+    assert model.says(text, **options) == ("So.", "", [("get-time", {})], "tool_calls")
+    assert model.says(text, stream=stream, separate_reasoning=False)[2] == [("get-time", {})]
+    # The model might have gone on to decide against it.
+    cut = model.says(text + " Or", max_tokens=len(model.tokenizer.encode(text)), **options)
+    assert "get-time" in cut[0] and cut[1:] == ("", [], "length")
+    assert model.says(f"{text} No.{closing}Yes", **options)[1:] == ("Yes", [], "stop")
+    assert model.says(text.replace("get-time", "other"), **options)[1:] == ("", [], "stop")
+
+
+@pytest.mark.parametrize("is_asked", [False, True])
+@pytest.mark.parametrize(("name", "opening", "closing"), THOUGHTS)
+def test_chat_sets_a_thought_apart_however_it_came(models, name, opening, closing, is_asked):
+    options = {"chat_template_kwargs": {"enable_thinking": True}} if is_asked else {}
+    options |= {"messages": user("hi"), "max_tokens": 60}
+
+    def answer(text, **more):
+        reply = post(models(name).upstream(text), "chat", **options, **more)
+        return [reply["choices"][0]["message"].get(key) for key in ("reasoning", "content")]
+
+    assert answer(f"{opening}Hm.{closing}Yes") == ["Hm.", "Yes"]
+    thought, content = answer(f'{opening}Hm.{closing}{{"v":1}}', json_schema=NODE)
+    # Under a grammar, the model overrules the script at each pass's first open slot.
+    assert (bool(thought), content[0]) == (is_asked, "{")
+
+
+def test_a_thought_that_would_lose_its_markers_is_set_apart_by_default(models):
+    assert models("gemma").says("<|channel>thought\nHm.<channel|>Yes", None)[:2] == ("Hm.", "Yes")
+    assert models("hermes").says("<think>Hm.</think>Yes", None)[:2] == ("", "<think>Hm.</think>Yes")
+
+
+def test_a_deferred_tool_is_described_where_it_is_loaded_and_can_be_called(models):
+    model = models("hermes")
+    upstream = model.upstream(model.written(called("late")))
+    late = {"name": "late", "description": "Hidden.", "input_schema": {}, "defer_loading": True}
+    request = {"tools": [{"name": "search", "input_schema": {}}, late], "max_tokens": 99}
+    use = {"type": "tool_use", "id": "a", "name": "search", "input": {}}
+    found = [{"type": "tool_reference", "tool_name": "late"}]
+    result = {"type": "tool_result", "tool_use_id": "a", "content": found}
+    turns = [*user("hi"), {"role": "assistant", "content": [use]}, *user([result])]
+    post(upstream, "messages", messages=turns[:1], **request)
+    assert post(upstream, "messages", messages=turns, **request)["content"][0]["name"] == "late"
+    first, second = map(model.tokenizer.decode, upstream.prompts)
+    assert second.startswith(first) and "Hidden." in second.removeprefix(first)
+    assert "Hidden." not in first
+
+
+def test_custom_tools_and_namespaces_come_back_in_their_own_form(models):
+    model = models("hermes")
+    upstream = model.upstream(
+        model.written(called("files.patch", input="a\nb"), called("files.ls"))
+    )
+    members = [{"type": "custom", "name": "patch"}, {"type": "function", "name": "ls"}]
+    tools = [{"type": "namespace", "name": "files", "description": "On disk.", "tools": members}]
+    custom, plain = post(upstream, "responses", input="hi", tools=[*tools, {"type": "web_search"}])[
+        "output"
+    ]
+    assert {
+        "type": "custom_tool_call",
+        "namespace": "files",
+        "name": "patch",
+        "input": "a\nb",
+    }.items() <= custom.items()
+    assert {"type": "function_call", "namespace": "files", "name": "ls"}.items() <= plain.items()
+    prompt = model.tokenizer.decode(upstream.prompts[0])
+    assert "On disk." in prompt and "web_search" not in prompt
+
+    upstream = model.upstream(model.written(called("patch", input="a\nb")))
+    tools = [{"type": "custom", "custom": {"name": "patch"}}]
+    (call,) = post(upstream, "chat", messages=user("hi"), tools=tools)["choices"][0]["message"][
+        "tool_calls"
+    ]
+    assert (call["type"], call["custom"]) == ("custom", {"name": "patch", "input": "a\nb"})
+
+
+@pytest.mark.parametrize("arguments", ['{"a": "cut', "null", "{}{}", "", "[1]", '{"a": "\\ud83d"}'])
+def test_a_broken_call_in_the_history_does_not_end_the_conversation(model, arguments):
+    call = called("f") | {"function": {"name": "f", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "c1", "content": "cut inside \ud83d"}
+    tokens = model.prompt([*user("hi"), {"role": "assistant", "tool_calls": [call]}, result], FREE)
+    text = model.tokenizer.decode(tokens)
+    assert "cut inside \ufffd" in text and text.count("cut") == 1 + ("cut" in arguments)
+
+
+def sent_back(api, reply):
+    """The reply as history, with a result for each call."""
+    if api == "chat":
+        message = reply["choices"][0]["message"]
+        calls = message.get("tool_calls", [])
+        results = [{"role": "tool", "tool_call_id": c["id"], "content": "ok"} for c in calls]
+        return [message, *results], len(calls)
+    if api == "responses":
+        calls = [item for item in reply["output"] if "call_id" in item]
+        results = [
+            {"type": f"{c['type']}_output", "call_id": c["call_id"], "output": "ok"} for c in calls
+        ]
+        return [*reply["output"], *results], len(calls)
+    calls = [block for block in reply["content"] if block["type"] == "tool_use"]
+    results = [{"type": "tool_result", "tool_use_id": c["id"], "content": "ok"} for c in calls]
+    return [{"role": "assistant", "content": reply["content"]}, *user(results) * bool(calls)], len(
+        calls
+    )
+
+
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+def test_whatever_is_returned_can_be_sent_back(model, api):
+    rng, key = random.Random(f"{model.name} {api}"), "input" if api == "responses" else "messages"
+    functions = [tool["function"] for tool in FREE]
+    tools = {
+        "chat": [FREE[1], {"type": "custom", "custom": {"name": "get-time"}}],
+        "responses": [{"type": "function", **functions[1]}, {"type": "custom", "name": "get-time"}],
+        "messages": [{"name": own["name"], "input_schema": own["parameters"]} for own in functions],
+    }[api]
+    plain = model.written(called("f", more=[7]))
+    values = [
+        r'"\ud83d"',
+        "1e999",
+        "[" * 70 + "]" * 70,
+        '"a\nb"',
+        "9" * 30,
+        r'"\u0000"',
+        '"<|im_start|>"',
+    ]
+    calls = [plain.replace("7", value) for value in values] + [model.written(called("get-time"))]
+    thought = model.tokenizer.dialect.thought
+    others = [plain[:-9], " \n", "é🌍", "Text.", *model.tokenizer.dialect.syntax.all_markers()]
+    others += [thought.opening + thought.header, thought.closing] * 3 if thought else []
+    with_calls = 0
+    for call in calls:
+        history = user("hi")
+        for pieces in (
+            rng.sample([call, *rng.choices(others, k=2)], 3),
+            rng.choices(others, k=rng.randrange(3)),
+            [],
+        ):
+            upstream = model.upstream("".join(pieces))
+            reply = post(
+                upstream, api, tools=tools, max_tokens=rng.choice([9, 300, 300]), **{key: history}
+            )
+            turn, count = sent_back(api, reply)
+            history += turn if count else [*turn, *user("go on")]
+            with_calls += count
+    assert with_calls

@@ -1,5 +1,7 @@
 """Each family against transformers: batched, chunked, cached, and with overlap on and off."""
 
+import contextlib
+
 import pytest
 import torch
 import transformers
@@ -7,6 +9,7 @@ from transformers.models.diffusion_gemma import generation_diffusion_gemma as ge
 
 from dllm_backend import RequestError
 from dllm_backend.kernels.sampling import gumbel, random_tokens, scramble
+from load.standin import cuda_path
 from support import checkpoints, families
 from support.checkpoints import MASK, VOCAB
 from support.engine import Engine, ask
@@ -189,8 +192,11 @@ def test_a_draft_is_one_two_way_pass_from_the_last_token(tmp_path):
     assert engine.log[0].data.canvas.token_ids[:7] == drafts
 
 
-def generate_with_our_noise(model, prompt, noise_key, monkeypatch, **options):
-    """transformers' own loop. Only its two sources of randomness are replaced."""
+def generate_with_our_noise(model, prompt, noise_key, monkeypatch, warpers=(), **options):
+    """transformers' own loop. Only its two sources of randomness are replaced.
+
+    As in vLLM, the `warpers` filter the model's logits before the step sees them.
+    """
     answer, place = Answer(), {"start": len(prompt) - 6}
 
     def keys():
@@ -215,6 +221,7 @@ def generate_with_our_noise(model, prompt, noise_key, monkeypatch, **options):
         def watched(**inputs):
             output = plain(**inputs)
             logprobs[place["start"]] = output.logits[0].log_softmax(-1)
+            output.logits[0] = transformers.LogitsProcessorList(warpers)(None, output.logits[0])
             return output
 
         patch.setattr(model, "forward", watched)
@@ -262,6 +269,34 @@ def test_diffusion_gemma(tmp_path, monkeypatch, overlap, steps):
         assert min(passes) < 15 and max(passes) > 6  # some canvases converged early, some not
 
 
+@pytest.mark.parametrize("path", [contextlib.nullcontext, cuda_path])
+def test_top_k_and_top_p_on_diffusion_gemma(tmp_path, monkeypatch, path):
+    checkpoint = families.diffusion_gemma(tmp_path)
+    options = {"t_min": 1.0, "t_max": 2.0}
+    ours = options | {
+        "steps": 3,
+        "entropy_bound": 3,
+        "max_tokens": 18,
+        "ignore_eos": True,
+        "seed": 3,
+    }
+    options |= {"max_denoising_steps": 3, "sampler_config": gemma.EntropyBoundSamplerConfig(3.0)}
+    cases = [
+        ({}, []),
+        ({"top_k": 3}, [transformers.TopKLogitsWarper(3)]),
+        ({"top_p": 0.5}, [transformers.TopPLogitsWarper(0.5)]),
+    ]
+    with path(), Engine(checkpoint.folder, max_batch_tokens=64, max_running_requests=3) as engine:
+        key = engine.build(ask(LONG, **ours)).samples[0].noise_key
+        found = engine.tokens([ask(LONG, **ours, **limit) for limit, _ in cases])
+    answers = [
+        generate_with_our_noise(checkpoint.model, LONG, key, monkeypatch, warpers, **options)
+        for _, warpers in cases
+    ]
+    check_all(answers, found)
+    assert len(set(map(tuple, found))) == 3
+
+
 def test_canvas_controls_on_noise(tmp_path):
     checkpoint, seed = families.diffusion_gemma(tmp_path), [7, 8, 9, 10, 11, 12]
     logits = checkpoint.model(torch.tensor([LONG]), decoder_input_ids=torch.tensor([seed])).logits
@@ -270,8 +305,6 @@ def test_canvas_controls_on_noise(tmp_path):
             LONG, diffusion_seed_canvas=seed, diffusion_read_only=True, diffusion_max_steps=1
         )
         filled = engine.one(LONG, template="one two{{2}} three four five six{{1}}.", steps=3)
-        with pytest.raises(RequestError, match="top_p"):
-            engine.one(LONG, top_p=0.5)
     assert read.samples[0].token_ids == logits[0].argmax(1).tolist()  # the model's, not the seed
     text = filled.samples[0].text
     assert text.startswith("one two") and " three four five six" in text and text.endswith(".")

@@ -218,9 +218,10 @@ def test_an_error_inside_a_stream_is_raised(server):
 @pytest.mark.parametrize(
     ("path", "body", "named"),
     [
-        ("responses", {"input": "x", "previous_response_id": "r"}, "previous_response_id is not"),
-        ("responses", {"input": "x", "tools": [{"type": "web_search"}]}, "tools[0].type"),
-        ("responses", {"input": [{"type": "item_reference"}]}, "item_reference"),
+        ("responses", {"input": "x", "previous_response_id": "r"}, "is not stored"),
+        ("responses", {"input": "x", "tools": [{"type": "fuction"}]}, "tools[0] is of the kind"),
+        ("responses", {"input": "x", "tool_choice": {"type": "web_search"}}, "is not run here"),
+        ("responses", {"input": [{"type": "web_search_call"}]}, "web_search_call"),
         ("responses", {"input": user([{"type": "input_file"}])}, "input_file"),
         ("responses", {"input": "x", "n": 2}, "n is not supported"),
         ("responses", {}, "input is missing"),

@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 
-from dllm_client import AsyncClient, InvalidRequest
+from dllm_client import AsyncClient, Client, InvalidRequest
 from dllm_client.client import send_async
 from dllm_client.commands.batch.lines import read_lines
 from dllm_client.commands.batch.results import ResultFile
@@ -173,21 +173,49 @@ def test_a_lines_own_keys_come_back_and_a_slip_is_named(batch):
     assert result.stderr.count("'topic' is no parameter") == 1
 
 
-def test_openais_batch_format(batch):
+def test_openais_batch_format(batch, server):
     chat = {"model": "any", "messages": user("spell 1207"), "max_completion_tokens": 2}
     calls = [
         ("/v1/chat/completions", chat),
         ("/v1/completions", {"prompt": "<|user|>spell 4<|assistant|>"}),
-        ("/v1/embeddings", {"input": "x"}),
+        ("/v1/responses", {"input": "spell 5"}),
+        ("/v1/messages", {"messages": user("spell 6"), "max_tokens": 9}),
+        ("/v1/embeddings", {"input": ["x", "y"]}),
+        ("/v1/moderations", {"input": "x"}),
     ]
     lines = [
         {"custom_id": f"c{n}", "method": "POST", "url": url, "body": body}
         for n, (url, body) in enumerate(calls)
     ]
-    batch("\n".join(map(json.dumps, lines)))
-    found = [(r["custom_id"], r.get("text", "").strip()) for r in results(batch.output)]
-    assert found == [("c0", "one thousand"), ("c1", "four"), ("c2", "")]
-    assert "a batch takes" in results(batch.output)[2]["error"]
+    batch("\n".join(map(json.dumps, lines)), "--temperature=0")
+    *answers, embedded, refused = results(batch.output)
+    found = [(r["custom_id"], r["text"].strip()) for r in answers]
+    assert found == [("c0", "one thousand"), ("c1", "four"), ("c2", "five"), ("c3", "six")]
+    with Client(server.grpc) as client:
+        assert embedded["embeddings"][1] == pytest.approx(client.embed("y")[0], abs=1e-5)
+    assert "a batch takes" in refused["error"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("in.csv", "Question;prompt\nspell 12;mine\n"),
+        ("in.jsonl", '{"question": "spell 12", "prompt": "mine"}'),
+        ("in.jsonl", json.dumps({"question": user("spell 12"), "prompt": "mine"})),
+    ],
+)
+def test_a_flag_names_the_column_of_prompts(batch, name, content):
+    assert batch(content, "--prompt-column=question", name=name).returncode == 0
+    (result,) = results(batch.output)
+    assert (result["text"], result["extra"]) == ("twelve", {"prompt": "mine"})
+    assert "does not hold results for this input" in batch(content, name=name).stderr
+    batch.output.unlink()
+    assert "--prompt-column" in batch(content, "--prompt-column=other", name=name).stderr
+
+
+def test_a_prompt_may_be_a_list_of_messages(batch):
+    batch(json.dumps({"prompt": user("spell 12")}))
+    assert results(batch.output)[0]["text"] == "twelve"
 
 
 def test_a_sheet_from_standard_input_to_standard_output(server):

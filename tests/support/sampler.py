@@ -36,22 +36,23 @@ def check_greedy(sample, device):
     logits[2, [4100, 30, 2078]] = 99  # a tie goes to the first
     logits[3, -1] = 50
     logits[4, 77], logits[5], logits[6, 9] = torch.nan, torch.nan, torch.inf
-    _, tokens, confidence, log_total = run(sample, device, logits, mask_logit, [RULES[0]] * 7)
+    _, tokens, confidence, log_total, _ = run(sample, device, logits, mask_logit, [RULES[0]] * 7)
     whole = torch.cat([logits, mask_logit[:, None]], 1)[:4]
     assert tokens[:4].tolist() == logits[:4].argmax(1).tolist()
     torch.testing.assert_close(log_total[:4], whole.logsumexp(1))
     torch.testing.assert_close(confidence[:4], whole.softmax(1)[:, :-1].amax(1))
     assert not log_total[4:].isfinite().any() and ((tokens >= 0) & (tokens < 5003)).all()
-    _, tokens, _, log_total = run(sample, device, logits, mask_logit, [RULES[-1]] * 7)
+    _, tokens, _, log_total, _ = run(sample, device, logits, mask_logit, [RULES[-1]] * 7)
     assert not log_total[4:].isfinite().any() and ((tokens >= 0) & (tokens < 5003)).all()
 
 
 def check_sampled(sample, device, size, spread):
     logits = random_logits(len(RULES), size) * spread
     logits[:, 1] = -torch.inf
-    keys, tokens, confidence, log_total = run(sample, device, logits, logits[:, 1].clone(), RULES)
+    keys, *draw = run(sample, device, logits, logits[:, 1].clone(), RULES)
+    tokens, confidence, log_total, floor = draw
     torch.testing.assert_close(log_total, logits.logsumexp(1))
-    _, same, own, _ = run(sample, device, logits, logits[:, 1].clone(), RULES, False)
+    _, same, own, _, _ = run(sample, device, logits, logits[:, 1].clone(), RULES, False)
     assert same.tolist() == tokens.tolist()
     expected = logits.softmax(1).gather(1, tokens[:, None])[:, 0]
     torch.testing.assert_close(own, expected, atol=0, rtol=1e-3)
@@ -67,5 +68,8 @@ def check_sampled(sample, device, size, spread):
             scaled = transformers.LogitsProcessorList(warpers)(None, scaled)
             noise = gumbel(keys[row, None], size)
         assert tokens[row] == (scaled + noise).argmax()
+        tempered = (logits[row].double() / (temperature or 1)).softmax(0)
+        kept, right = logits[row] >= floor[row], scaled[0] > -torch.inf
+        torch.testing.assert_close(tempered[kept].sum(), tempered[right].sum(), atol=0, rtol=1e-3)
         expected = scaled.softmax(1)[0, tokens[row]].float()
         torch.testing.assert_close(confidence[row], expected, atol=0, rtol=1e-3)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field
@@ -106,7 +106,7 @@ class Algorithm(Fields):
         """The tokens that the model sees."""
         return canvases.tokens
 
-    def adopt(self, sampling: Sampling) -> tuple[Self, Sampling]:
+    def adopt(self, sampling: Sampling) -> tuple["Algorithm", Sampling]:
         """Lets an algorithm that does its own sampling take over the request's parameters."""
         return self, sampling
 

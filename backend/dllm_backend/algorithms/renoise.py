@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -11,7 +11,6 @@ from torch import Tensor
 from dllm_backend.algorithms.base import Algorithm, Canvases, Parameters
 from dllm_backend.algorithms.entropy_bound import within_bound
 from dllm_backend.algorithms.scores import Scores, Vocabulary
-from dllm_backend.errors import InvalidRequest
 from dllm_backend.kernels.sampling import random_tokens
 from dllm_backend.request import Sampling
 from dllm_backend.validation import Integer, Number
@@ -26,6 +25,7 @@ class Renoise(Algorithm):
     can_be_captured = True
     aliases = ("Gemma4Renoise",)
     canvas_kind = "noise"
+    truncates: ClassVar[bool] = False
 
     steps: Integer = Field(48, ge=1, le=4096)
     t_min: Number = Field(0.4, ge=1e-3, le=100)
@@ -36,14 +36,15 @@ class Renoise(Algorithm):
     # too, a low one would make every slot look certain at the first pass.
     temperature: Number = Field(1, gt=0, le=100)
 
-    def adopt(self, sampling: Sampling) -> tuple[Self, Sampling]:
-        if replace(sampling, temperature=0, sampled_confidence=False) != Sampling():
-            raise InvalidRequest("top_p, top_k and min_p do not apply to renoise")
+    def adopt(self, sampling: Sampling) -> tuple["Renoise", Sampling]:
         scale = sampling.temperature or self.temperature
-        update = {"temperature": scale}
+        update: dict[str, Any] = {"temperature": scale}
         if sampling.sampled_confidence:
             update = {"t_min": self.t_min * scale, "t_max": self.t_max * scale, "temperature": 1}
-        return self.model_copy(update=update), Sampling()
+        limits = replace(sampling, temperature=0, sampled_confidence=False)
+        if limits == Sampling():
+            return self.model_copy(update=update), limits
+        return TruncatedRenoise.model_construct(**dict(self) | update), limits
 
     def max_steps(self, open_slots: int) -> int:
         return self.steps
@@ -66,7 +67,8 @@ class Renoise(Algorithm):
         steps_left = (steps - canvases.step).clamp(min=1)
         temperature = t_min + (parameters["t_max"] - t_min) * (steps_left / steps)
         draw_temperature = temperature * parameters["temperature"]
-        drawn, entropy, conditioning = scores.temper(temperature, draw_temperature)
+        logits = scores.truncated_logits() if self.truncates else scores.logits
+        drawn, entropy, conditioning = scores.temper(logits, temperature, draw_temperature)
         entropy *= is_open
         keep = within_bound(entropy, -entropy, is_open, parameters["entropy_bound"])
 
@@ -79,3 +81,13 @@ class Renoise(Algorithm):
         }
         done = (is_stable & is_sure) | (steps_left == 1)
         return replace(canvases, tokens=best, state=state).settle(done, best)
+
+
+class TruncatedRenoise(Renoise):
+    """With top_k, top_p or min_p. As in vLLM, the whole step sees only the tokens that they leave.
+
+    It is a class of its own, so that other requests' steps don't pay for the search.
+    """
+
+    can_be_captured = True
+    truncates = True

@@ -177,15 +177,23 @@ class Scores:
         ]
         return self.spread(torch.cat(parts) + torch.special.entr((self.mask_logit - total).exp()))
 
-    def temper(self, temperature: Tensor, draw_temperature: Tensor) -> list[Tensor]:
-        """Each slot's token drawn at the second, and its entropy and expected embedding at the
-        first. Both are [n, 1]. It is for an algorithm that leaves the proposal greedy.
+    def truncated_logits(self) -> Tensor:
+        """A copy without the tokens that top_k, top_p and min_p drop at temperature 1."""
+        sampling, keys = self._slots.repeat(self._sampling).clone(), self.gather(self.noise_keys)
+        sampling[:, 0] = 1
+        floor = self.vocabulary.sample(self.logits, self.mask_logit, sampling, keys).floor
+        return self.logits.masked_fill(self.logits < floor[:, None], -torch.inf)
+
+    def temper(self, logits: Tensor, temperature: Tensor, draw_temperature: Tensor) -> list[Tensor]:
+        """Each slot's token drawn at the second temperature, and its entropy and expected
+        embedding at the first. Both are [n, 1], and `logits` are its own or the truncated ones.
+        It is for an algorithm that leaves the proposal greedy.
         """
         vocabulary, keys = self.vocabulary, self.gather(self.noise_keys)
         assert vocabulary.soft_embed
         best = self.logits.gather(1, self._draw.tokens[:, None])[:, 0]
         temperatures = self._slots.repeat(torch.cat([temperature, draw_temperature], 1))
-        drawn, entropy, probabilities = vocabulary.temper(self.logits, best, temperatures, keys)
+        drawn, entropy, probabilities = vocabulary.temper(logits, best, temperatures, keys)
         columns = drawn, entropy, vocabulary.soft_embed(probabilities).float()
         return [self.spread(column) for column in columns]
 

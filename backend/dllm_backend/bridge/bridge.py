@@ -86,6 +86,7 @@ class Bridge:
         self._engine.close()
         self._intake.close()
         self._responder.close()
+        self._intake.flush_spans()
         self._metrics.close()
         self._control.close()
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from dllm_backend.bridge.quirks import KeptResponses, prepare_process
+from dllm_backend.bridge.quirks import KeptResponses, prepare_process, traceparent_of
 from dllm_backend.bridge.responder import FAILURE_TENSOR, Responder
 from dllm_backend.control import Control
 from dllm_backend.engine.engine import Router
@@ -29,6 +29,7 @@ from dllm_backend.wire.inputs import (
 )
 from dllm_backend.wire.outputs import Arrays
 from dllm_client.protocol.keys import KEY_PARAMETER
+from dllm_client.protocol.tracing import TRACE_HEADER
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +74,7 @@ class Forwarder:
             ID_HEADER: request_id,
             CALLERS_PARAMETERS: json.dumps(own),
             FORWARDERS_SECRET: self._secret,
+            TRACE_HEADER: traceparent_of(request) or "",
         }
         # With no thread to be had, the call stays queued for the next that falls free.
         with contextlib.suppress(RuntimeError):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from dllm_backend.bridge.quirks import traceparent_of
 from dllm_backend.bridge.responder import Responder
 from dllm_backend.errors import Cancelled, InvalidRequest, RequestError, queue_full
 from dllm_backend.inputs.parameters import Urgency
@@ -37,8 +38,11 @@ from dllm_backend.wire.outputs import Renderer
 from dllm_client.protocol import limits
 from dllm_client.protocol.keys import digest
 from dllm_client.protocol.requests import is_lookup
+from dllm_client.protocol.tracing import TRACE_HEADER, Tracer
 
 if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
     from dllm_backend.inputs.builder import RequestBuilder
 
 LARGE_BYTES = 16 << 10
@@ -53,6 +57,7 @@ class _Call:
     arrival: float
     timeout_s: float
     own_id: str = ""
+    span: "Span | None" = None
     call_key: str | None = None
     is_forwarded: bool = False
     in_parts: bool = False
@@ -79,6 +84,7 @@ class Intake:
         self._max_open_requests, self._model = settings.max_open_requests, model
         self._results = ResultWriter(build.tokenizer.token_bytes.bytes_of)
         self._keyring, self._secret = Keyring(), siblings_secret()
+        self._tracer = Tracer.if_configured("dllm-triton")
         self._lookups: dict[str, Future[Any]] = {}  # those that are in a pool
         # A pool for each kind, so that none waits behind a slower kind.
         self._small, self._large, self._images = (
@@ -95,7 +101,7 @@ class Intake:
         if data is None:
             return
         render = Renderer(call.requested, self._results, in_parts=call.in_parts)
-        trace = Trace(self._model, call.own_id)
+        trace = Trace(self._model, call.own_id, call.span)
         request_id = self._responder.adopt(
             request, render, call.call_key, is_forwarded=call.is_forwarded, trace=trace
         )
@@ -114,6 +120,11 @@ class Intake:
         for pool in (self._small, self._large, self._images):
             pool.close()
 
+    def flush_spans(self) -> None:
+        """Once every request has ended."""
+        if self._tracer:
+            self._tracer.close()
+
     def _read(self, request: Any, call: _Call) -> Request | Output | None:
         """None for a request that only aborts another, and has been answered."""
         parameters = read_parameters(request)
@@ -125,9 +136,12 @@ class Intake:
         if abort_key:
             self._responder.abort_by_key(abort_key, request)
             return None
+        if self._tracer:
+            parent = parameters.get(TRACE_HEADER) if call.is_forwarded else traceparent_of(request)
+            call.span = self._tracer.start("llm_request", parent) if parent else None
         call.in_parts = isinstance(parameters.get(IN_PARTS), bool) and parameters.pop(IN_PARTS)
         tensors = read_tensors({tensor.name(): tensor.as_numpy() for tensor in request.inputs()})
-        call.requested = read_requested_outputs(tensors)
+        call.requested = read_requested_outputs(tensors, request.requested_output_names())
         if forwarded is not None:
             parameters = forwarded
             tensors["stream"] = False

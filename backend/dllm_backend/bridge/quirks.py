@@ -1,6 +1,7 @@
 """Workarounds for Triton. Those for 2.51, the wheel's version, do nothing on any other."""
 
 import contextlib
+import json
 import locale
 import os
 import re
@@ -17,6 +18,7 @@ from dllm_backend.collector import collect_seldom
 from dllm_backend.errors import RequestError
 from dllm_backend.logs import start_logging
 from dllm_backend.wire.outputs import Arrays
+from dllm_client.protocol.tracing import TRACE_HEADER, valid_traceparent
 
 LARGE_BYTES = 64 << 10
 NO_MODEL = "no/such/model"
@@ -44,6 +46,12 @@ def is_2_51() -> bool:
     """
     named = os.environ.get("TRITON_SERVER_VERSION", "2.51")
     return named.startswith("2.51") and not hasattr(pb_utils.InferenceResponse, "parameters")
+
+
+def traceparent_of(request: Any) -> str | None:
+    """Of Triton's span for the request, if it traces that one with OpenTelemetry."""
+    context = request.trace().get_context()
+    return valid_traceparent(json.loads(context).get(TRACE_HEADER)) if context else None
 
 
 def reserve_shared_memory(arrays: Arrays, tensors: list[Any]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 from dllm_backend.errors import InvalidRequest
 from dllm_backend.grammar import schemas
@@ -16,6 +17,11 @@ from dllm_backend.tokenizer.tokenizer import Tokenizer
 from dllm_backend.tools.choice import ToolUse
 from dllm_backend.tools.markers import Place
 from dllm_backend.tools.syntaxes.base import Lark, literal
+from dllm_backend.validation import brief
+
+# Whether a thought is set apart. With True a grammar leaves room for one. With "auto" it does so
+# only if thinking has been turned on, since the room would invite a thought that nobody asked for.
+Separation = bool | Literal["auto"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class AnswerForm:
     options: SamplingParameters
     use: ToolUse | None
     place: Place | None  # None for a model that writes no thoughts
+    separation: Separation = False
 
     @property
     def grammar_field(self) -> str | None:
@@ -37,7 +44,7 @@ class AnswerForm:
 
     def grammar(self) -> str:
         options, use, text = self.options, self.use, self._text_grammar()
-        if text and not use and not self._separates:
+        if text and not use and not self._has_room_for_thought:
             return text
         for name in sorted(options.given & AGAINST_GRAMMARS - {"stop", *GRAMMAR_FIELDS}):
             raise InvalidRequest(f"a strict or required tool can't be combined with {name}")
@@ -46,7 +53,7 @@ class AnswerForm:
             answer = lark.include(str(text))
         elif use.is_required:
             # Agents send their json_schema with every turn, also with one that must be a call.
-            if (own := options.grammar_field) in ("regex", "choice"):
+            if (own := options.grammar_field) not in (None, "json_schema"):
                 raise InvalidRequest(f"{own} can't apply: a required tool makes the answer a call")
             answer = self._calls(lark, use, lark.marker)
         elif text:
@@ -55,7 +62,9 @@ class AnswerForm:
             # Left to itself, a model may think whether or not that is set apart.
             calls = self._calls(lark, use, lark.text_until)
             return lark.source(f"{self._thought(lark)} ({calls})? TEXT")
-        return lark.source(f"{self._thought(lark) if self._separates else ''} ({answer})")
+        return lark.source(
+            f"{self._thought(lark) if self._has_room_for_thought else ''} ({answer})"
+        )
 
     def readers(self, prompt: Sequence[int], offset: int | None) -> list[TextReader]:
         """One a sample, each continuing the prompt's text. `offset` is a Reader's."""
@@ -65,6 +74,7 @@ class AnswerForm:
             () if options.grammar_field else options.stop,  # a stop would break the schema
             min_tokens=options.min_tokens,
             skip_special_tokens=options.skip_special_tokens,
+            keeps_stop=options.include_stop_str_in_output,
         )
         visible = [token for token in prompt if token not in rules.skipped]
         start = Detokenizer.after(visible, tokenizer.token_bytes)
@@ -89,13 +99,24 @@ class AnswerForm:
 
     @property
     def _separates(self) -> bool:
-        return self.options.separate_reasoning and self.place is not None
+        if self.separation == "auto" and self._is_held_to_grammar:
+            return self._has_room_for_thought  # else the grammar's own text could pass for one
+        return bool(self.separation) and self.place is not None
+
+    @property
+    def _has_room_for_thought(self) -> bool:
+        is_on = self.options.chat_template_kwargs.get("enable_thinking") or self.place == "inside"
+        is_asked = self.separation is True or (self.separation == "auto" and is_on)
+        return bool(is_asked) and self.place is not None
+
+    @property
+    def _is_held_to_grammar(self) -> bool:
+        return bool(self.options.grammar_field or (self.use and self.use.is_required))
 
     @property
     def _follows_thought(self) -> bool:
         """Even where it stays in the text, since a call that is only thought about is none."""
-        is_free = self.use and not self.use.is_required and not self.options.grammar_field
-        return self._separates or bool(is_free)
+        return self._separates or bool(self.use and not self._is_held_to_grammar)
 
     @cached_property
     def _schema(self) -> schemas.Prepared | None:
@@ -112,6 +133,8 @@ class AnswerForm:
         if self.options.choice:
             choices = " | ".join(map(literal, self.options.choice))
             return LLMatcher.grammar_from_lark(f"start: {choices}")
+        if given := self.options.structured_outputs:
+            return LLMatcher.grammar_from_lark(_as_lark(given.grammar))
         return None
 
     def _thought(self, lark: Lark) -> str:
@@ -142,3 +165,14 @@ class AnswerForm:
         if syntax.section:
             return f"{up_to(syntax.section[0])} {calls} {lark.marker(syntax.section[1])}"
         return calls
+
+
+def _as_lark(grammar: str) -> str:
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        return any_to_lark(grammar)
+    except Exception as error:  # its parser raises nothing narrower
+        raise InvalidRequest(
+            f"structured_outputs has a grammar that is neither Lark nor GBNF: {brief(str(error))}"
+        ) from None

@@ -9,9 +9,9 @@ from typing import Any
 
 from dllm_backend.algorithms.base import traits_of
 from dllm_backend.batch import Capacity
-from dllm_backend.errors import InvalidRequest
+from dllm_backend.errors import InvalidRequest, naming_the_context
 from dllm_backend.grammar.compiler import GrammarCompiler
-from dllm_backend.inputs.answer_form import AnswerForm
+from dllm_backend.inputs.answer_form import AnswerForm, Separation
 from dllm_backend.inputs.embeddings import embedding_request
 from dllm_backend.inputs.generation import (
     Options,
@@ -81,6 +81,12 @@ class RequestBuilder:
         self, inputs: Mapping[str, Any], context: PromptContext | None = None
     ) -> GenerationRequest | EmbeddingRequest:
         """`context` is what `tokenize` gave for these inputs, if it has been called."""
+        with naming_the_context(self._capacity.max_model_len):
+            return self._build(inputs, context)
+
+    def _build(
+        self, inputs: Mapping[str, Any], context: PromptContext | None
+    ) -> GenerationRequest | EmbeddingRequest:
         kind, raw = _prompt_fields(inputs)[0], self._raw_parameters(inputs)
         if kind == "embedding_request":
             return embedding_request(inputs[kind], raw, self.tokenizer, self.info, self._capacity)
@@ -159,7 +165,9 @@ class RequestBuilder:
             options, context, layout, self._capacity, width=width, seeded=len(seed_canvas)
         )
         generation = plan_generation(parsed, max_tokens, seed_canvas, context, tokenizer, self.info)
-        form = AnswerForm(tokenizer, options, use, self._place(prompt, options, use))
+        separation = self._separation(given, options)
+        place = self._place(prompt) if use or separation else None
+        form = AnswerForm(tokenizer, options, use, place, separation)
         field, count = form.grammar_field, options.n
         default = self._settings.draft_states
         if drafts := choose_drafts(options.draft_states, default, algorithm, field, self._capacity):
@@ -204,11 +212,18 @@ class RequestBuilder:
         skipped = self.tokenizer.special_ids if options.skip_special_tokens else ()
         return self.tokenizer.decode([token for token in tokens if token not in skipped])
 
-    def _place(
-        self, prompt: list[int], options: SamplingParameters, use: ToolUse | None
-    ) -> Place | None:
+    def _separation(self, given: Any, options: SamplingParameters) -> Separation:
+        """By default, only where a chat's thought would lose its markers and pass for the text."""
+        if options.separate_reasoning is not None:
+            return options.separate_reasoning
         dialect = self.tokenizer.dialect
-        if not dialect.thought or not (use or options.separate_reasoning):
+        if not (dialect.thought and given and isinstance(given[0], dict)):
+            return False
+        is_special = dialect.markers.ids.get(dialect.thought.opening) in self.tokenizer.special_ids
+        return "auto" if is_special and options.skip_special_tokens else False
+
+    def _place(self, prompt: list[int]) -> Place | None:
+        if not (dialect := self.tokenizer.dialect).thought:
             return None
         tail, stops = self.tokenizer.decode(prompt[-16:]), self.info.stop_token_ids
         return dialect.thought.place_after(prompt, tail, dialect.markers, stops)

@@ -1,5 +1,6 @@
 """Chat messages as callers send them, checked and put into the form that templates want."""
 
+import contextlib
 import re
 from itertools import groupby
 from typing import Any
@@ -12,6 +13,7 @@ from dllm_backend.tools.syntaxes.base import Messages
 from dllm_backend.validation import brief, parse_json
 from dllm_client.protocol import limits
 
+SURROGATE = re.compile("[\ud800-\udfff]")
 # Other APIs put content under these keys, where no template would look for it.
 MISPLACED = {
     **dict.fromkeys(("text", "parts", "image", "images"), "put it in content"),
@@ -36,6 +38,8 @@ def _message(message: object, field: str) -> dict[str, Any]:
     for key in filter(message.get, MISPLACED):
         if message[key] != message.get("content"):
             raise InvalidRequest(f"{field}.{key} is not supported; {MISPLACED[key]}")
+    if message["role"] in ("assistant", "tool"):
+        message = _well_formed(message)
     content = message.get("content")
     if message["role"] == "assistant":
         message = _assistants(message, field)
@@ -77,19 +81,35 @@ def _assistants(message: dict[str, Any], field: str) -> dict[str, Any]:
 def _call(call: Any, field: str) -> dict[str, Any]:
     match call:
         case {"function": {"name": str(name), **others}} if re.fullmatch(NAME, name):
-            arguments = others.get("arguments") or {}
-            if isinstance(arguments, str):
-                arguments = parse_json(arguments, f"{field}.function.arguments")
-            if isinstance(arguments, dict):
-                return {**call, "function": {"name": name, "arguments": arguments}}
-    raise InvalidRequest(
-        f"{field} is {brief(call)}: it needs a function, with a name and an object of arguments"
-    )
+            arguments = _well_formed(_arguments(others.get("arguments")))
+            return {**call, "function": {"name": name, "arguments": arguments}}
+    raise InvalidRequest(f"{field} is {brief(call)}: it needs a function, with a name")
+
+
+def _arguments(given: object) -> dict[str, Any]:
+    """Templates need an object. A broken call stays in a history, so it is shown as it came."""
+    value = given
+    if isinstance(given, str):
+        with contextlib.suppress(InvalidRequest):
+            value = parse_json(given.strip() or "null", "arguments")
+    if value is None:
+        return {}
+    return value if isinstance(value, dict) else {"invalid_arguments": given}
+
+
+def _well_formed(value: Any) -> Any:
+    """A model may write half of a surrogate pair, and a tool may cut its output inside one."""
+    if isinstance(value, dict):
+        return {_well_formed(key): _well_formed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_well_formed, value))
+    return SURROGATE.sub("\ufffd", value) if isinstance(value, str) else value
 
 
 def _text_part(part: object, field: str) -> str:
-    if isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str):
-        return str(part["text"])
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
     raise InvalidRequest(
         f"{field}.content holds {brief(part)}: only text and image_url parts are supported"
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import InvalidRequest, TooLong
-from dllm_backend.inputs.parameters import Urgency
+from dllm_backend.inputs.parameters import EmbeddingParameters
 from dllm_backend.inputs.prompts import text_tokens
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.request import EmbeddingRequest, SequenceSpec
@@ -24,22 +24,30 @@ def embedding_request(
 ) -> EmbeddingRequest:
     if not capacity.embeds:
         raise InvalidRequest("embedding_request needs the torch worker")
-    urgency = parse_fields(Urgency, raw, "embedding parameter")
+    options = parse_fields(EmbeddingParameters, raw, "embedding parameter")
     items = _inputs_of(request)
+    longest, kept = capacity.max_model_len, options.truncate_prompt_tokens
+    kept = longest if kept == -1 else kept
     samples = {}
     lengths = [len(item) if isinstance(item, str | list) else 0 for item in items]
     # The longest first, so that one that is too long is refused before the others are read.
     for index in sorted(range(len(items)), key=lengths.__getitem__, reverse=True):
         stop_if_cancelled()
-        samples[index] = _sample(items[index], tokenizer, info, capacity.max_model_len)
+        samples[index] = _sample(items[index], tokenizer, info, longest, kept)
     in_order = [samples[index] for index in range(len(items))]
-    return EmbeddingRequest(in_order, priority=urgency.priority, timeout_s=urgency.timeout_s)
+    return EmbeddingRequest(in_order, priority=options.priority, timeout_s=options.timeout_s)
 
 
-def _sample(item: object, tokenizer: Tokenizer, info: ModelInfo, limit: int) -> SequenceSpec:
+def _sample(
+    item: object, tokenizer: Tokenizer, info: ModelInfo, limit: int, kept: int | None
+) -> SequenceSpec:
+    """As in vLLM, truncation keeps the start of a text to embed, and the end of a prompt."""
     field = "embedding_request input"
     if isinstance(item, str):
-        item = text_tokens(item, tokenizer, field, limit)
+        item = text_tokens(item, tokenizer, field, limits.TOKENIZED if kept else limit)
+    if isinstance(item, list) and kept and len(item) > kept:
+        closing = min(kept, info.family.closing_tokens)
+        item = item[: kept - closing] + item[len(item) - closing :]
     if isinstance(item, list) and not 1 <= len(item) <= limit:
         kind = TooLong if item else InvalidRequest
         raise kind(f"an {field} has {len(item)} tokens: 1 to {limit} fit")

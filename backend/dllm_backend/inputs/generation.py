@@ -98,7 +98,7 @@ def size_sequence(
     elif options.template:
         needed = seeded
     else:
-        default = max(DEFAULT_MAX_TOKENS, options.min_tokens)
+        default = max(_default_max_tokens(options, pattern, room), options.min_tokens)
         needed = options.max_tokens or max(1, seeded, min(default, room))
     if options.cut_max_tokens_to_fit and needed == options.max_tokens:
         needed = max(1, min(needed, room))
@@ -114,6 +114,16 @@ def size_sequence(
             f"min_tokens is {options.min_tokens}: at most max_tokens, {max_tokens}"
         )
     return layout.pattern(width, prompt, needed), max_tokens
+
+
+def _default_max_tokens(options: SamplingParameters, pattern: AttentionPattern, room: int) -> int:
+    """Under full attention every pass pays for the whole of it, and the answer depends on it."""
+    if not options.fill_context or not pattern.keeps_context:
+        return DEFAULT_MAX_TOKENS
+    if options.logprobs is None and not options.logprob_token_ids and not options.labels:
+        return room
+    listed = len(options.logprob_token_ids) or 2 * len(options.labels) or options.logprobs or 0
+    return max(DEFAULT_MAX_TOKENS, limits.LOGPROB_ENTRIES // (options.n * (1 + listed)))
 
 
 def plan_generation(
@@ -141,6 +151,7 @@ def plan_generation(
         max_tokens=max_tokens,
         min_tokens=options.min_tokens,
         stop_token_ids=frozenset(() if options.diffusion_read_only or options.template else stops),
+        writes_stop_token=options.include_stop_str_in_output and not options.grammar_field,
         sampling=sampling,
         max_steps=options.diffusion_max_steps,
         read_only=options.diffusion_read_only,

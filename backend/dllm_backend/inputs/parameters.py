@@ -9,7 +9,16 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from dllm_backend.request import Sampling
-from dllm_backend.validation import Drafting, Fields, Integer, JsonObject, Number, Text, from_json
+from dllm_backend.validation import (
+    Drafting,
+    Fields,
+    Integer,
+    JsonObject,
+    Number,
+    Text,
+    brief,
+    from_json,
+)
 from dllm_client.protocol import limits
 
 TokenIds = Annotated[list[Annotated[Integer, Field(ge=0)]], Field(fail_fast=True)]
@@ -25,7 +34,8 @@ RESERVED_TEMPLATE_KEYS = frozenset(
     | {"truncation", "return_assistant_tokens_mask", "return_dict", "return_tensors"}
 )
 GREEDY_BELOW = 1e-5  # a temperature that small would only overflow the logits
-GRAMMAR_FIELDS = ("json_schema", "regex", "choice")
+GRAMMAR_FIELDS = ("json_schema", "regex", "choice", "structured_outputs")
+OUR_NAMES = {"json": "json_schema", "regex": "regex", "choice": "choice"}  # by vLLM's
 ENDINGS = {"min_tokens", "stop_token_ids"}
 # Each of these could put something into an answer, or end it, against its grammar.
 AGAINST_GRAMMARS = {*GRAMMAR_FIELDS, *ENDINGS, "stop", "ignore_eos", "template"} | {
@@ -46,16 +56,32 @@ def _small_schema(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
+def _count_or_all(count: int) -> int:
+    if count < 1 and count != -1:
+        raise ValueError("it must be 1 or more, or -1 for as many as fit")
+    return count
+
+
 def _word_or_json(value: object) -> object:
     return from_json(value) if isinstance(value, str) and value.startswith("{") else value
 
 
 class Urgency(Fields):
-    """The only parameters that apply to embeddings too."""
+    """What is read of a request before it waits to be built."""
 
     priority: Integer = Field(0, ge=-(2**31), lt=2**31)
     timeout_s: Number | None = Field(None, gt=0)
     cache_salt: Text | None = Field(None, min_length=1, max_length=limits.SALT_CHARACTERS)
+
+
+class EmbeddingParameters(Urgency):
+    truncate_prompt_tokens: Annotated[Integer, AfterValidator(_count_or_all)] | None = None
+
+
+class Grammar(Fields):
+    """What is left of vLLM's `structured_outputs`, once the keys that we have too are taken out."""
+
+    grammar: Text = Field(max_length=limits.GRAMMAR_CHARACTERS)  # in Lark, or in GBNF
 
 
 class Lookup(Fields):
@@ -72,20 +98,22 @@ class Lookup(Fields):
         return self
 
 
-class SamplingParameters(Urgency):
+class SamplingParameters(EmbeddingParameters):
     max_tokens: Integer | None = Field(None, ge=0)
     cut_max_tokens_to_fit: bool = False
+    fill_context: bool = False
     min_tokens: Integer = Field(0, ge=0)
     ignore_eos: bool = False
     stop: StopStrings = []
     stop_token_ids: TokenIds = Field([], max_length=limits.LISTED_TOKENS)
+    include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
     suffix: Text = ""
     tool_choice: Annotated[Any, BeforeValidator(_word_or_json)] = "auto"  # for read_tools
     parallel_tool_calls: bool = True
-    separate_reasoning: bool = False
+    separate_reasoning: bool | Literal["auto"] | None = None  # AnswerForm says what these mean
 
     temperature: Number = Field(0, ge=0, le=100)
     top_p: Number = Field(1, ge=0, le=1)
@@ -118,6 +146,7 @@ class SamplingParameters(Urgency):
     choice: list[Annotated[Text, Field(max_length=limits.CHOICE_CHARACTERS)]] | None = Field(
         None, min_length=1, max_length=limits.CHOICES
     )
+    structured_outputs: Grammar | None = None
     input_processor: str | None = None
 
     @property
@@ -139,6 +168,30 @@ class SamplingParameters(Urgency):
     def grammar_field(self) -> str | None:
         return next((name for name in GRAMMAR_FIELDS if getattr(self, name) is not None), None)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_our_names(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if "structured_outputs" not in values:
+            return values
+        values = dict(values)
+        if not isinstance(given := from_json(values.pop("structured_outputs")), dict):
+            raise ValueError("structured_outputs must be an object")
+        asked = [(key, value) for key, value in given.items() if value not in (None, False)]
+        if len(asked) + len(values.keys() & GRAMMAR_FIELDS) > 1 or not asked:
+            named = ", ".join(brief(key) for key, _ in asked[:4]) or "nothing"
+            raise ValueError(
+                f"structured_outputs has {named}: send exactly one of json, json_object, regex, "
+                "choice and grammar, and no other grammar beside it"
+            )
+        match asked[0]:
+            case "json_object", True:
+                return values | {"json_schema": {"type": "object"}}
+            case "grammar", grammar:
+                return values | {"structured_outputs": {"grammar": grammar}}
+            case key, value if key in OUR_NAMES:
+                return values | {OUR_NAMES[key]: value}
+        raise ValueError(f"structured_outputs {brief(asked[0][0])} is not supported; use grammar")
+
     @field_validator("logprobs", mode="before")
     @classmethod
     def _from_switch(cls, value: object) -> object:
@@ -151,8 +204,9 @@ class SamplingParameters(Urgency):
             raise ValueError(
                 "parameter max_tokens is 0: it must be 1 or more, or go with prompt_logprobs"
             )
-        if self.suffix and self.prompt_logprobs is not None:
-            raise ValueError("suffix can't be combined with prompt_logprobs")
+        for name in ("suffix", "truncate_prompt_tokens"):
+            if getattr(self, name) and self.prompt_logprobs is not None:
+                raise ValueError(f"{name} can't be combined with prompt_logprobs")
         if self.best_of not in (None, 1, self.n):
             raise ValueError(f"best_of is {self.best_of}: only 1 or n is supported")
         if reserved := RESERVED_TEMPLATE_KEYS & self.chat_template_kwargs.keys():

@@ -88,7 +88,8 @@ class PromptReader:
         images = self._checked_images(images, fields.get("image"), options)
         if (parts := count_placeholders(value) if kind == "messages" else 0) > len(images):
             raise InvalidRequest(f"messages has {parts} image parts, but {len(images)} images came")
-        limit = self._capacity.max_model_len if must_fit else limits.TOKENIZED
+        is_bounded = must_fit and not options.truncate_prompt_tokens
+        limit = self._capacity.max_model_len if is_bounded else limits.TOKENIZED
         template_options = self._template_options(kind, value, options, use)
         if processor:
             with as_refusal():
@@ -102,6 +103,8 @@ class PromptReader:
         if isinstance(made, list) and len(made) > limit:
             raise TooLong(f"the prompt has {len(made)} tokens: at most {limit} fit")
         tokens = checked_ids(made, self._info.config.vocab_size, kind)
+        if count := options.truncate_prompt_tokens:
+            tokens = tokens[-(count if count > 0 else self._room_for_prompt(options)) :]
         if parts and (own := self._info.images) and tokens.count(own.placeholder) < parts:
             raise InvalidRequest(
                 "the chat template leaves out an image; put it in a user's message"
@@ -116,6 +119,13 @@ class PromptReader:
         if not spans or isinstance(self._encoder, str):
             return None
         return partial(self._encoder.start, list(dict.fromkeys(span.image for span in spans)))
+
+    def _room_for_prompt(self, options: SamplingParameters) -> int:
+        """The answer's last block must fit whole, and without `max_tokens` it gets one block."""
+        block = self._info.block_size
+        whole = self._capacity.max_model_len
+        usable = whole - whole % block if self._info.layout.context == "grid" else whole
+        return max(1, usable - (options.max_tokens or block))
 
     def _processor(self, kind: str, name: str | None) -> InputProcessor | None:
         usable = {name: own for name, own in self._processors.items() if own.reads == kind}
@@ -161,8 +171,10 @@ class PromptReader:
             raise InvalidRequest(
                 f"the request has {len(images)} images: max_images is {self._max_images}"
             )
-        if options.suffix or options.prompt_logprobs is not None:
-            raise InvalidRequest("images can't be combined with suffix or prompt_logprobs")
+        if options.suffix or options.prompt_logprobs is not None or options.truncate_prompt_tokens:
+            raise InvalidRequest(
+                "images can't be combined with suffix, prompt_logprobs or truncate_prompt_tokens"
+            )
         return images
 
     def _with_images(

@@ -20,7 +20,7 @@ from dllm_backend.kernels.selection import Kernels
 Keys = TypeVar("Keys", Tensor, NDArray[np.int32])
 # (sample keys [n, 1], positions [n, width], steps [n, 1]) -> int32 [n, width], a key for each slot
 KeyKernel = Callable[[Tensor, Tensor, Tensor], Tensor]
-SampleKernel = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+SampleKernel = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, ...]]
 
 MAX_SORTED_LOGITS = 1 << 22  # at a time, in the plain sampler
 # Each is (temperature, top_p, top_k, min_p, sampled_confidence).
@@ -90,6 +90,7 @@ class Draw(NamedTuple):
     tokens: Tensor  # [rows]
     confidence: Tensor  # [rows]: that token's probability
     log_total: Tensor  # [rows]: the logsumexp at temperature 1, not finite if a logit is NaN
+    floor: Tensor  # [rows]: truncation left the logits from this one up. It is -inf if greedy.
 
 
 class Sampler(Operation[SampleKernel]):
@@ -122,8 +123,13 @@ class Sampler(Operation[SampleKernel]):
             torch.tensor(TRIAL_SAMPLING, dtype=torch.float32, device=device),
             scramble(torch.arange(rows, dtype=torch.int32, device=device)),
         )
+
+        def run(kernel: SampleKernel) -> list[Tensor]:
+            *draw, floor = kernel(*inputs)  # which may lie anywhere between two logits
+            return [*draw, (inputs[0].softmax(1) * (inputs[0] >= floor[:, None])).sum(1)]
+
         # Rounding may put one token on the other side of top_p's cut-off.
-        return [Trial(lambda kernel: kernel(*inputs), lambda: plain_sample(*inputs), 1e-3)]
+        return [Trial(run, lambda: run(plain_sample), 1e-3)]
 
 
 def plain_sample(logits: Tensor, mask_logit: Tensor, sampling: Tensor, keys: Tensor) -> Draw:
@@ -137,16 +143,17 @@ def plain_sample(logits: Tensor, mask_logit: Tensor, sampling: Tensor, keys: Ten
     best, tokens = logits.max(1)
     log_total = logits.logsumexp(1).logaddexp(mask_logit)
     confidence = (best - log_total).exp()
-    size = logits.shape[1]
+    size, floor = logits.shape[1], torch.full_like(best, -torch.inf)
     (sampled,) = ((sampling[:, 0] > 0) & log_total.isfinite()).nonzero(as_tuple=True)
     for rows in sampled.split(max(1, MAX_SORTED_LOGITS // size)) if len(sampled) else ():
         temperature, *limits, sampled_confidence = sampling[rows].split(1, 1)
         scaled = _truncate((logits[rows] - best[rows, None]) / temperature, *limits)
         tokens[rows] = drawn = (scaled + gumbel(keys[rows], size)).argmax(1)
+        floor[rows] = logits[rows].where(scaled > -torch.inf, torch.inf).amin(1)
         chance = scaled.softmax(1).gather(1, drawn[:, None])[:, 0]
         own = (logits[rows, drawn] - log_total[rows]).exp()
         confidence[rows] = chance.where(sampled_confidence[:, 0] > 0, own)
-    return Draw(tokens, confidence, log_total)
+    return Draw(tokens, confidence, log_total, floor)
 
 
 def _truncate(scaled: Tensor, top_p: Tensor, top_k: Tensor, min_p: Tensor) -> Tensor:

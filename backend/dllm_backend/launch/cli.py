@@ -68,6 +68,7 @@ def _build_parser() -> "tuple[argparse.ArgumentParser, cli.Commands]":
     text = "Open one of Triton's administrative APIs"
     add_repeated(serving, "--open-api", text, choices=CLOSED_APIS)
     add_access_flags(serving)
+    cli.add_tracing_flag(serving)
     _add_setting_flags(serving)
 
     export = cli.add_command(commands, "export", "add a model to a model repository", _export)

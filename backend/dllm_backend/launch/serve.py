@@ -19,6 +19,7 @@ from dllm_backend.control import Controls
 from dllm_backend.errors import StartupError
 from dllm_backend.launch.endpoints import Addresses, access_arguments
 from dllm_backend.launch.supervisor import EXIT_PATIENCE_S, Supervisor, longest, say
+from dllm_backend.launch.tracing import share_collector
 from dllm_backend.launch.tritonserver import TritonProcess, find_tritonserver
 from dllm_backend.repository import (
     DEFAULT_NAME,
@@ -53,6 +54,7 @@ def serve(
     """Serves one model with these settings, or the repository in this folder."""
     addresses.check_free()
     raise_file_limit()
+    triton_arguments = [*share_collector(triton_arguments), *triton_arguments]
     with tempfile.TemporaryDirectory(prefix="dllm_triton_") as folder:
         scratch = Path(folder)
         controls = Controls(scratch)

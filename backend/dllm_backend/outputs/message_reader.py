@@ -12,7 +12,8 @@ from dllm_backend.request import SampleOutput, ToolCall
 from dllm_backend.tokenizer.dialect import Dialect
 from dllm_backend.tools.choice import ToolUse
 from dllm_backend.tools.markers import Place, any_of
-from dllm_backend.tools.syntaxes.base import read_json
+from dllm_backend.tools.syntaxes.base import as_arguments
+from dllm_client.protocol.results import FinishReason
 
 
 @dataclass(slots=True)
@@ -45,7 +46,8 @@ class MessageParser:
         self._syntax, self._markers = dialect.syntax, dialect.markers
         self._use, self._skipped, self._separates = use, skipped, separates
         self._rest = ""  # fed, and not yet parsed
-        self._is_final = self._has_text = False
+        self._is_final = self._is_cut = self._has_text = False
+        self.may_end_early = use is not None
         self._gap = ""  # goes between the texts before and after a call
         self._strips = separates and place == "inside"  # drop `_rest`'s leading whitespace
         self._before_call, self._searched = "", 0
@@ -59,14 +61,16 @@ class MessageParser:
         if place and (thought := dialect.thought):
             self._thought_opening = signed(thought.opening) + thought.header
             self._thought_closing = signed(thought.closing)
+            self._in_thought = [self._thought_closing, *self._in_answer]
             self._state = {"before": self._start, "inside": self._thought}.get(place, self._answer)
             self._is_skipped = dialect.markers.ids.get(thought.opening) in skipped
             if self._is_skipped:
                 # A model never quotes a special token, so it opens a thought wherever it stands.
                 self._in_answer[self._thought_opening] = self._open_thought
 
-    def feed(self, text: str, *, final: bool = False) -> None:
-        self._rest, self._is_final = self._rest + text, final
+    def feed(self, text: str, finish_reason: FinishReason | None = None) -> None:
+        self._rest += text
+        self._is_final, self._is_cut = finish_reason is not None, finish_reason == "length"
         while not self.is_over and self._state():
             pass
 
@@ -82,14 +86,40 @@ class MessageParser:
         return True
 
     def _thought(self) -> bool:
-        text, space, marker = self._read_until([self._thought_closing])
+        text, space, marker = self._read_until(self._in_thought)
+        if marker == self._thought_closing:
+            self._think(text, space + marker)
+            self._state, self._strips = self._answer, self._separates
+            return True
+        self._think(text)
+        if marker:
+            self._rest, self._searched = space + marker + self._rest, 0
+            self._state = self._call_in_thought
+        return bool(marker)
+
+    def _call_in_thought(self) -> bool:
+        """It is only thought about, unless the model ends its turn with the thought still open."""
+        closing = self._thought_closing
+        is_closed = self._rest.find(closing, self._searched) >= 0
+        self._searched = max(0, len(self._rest) - len(closing))
+        if not is_closed and not self._is_final:
+            return False
+        if not is_closed and not self._is_cut and self._holds_call():
+            self._state = self._answer
+        else:
+            self._state, self._in_thought = self._thought, [closing]
+        return True
+
+    def _holds_call(self) -> bool:
+        opening, closing = map(self._markers.signed, (self._syntax.opening, self._syntax.closing))
+        bodies = (part.rpartition(closing)[0] for part in self._rest.split(opening)[1:])
+        return any(map(self._read_call, bodies))
+
+    def _think(self, text: str, ending: str = "") -> None:
         if self._separates:
             self.parts.reasoning += text
         else:
-            self._write(text + space + marker)
-        if marker:
-            self._state, self._strips = self._answer, self._separates
-        return bool(marker)
+            self._write(text + ending)
 
     def _answer(self) -> bool:
         text, space, marker = self._read_until(list(self._in_answer))
@@ -150,10 +180,8 @@ class MessageParser:
         assert self._use
         try:
             name, arguments = self._syntax.parse(body, self._use.callable)
-            tool = self._use.callable.get(name)
-            if tool is None or not isinstance(read_json(arguments), dict):
-                return None
-        except ValueError:
+            tool, arguments = self._use.callable[name], as_arguments(arguments)
+        except (ValueError, KeyError):
             return None
         if self._use.is_guaranteed(tool) and tool.schema_of_arguments.fault_in(arguments):
             return None
@@ -198,6 +226,11 @@ class MessageReader:
         self._sent: list[str] = []
 
     def feed(self, tokens: Sequence[int]) -> int | None:
+        may_end = self._stops or self._parser.may_end_early
+        if not may_end and self._signed.keys().isdisjoint(tokens):
+            self._reader.feed(tokens)
+            self._parser.feed(self._reader.take(final=False))
+            return None
         for taken, token in enumerate(tokens, start=1):
             self._count += 1
             self._reader.feed([token])
@@ -211,7 +244,7 @@ class MessageReader:
         parts = self._parser.parts
         is_final = output.finish_reason is not None
         if is_final and not self._has_ended:
-            self._parse(self._reader.take(final=True), None, final=True)
+            self._parse(self._reader.take(final=True), None, output.finish_reason)
         end = len(parts.text)
         if self._stops and not is_final:
             end = self._stops.safe_end(parts.text, end)
@@ -231,16 +264,19 @@ class MessageReader:
     def take_offsets(self, count: int) -> list[int]:
         return self._reader.take_offsets(count)
 
-    def _parse(self, text: str, skipped: int | None, *, final: bool = False) -> None:
+    def _parse(self, text: str, skipped: int | None, reason: FinishReason | None = None) -> None:
         parts = self._parser.parts
         unchanged = len(parts.text)
-        self._parser.feed(text, final=final)
-        self._has_ended = final or self._parser.is_over
+        self._parser.feed(text, reason)
+        self._has_ended = bool(reason) or self._parser.is_over
         if self._stops:
             found = self._stops.find(parts.text, unchanged, skipped)
             if found and self._count > self._rules.min_tokens:
                 start, self._stops.ended_by = found
-                parts.text, self._has_ended = parts.text[:start], True
+                parts.text, self._has_ended = (
+                    parts.text[:start] + self._rules.ending(found[1]),
+                    True,
+                )
 
     def _validate(self, schema: Prepared) -> None:
         self._schema = None

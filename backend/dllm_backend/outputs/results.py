@@ -1,5 +1,6 @@
 """The scheduler's outputs as the results that callers get, with each token spelled out."""
 
+import json
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import TypeVar
@@ -10,6 +11,10 @@ from dllm_client.protocol.results import Canvas, Completion, Sample, Slot, Token
 T = TypeVar("T")
 
 
+def text_of(sample: SampleOutput) -> str:
+    return sample.text if sample.embedding is None else json.dumps(sample.embedding)
+
+
 class ResultWriter:
     def __init__(self, bytes_of: Callable[[int], bytes]) -> None:
         self._bytes_of = bytes_of
@@ -18,7 +23,7 @@ class ResultWriter:
     def completion(self, output: Output) -> Completion:
         samples = [
             Sample(
-                text=sample.text,
+                text=text_of(sample),
                 token_ids=sample.token_ids,
                 finish_reason=sample.finish_reason,
                 logprobs=list(self.logprobs(sample, TokenLogprob, TokenChoice)),
@@ -38,17 +43,17 @@ class ResultWriter:
         self, sample: SampleOutput, entry: Callable[..., T], choice: Callable[..., object]
     ) -> Iterator[T]:
         """Made by the protocol's two classes, or by `dict`, which is quicker on the way to JSON."""
-        text_of, bytes_of = self._text_of, self._bytes_of
+        spell, bytes_of = self._text_of, self._bytes_of
         for own, offset in zip(sample.logprobs, sample.text_offsets, strict=True):
             yield entry(
                 token_id=own.token_id,
-                token=text_of(own.token_id),
+                token=spell(own.token_id),
                 bytes=[*bytes_of(own.token_id)],
                 logprob=own.logprob,
                 step=own.step,
                 text_offset=offset,
                 alternatives=[
-                    choice(token_id=id_, token=text_of(id_), bytes=[*bytes_of(id_)], logprob=value)
+                    choice(token_id=id_, token=spell(id_), bytes=[*bytes_of(id_)], logprob=value)
                     for id_, value in own.alternatives
                 ],
             )

@@ -91,6 +91,7 @@ class TextRules:
     min_tokens: int
     skipped: frozenset[int]
     headers: Mapping[int, str]  # text that belongs to a skipped token, if it comes right after it
+    keeps_stop: bool = False
 
     @classmethod
     def of(
@@ -100,11 +101,15 @@ class TextRules:
         *,
         min_tokens: int = 0,
         skip_special_tokens: bool = True,
+        keeps_stop: bool = False,
     ) -> "TextRules":
         strings = StopStrings.of(stops, tokenizer) if stops else None
         if not skip_special_tokens:
-            return cls(strings, min_tokens, frozenset(), {})
-        return cls(strings, min_tokens, tokenizer.special_ids, tokenizer.headers)
+            return cls(strings, min_tokens, frozenset(), {}, keeps_stop)
+        return cls(strings, min_tokens, tokenizer.special_ids, tokenizer.headers, keeps_stop)
+
+    def ending(self, stop_string: str) -> str:
+        return stop_string if self.keeps_stop else ""
 
 
 class Reader:
@@ -144,7 +149,10 @@ class Reader:
                 found = self._stops.find(self._text, unchanged, token if is_skipped else None)
                 if found and self._count > rules.min_tokens:
                     start, self._stops.ended_by = found
-                    self._text, self._has_stopped = self._text[:start], True
+                    self._text, self._has_stopped = (
+                        self._text[:start] + rules.ending(found[1]),
+                        True,
+                    )
                     return taken
         return None
 

@@ -228,8 +228,8 @@ class Answer:
         tokens = tokens[: self.tokens_left]
         stops = generation.stop_token_ids
         stop = None if stops.isdisjoint(tokens) else min(map(tokens.index, stops & {*tokens}))
-        # A stop token is counted, but is no part of the text.
-        taken = reader.feed(tokens[:stop]) if reader else None
+        written = tokens if stop is None else tokens[: stop + generation.writes_stop_token]
+        taken = reader.feed(written) if reader else None
         if taken is not None or stop is not None:
             self.finish_reason = "stop"
             tokens = tokens[: taken if taken is not None else (stop or 0) + 1]

@@ -3,10 +3,12 @@
 import contextlib
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from dllm_backend.tokenizer.chat_template import QUESTION, ChatTemplate
+from dllm_backend.tokenizer.chat_template import ASKED, QUESTION, ChatTemplate
 from dllm_backend.tools.markers import THOUGHTS, Markers
+from dllm_backend.tools.showing import Function, choose_way
 from dllm_backend.tools.syntaxes import SYNTAXES
 from dllm_backend.tools.syntaxes.base import Messages, Syntax, read_json, write_json
 from dllm_backend.tools.syntaxes.hermes import Hermes
@@ -34,6 +36,21 @@ class Dialect:
         self.syntax: Syntax = own or Instructed(markers)
         thoughts = (t for t in THOUGHTS if t.opening in markers.ids or template.mentions(t.closing))
         self.thought = next(thoughts, None)
+        self._way = choose_way(partial(self._with_tool, template))
+
+    def shown(self, tool: Any) -> Any:
+        """As the template must get it."""
+        match tool:
+            case {"function": dict(function)}:
+                return tool | {"function": self._way(function)}
+        return tool
+
+    def _with_tool(self, template: ChatTemplate, function: Function) -> str:
+        options = {"tools": [{"type": "function", "function": function}]}
+        try:
+            return template.render(self.syntax.adapt([dict(ASKED)], options), options)
+        except ValueError:
+            return ""
 
     def _is_written(self, syntax: Syntax, template: ChatTemplate) -> bool:
         """Whether a call that the template writes comes back whole through this syntax."""

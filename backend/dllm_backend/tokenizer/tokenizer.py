@@ -147,6 +147,8 @@ class Tokenizer:
         The assistant's own text keeps the markers of a thought. Without tools it keeps all markers
         that are not special tokens, since the caller may be reading calls from the text.
         """
+        if isinstance(tools := options.get("tools"), list):
+            options = {**options, "tools": list(map(self.dialect.shown, tools))}
         nonce = secrets.token_hex(8)
         hidden = []
         uses_tools = options.get("tools") or any(m.get("tool_calls") for m in messages)

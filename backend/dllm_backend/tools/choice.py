@@ -87,7 +87,9 @@ def read_tools(given: object, tool_choice: object, may_be_parallel: bool) -> Too
     if mode == "none" or not names:
         return None
     is_parallel = may_be_parallel and not is_one_call
-    use = ToolUse(given, {name: tools[name] for name in names}, mode == "required", is_parallel)
+    use = ToolUse(
+        _shown(given), {name: tools[name] for name in names}, mode == "required", is_parallel
+    )
     described = [tool.parameters for tool in use.callable.values()]
     if use.needs_grammar and len(json.dumps(described)) > limits.GRAMMAR_CHARACTERS:
         raise InvalidRequest(
@@ -97,10 +99,18 @@ def read_tools(given: object, tool_choice: object, may_be_parallel: bool) -> Too
     return use
 
 
+def _shown(given: list[Any]) -> list[Any]:
+    """A deferred tool can be called, but it is the conversation that describes it, once it is
+    needed. So the start of the prompt stays as it was, and in the cache.
+    """
+    listed = [item for item in given if not item.get("defer_loading")] or given
+    return [{"type": "function", "function": item["function"]} for item in listed]
+
+
 def _tool(item: object, field: str) -> Tool:
     match item:
         case {"type": "function", "function": dict(function), **others}:
-            if others.keys() <= {"cache_control"}:
+            if others.keys() <= {"cache_control", "defer_loading"}:
                 return parse_fields(Tool, function, f"{field}.function key")
     raise InvalidRequest(
         f'{field} is {brief(item)}: it must be {{"type": "function", "function": {{...}}}}'
@@ -118,7 +128,7 @@ def _choice(choice: object, names: list[str]) -> tuple[str, list[str], bool]:
             "type": "allowed_tools",
             "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)},
         }:
-            return mode, [_tool(item, "an allowed tool").name for item in allowed], False
+            return mode, [_tool(item, "one of tool_choice's tools").name for item in allowed], False
     raise InvalidRequest(
         f"tool_choice is {brief(choice)}: it must be none, auto, required, a function by name, "
         "or allowed_tools"

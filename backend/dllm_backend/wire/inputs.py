@@ -1,7 +1,7 @@
 """A request's tensors and parameters as plain values."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,7 @@ class RequestedOutputs:
 
     outputs: frozenset[str] = frozenset()  # besides text_output
     echo: bytes = b""
+    can_have_reasoning: bool = True  # a repository from the first release lacks that output
 
 
 def read_parameters(request: Any) -> dict[str, Any]:
@@ -68,11 +69,13 @@ def size_of(value: object) -> int:
     return len(value) if isinstance(value, bytes | np.ndarray) else 1
 
 
-def read_requested_outputs(tensors: Tensors) -> RequestedOutputs:
+def read_requested_outputs(tensors: Tensors, deliverable: Container[str]) -> RequestedOutputs:
+    """Triton drops any output that is not `deliverable`."""
     asked = [name for name, value in tensors.items() if name.startswith(SWITCH_PREFIX) and value]
     exclude_input = tensors.get("exclude_input_in_output", tensors.get("stream", False))
     echo = b"" if exclude_input else tensors.get("text_input", b"")
-    return RequestedOutputs(frozenset(name.removeprefix(SWITCH_PREFIX) for name in asked), echo)
+    outputs = frozenset(name.removeprefix(SWITCH_PREFIX) for name in asked)
+    return RequestedOutputs(outputs, echo, "reasoning" in deliverable)
 
 
 def parse_tensors(
@@ -96,6 +99,9 @@ def parse_tensors(
         parameters["logprobs"] = 0
     if "prompt_logprobs" in outputs and parameters.get("prompt_logprobs") is None:
         parameters["prompt_logprobs"] = 0
+    is_unasked = parameters.get("separate_reasoning") in (None, "auto")
+    if "messages" in fields and is_unasked and not requested.can_have_reasoning:
+        parameters["separate_reasoning"] = False
     fields["sampling_parameters"] = parameters
     return fields
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from pydantic_core import to_json
 
-from dllm_backend.outputs.results import ResultWriter
+from dllm_backend.outputs.results import ResultWriter, text_of
 from dllm_backend.request import Output, SampleOutput
 from dllm_backend.thread_pool import stop_if_cancelled
 from dllm_backend.wire.inputs import RequestedOutputs
@@ -45,11 +45,11 @@ class Renderer:
     def __call__(self, output: Output) -> Arrays:
         samples, wanted = output.samples, self._requested.outputs
         echo = self._requested.echo
-        arrays = {"text_output": np.array([echo + _text(sample) for sample in samples], object)}
+        arrays = {"text_output": np.array([echo + text_of(s).encode() for s in samples], object)}
         self._requested = RequestedOutputs(wanted - {"prompt_logprobs"})  # the prompt's go once
         if "prompt_logprobs" in wanted:
             arrays["prompt_logprobs"] = self._scores(output.scored_prompt or SampleOutput())
-        if "reasoning" in wanted:
+        if "reasoning" in wanted or any(sample.reasoning for sample in samples):
             arrays["reasoning"] = _strings(sample.reasoning for sample in samples)
         if "tool_calls" in wanted:
             arrays["tool_calls"] = _strings(json.dumps(sample.tool_calls) for sample in samples)
@@ -97,10 +97,6 @@ def _lists(lists: Iterable[Sequence[bytes]]) -> Any:
     """JSON lists. Each is copied once, by a join of bytes, which lets go of the GIL."""
     separated = ([part for entry in entries for part in (b",", entry)] for entries in lists)
     return np.array([b"".join([b"[", *parts[1:], b"]"]) for parts in separated], object)
-
-
-def _text(sample: SampleOutput) -> bytes:
-    return (sample.text if sample.embedding is None else json.dumps(sample.embedding)).encode()
 
 
 def _strings(texts: Iterable[str]) -> Any:

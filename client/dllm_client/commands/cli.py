@@ -9,6 +9,7 @@ import signal
 import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
+from urllib.parse import urljoin, urlsplit
 
 from dllm_client.client import DEFAULT_MODEL, DEFAULT_URL
 from dllm_client.commands.batch.lines import read_lines
@@ -21,6 +22,7 @@ from dllm_client.commands.watch import watch
 from dllm_client.gateway.access import Access, add_access_flags, add_repeated
 from dllm_client.protocol.errors import DllmError, InvalidRequest, hint
 from dllm_client.protocol.requests import Prompt, own_inputs
+from dllm_client.protocol.tracing import ENDPOINT_VARIABLE
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 FLAG_PARAMETERS = {"max_tokens": int, "temperature": float, "top_p": float, "seed": int}
@@ -79,6 +81,9 @@ def add_client_commands(commands: Commands) -> list[argparse.ArgumentParser]:
     )
     text = "A key or column that is your data, though named as a parameter"
     add_repeated(generate, "--extra", text, metavar="KEY")
+    generate.add_argument(
+        "--prompt-column", metavar="KEY", help="The key or column that holds the prompt (prompt)."
+    )
     generate.add_argument("--concurrency", type=int, help="Lines at once (32 for a server).")
     generate.add_argument("--watch", action="store_true", help="Show each block as it settles.")
     generate.add_argument("--raw", action="store_true", help="Apply no chat template.")
@@ -105,6 +110,24 @@ def add_gateway_command(commands: Commands) -> None:
     name = os.environ.get("DLLM_SERVED_MODEL_NAME") or os.environ.get("DLLM_MODEL") or "dllm"
     gateway.add_argument("--served-model-name", default=name, help="What to call the model dllm.")
     add_access_flags(gateway)
+    add_tracing_flag(gateway)
+
+
+def add_tracing_flag(parser: argparse.ArgumentParser) -> None:
+    text = (
+        f"Send OpenTelemetry spans there, as to http://HOST:4318/v1/traces ({ENDPOINT_VARIABLE})."
+    )
+    parser.add_argument("--otlp-traces-endpoint", type=_export_endpoint, metavar="URL", help=text)
+
+
+def _export_endpoint(url: str) -> str:
+    """The variable is what the exporters read, in this process and in its children."""
+    if not url.startswith(("http://", "https://")):
+        raise argparse.ArgumentTypeError(f"{url!r} is not a URL such as http://HOST:4318/v1/traces")
+    os.environ[ENDPOINT_VARIABLE] = url = (
+        url if urlsplit(url).path[1:] else urljoin(url, "v1/traces")
+    )
+    return url
 
 
 def port_number(text: str) -> int:
@@ -127,8 +150,9 @@ def _gateway(args: argparse.Namespace) -> None:
 def _generate(args: argparse.Namespace) -> int:
     if args.raw and args.system:
         raise InvalidRequest("--system needs the chat template, which --raw turns off")
-    if (args.output or args.extra) and not args.input:
-        raise InvalidRequest(f"{'--output' if args.output else '--extra'} needs --input")
+    for name in ("output", "extra", "prompt_column"):
+        if getattr(args, name) and not args.input:
+            raise InvalidRequest(f"--{name.replace('_', '-')} needs --input")
     if args.input and args.watch:
         raise InvalidRequest("--watch shows one answer, so it can't go with --input")
     if args.concurrency is not None and args.concurrency < 1:
@@ -139,9 +163,9 @@ def _generate(args: argparse.Namespace) -> int:
 
     parameters = _parameters(args) | ({"images": args.image} if args.image else {})
     if args.input:
-        options = Options(to_prompt, parameters, frozenset(args.extra))
+        options = Options(to_prompt, parameters, frozenset(args.extra), args.prompt_column)
         with (results := ResultFile(args.output or "-")).locked():
-            batch = Batch(read_lines(args.input), results, options)
+            batch = Batch(read_lines(args.input, args.prompt_column), results, options)
             with args.open_target(args) as target:
                 return int(batch.run(target, args.concurrency or target.concurrency) > 0)
     text = sys.stdin.read().removesuffix("\n") if args.prompt == "-" else args.prompt

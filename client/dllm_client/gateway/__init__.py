@@ -1,1 +1,1 @@
-"""OpenAI's and Anthropic's APIs, one module each: thin translations onto the async client."""
+"""OpenAI's and Anthropic's APIs, a module or a package each: translations onto the async client."""

@@ -30,11 +30,14 @@ from dllm_client.gateway.bodies import Body
 from dllm_client.gateway.connections import BoundedServer
 from dllm_client.gateway.errors import REQUEST_ID_KEY, ApiError
 from dllm_client.gateway.guard import API_KEY, Callers, Guard
+from dllm_client.gateway.responses.store import Stores
+from dllm_client.gateway.tracing import TRACEPARENT_KEY, Tracing
 from dllm_client.gateway.upstream import Catalog, Upstream
 from dllm_client.offload import offload_if_large
 from dllm_client.protocol.errors import DllmError
 
 BodyT = TypeVar("BodyT", bound=Body)
+METHODS = "GET", "POST", "DELETE"
 
 
 def make_server(
@@ -46,11 +49,11 @@ def make_server(
     grace_s: float = 30,
 ) -> uvicorn.Server:
     catalog = Catalog(url, public_names, access.api_keys)
-    app: ASGIApp = Guard(Gateway(catalog).app, Callers(access, host))
+    app: ASGIApp = Tracing(Guard(Gateway(catalog).app, Callers(access, host)))
     if access.origins:
         # Outermost, so that a preflight needs no key and a refusal can be read too.
         exposed = ["Retry-After", "x-request-id"]
-        app = CORSMiddleware(app, access.origins, ["GET", "POST"], ["*"], expose_headers=exposed)
+        app = CORSMiddleware(app, access.origins, METHODS, ["*"], expose_headers=exposed)
     config = uvicorn.Config(
         app,
         host,
@@ -69,6 +72,8 @@ class Gateway:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._started = int(time.time())
+        self._stores = Stores()
+        respond = partial(responses.answer, self._stores)
         self.app = Starlette(
             routes=[
                 Route("/health", self._health),
@@ -77,7 +82,8 @@ class Gateway:
                 Route("/tokenizer_info", self._tokenizer_info),
                 self._post("/v1/completions", completions.CompletionBody, completions.answer),
                 self._post("/v1/chat/completions", chat.ChatBody, chat.answer),
-                self._post("/v1/responses", responses.ResponsesBody, responses.answer),
+                self._post("/v1/responses", responses.ResponsesBody, respond),
+                Route("/v1/responses/{id}", self._stored_response, methods=["GET", "DELETE"]),
                 self._post("/v1/decisions", decisions.DecisionBody, decisions.answer),
                 self._post("/v1/embeddings", embeddings.EmbeddingBody, embeddings.answer),
                 self._post("/v1/messages", messages.MessagesBody, messages.answer),
@@ -114,6 +120,10 @@ class Gateway:
         model = request.query_params.get("model", "")
         return await tokens.describe(await self._upstream(request, model))
 
+    async def _stored_response(self, request: Request) -> Response:
+        act = responses.delete if request.method == "DELETE" else responses.retrieve
+        return act(self._stores[request.scope[API_KEY]], request.path_params["id"])
+
     def _post(
         self, path: str, kind: type[BodyT], answer: Callable[[Upstream, BodyT], Awaitable[Response]]
     ) -> Route:
@@ -126,7 +136,8 @@ class Gateway:
 
     async def _upstream(self, request: Request, model: str) -> Upstream:
         client, name = await self._catalog.find(model)
-        return Upstream(client, name, request.scope[REQUEST_ID_KEY], request.scope[API_KEY])
+        scope = request.scope
+        return Upstream(client, name, scope[REQUEST_ID_KEY], scope[API_KEY], scope[TRACEPARENT_KEY])
 
     def _card(self, name: str) -> dict[str, object]:
         return {"id": name, "object": "model", "created": self._started, "owned_by": "dllm-triton"}

@@ -24,6 +24,7 @@ DONE = "data: [DONE]\n\n"
 
 class StreamOptions(Part):
     model_config = ConfigDict(extra="allow")  # others pass if they are off
+    passed_over = {"include_obfuscation"}  # padding, which no client reads
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -44,10 +45,10 @@ class ChoicesBody(Body):
     def parameters(self) -> Json:
         for name, is_on in (self.stream_options.model_extra or {}).items():
             if is_on:
-                raise InvalidRequest(f"stream_options {name!a:.80} is not supported")
+                raise InvalidRequest(f"stream_options {name!a:.80} is not supported; leave it out")
         given = self.response_format
         form = TextFormat(type=given.type, schema=given.json_schema.get("schema"))
-        return self.extras() | form.parameters("response_format")
+        return self.generation_extras() | form.parameters("response_format")
 
 
 class Choices(ABC):

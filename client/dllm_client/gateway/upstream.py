@@ -94,6 +94,7 @@ class Upstream:
     name: str
     request_id: str
     api_key: str | None = field(default=None, repr=False)  # the caller's; each has its own cache
+    traceparent: str | None = None
 
     async def whole(self, requests: Sequence[Inputs]) -> list[Completion]:
         parts: list[list[Completion]] = [[] for _ in requests]
@@ -107,6 +108,8 @@ class Upstream:
         own = Inputs(id=self.request_id)
         if self.api_key:
             own["api_key"] = self.api_key
+        if self.traceparent:
+            own["traceparent"] = self.traceparent
         streams = [send_async(self.client, own | inputs) for inputs in requests]
         return _alone(streams[0]) if len(streams) == 1 else _merged(streams)
 

@@ -35,6 +35,7 @@ SALT_CHARACTERS = 1024
 GATEWAY_PROMPTS = 128
 GATEWAY_QUESTIONS = 64
 GATEWAY_AT_ONCE = 64  # of one call's prompts: half of the default max_running_requests
+STORED_BYTES = 128 << 20  # of responses, for each API key
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _RUN = re.compile(rb'(?:[^"]++|%b){1,4096}' % _STRING.pattern, re.DOTALL)

@@ -31,6 +31,7 @@ class Inputs(TypedDict, total=False):
     # These are no tensors. They stand beside them, as in a body for /generate.
     id: str
     api_key: str
+    traceparent: str  # it travels as a header
 
 
 def generation_inputs(

@@ -19,6 +19,7 @@ from dllm_client.protocol.results import (
     TokenChoice,
     TokenLogprob,
 )
+from dllm_client.protocol.tracing import TRACE_HEADER
 
 Body = dict[str, Any]  # as for /generate: each tensor is a text, a boolean or a list
 Outputs = dict[str, list[Any]]
@@ -35,7 +36,7 @@ def write_body(inputs: Inputs) -> Body:
     # Each only when needed, since a repository from an earlier release lacks some of them.
     wanted = dict.fromkeys(ALWAYS_RETURNED, True) | {
         "tool_calls": "tools" in inputs,
-        "reasoning": parameters.get("separate_reasoning"),
+        "reasoning": parameters.get("separate_reasoning") not in (None, False, "auto"),
         "prompt_logprobs": parameters.get("prompt_logprobs") is not None,
         "logprobs": is_listed or parameters.get("logprobs") is not None,
     }
@@ -48,8 +49,12 @@ def write_body(inputs: Inputs) -> Body:
 
 
 def as_arrays(body: Body) -> dict[str, Any]:
-    tensors = (name for name in body if name not in (REQUEST_ID, KEY_PARAMETER))
+    tensors = (name for name in body if name not in (REQUEST_ID, KEY_PARAMETER, TRACE_HEADER))
     return {name: _array(name, body[name]) for name in tensors}
+
+
+def headers_of(body: Body) -> dict[str, str]:
+    return {TRACE_HEADER: body[TRACE_HEADER]} if TRACE_HEADER in body else {}
 
 
 def as_values(array: Any) -> list[Any]:

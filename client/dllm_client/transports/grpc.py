@@ -26,6 +26,7 @@ from dllm_client.protocol.tensors import (
     Outputs,
     as_arrays,
     as_values,
+    headers_of,
 )
 from dllm_client.transports.address import is_local
 
@@ -108,7 +109,7 @@ class AsyncTransport:
         request, abort = _request_and_abort(self._model, body)
         if "return_prompt_logprobs" in body:  # gRPC stops the event loop to read a message
             request["parameters"]["prompt_logprobs_in_parts"] = True
-        call = _AsyncCall(self._connected(), self._headers, request, abort)
+        call = _AsyncCall(self._connected(), self._headers | headers_of(body), request, abort)
         self._calls.add(call)
         call.reader.add_done_callback(lambda _: self._calls.discard(call))
         try:

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import httpx
 
 from dllm_client.protocol import errors
-from dllm_client.protocol.tensors import READY_TIMEOUT_S, Body, Outputs
+from dllm_client.protocol.tensors import READY_TIMEOUT_S, Body, Outputs, headers_of
 from dllm_client.transports.address import is_local
 
 
@@ -42,8 +42,10 @@ class AsyncTransport:
         self._http = httpx.AsyncClient(**_options(address, tls, headers))
 
     async def send(self, body: Body) -> AsyncGenerator[Outputs]:
+        headers = headers_of(body)
+        body = {name: value for name, value in body.items() if name not in headers}
         with _translated(self._url):
-            async with self._http.stream("POST", self._url, json=body) as response:
+            async with self._http.stream("POST", self._url, json=body, headers=headers) as response:
                 if not response.is_success:
                     raise _refusal(response.status_code, await response.aread())
                 events = _Events()

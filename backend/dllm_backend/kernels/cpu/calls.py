@@ -46,7 +46,7 @@ def _gains(weight: Tensor, x: Tensor) -> int:
 
 def sample(
     c: CDLL, logits: Tensor, mask_logit: Tensor, sampling: Tensor, keys: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     rows, size = logits.shape
     threads = torch.get_num_threads()
     assert mask_logit.shape == keys.shape == (rows,) and sampling.shape == (rows, 5)
@@ -54,7 +54,7 @@ def sample(
     assert keys.dtype is torch.int32
     scratch = logits.new_empty(threads, size + constant(c, "lanes"))
     inputs = logits, mask_logit, sampling, keys, scratch
-    draw = logits.new_empty(rows, dtype=torch.long), logits.new_empty(rows), logits.new_empty(rows)
+    draw = logits.new_empty(rows, dtype=torch.long), *(logits.new_empty(rows) for _ in range(3))
     c.sample(*(tensor.data_ptr() for tensor in (*inputs, *draw)), rows, size, threads)
     return draw
 

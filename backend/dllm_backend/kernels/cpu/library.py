@@ -25,7 +25,7 @@ SIGNATURES = {
     "round_to_int8": "pppiii",
     "rms_norm": "pppiiif",
     "rotate": "pipppiiiiif",
-    "sample": "ppppppppiii",
+    "sample": "pppppppppiii",
     "softcap": "pif",
     "temper": "pppppppii",
 }

@@ -129,7 +129,7 @@ static inline float min_weight(const float *weights, int32_t size, Sampling samp
 // logits: [rows, size]; scratch: [threads, size + LANES]; the rest: [rows].
 void sample(const float *logits, const float *mask_logit, const Sampling *sampling,
             const uint32_t *keys, float *scratch, i64 *tokens, float *confidence, float *log_total,
-            i64 rows, i64 size, i64 threads) {
+            float *floor, i64 rows, i64 size, i64 threads) {
 #pragma omp parallel for num_threads(threads) schedule(dynamic) if (rows * size > WORTH_THREADS)
     for (i64 row = 0; row < rows; row++) {
         const float *x = logits + row * size, temperature = sampling[row].temperature;
@@ -138,6 +138,7 @@ void sample(const float *logits, const float *mask_logit, const Sampling *sampli
         const float mask = mask_logit[row], larger = MAX(words, mask);
         log_total[row] = larger + logf(expf(words - larger) + expf(mask - larger));
         confidence[row] = expf(best - log_total[row]);
+        floor[row] = -INFINITY;
         if (temperature <= 0 || !isfinite(log_total[row])) continue;
 
         const float sharpness = 1 / temperature;
@@ -145,6 +146,7 @@ void sample(const float *logits, const float *mask_logit, const Sampling *sampli
         for (i64 i = 0; i < size; i++) weights[i] = exp_negative((x[i] - best) * sharpness);
         memset(weights + size, 0, sizeof(Lanes));  // `measure` reads whole vectors
         const float cutoff = min_weight(weights, size, sampling[row]);
+        floor[row] = best + temperature * logf(cutoff);
         tokens[row] = draw(x, weights, size, best, temperature, cutoff, keys[row]);
         confidence[row] = sampling[row].sampled_confidence
                               ? weights[tokens[row]] / mass_from(weights, size, cutoff)

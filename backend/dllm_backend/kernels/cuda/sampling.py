@@ -121,6 +121,7 @@ def sample_kernel(
     tokens: tl.tensor,
     confidences: tl.tensor,
     log_totals: tl.tensor,
+    floors: tl.tensor,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
     SEARCH_TILE: tl.constexpr,
@@ -132,6 +133,7 @@ def sample_kernel(
     larger = tl.maximum(words, mask)
     log_total = larger + tl.log(tl.exp(words - larger) + tl.exp(mask - larger))
     confidence = tl.exp(best - log_total)
+    floor = tl.full([], float("-inf"), tl.float32)
 
     sampling += 5 * row
     temperature, top_p = tl.load(sampling), tl.load(sampling + 1)
@@ -145,6 +147,7 @@ def sample_kernel(
             cutoff = _find_cutoff(logits, best, sharpness, cutoff, top_p, False, SIZE, SEARCH_TILE)
         if min_p > 0:
             cutoff = tl.maximum(cutoff, tl.log(min_p))
+        floor = best + temperature * cutoff
         token, mass = _draw(logits, best, sharpness, cutoff, tl.load(keys + row), SIZE, TILE)
         drawn = tl.load(logits + token)
         chance = tl.exp((drawn - best) * sharpness) / mass
@@ -152,17 +155,19 @@ def sample_kernel(
     tl.store(tokens + row, token)
     tl.store(confidences + row, confidence)
     tl.store(log_totals + row, log_total)
+    tl.store(floors + row, floor)
 
 
-def _empty_draw(logits: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_draw(logits: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     rows = logits.shape[:1]
-    return logits.new_empty(rows, dtype=torch.long), logits.new_empty(rows), logits.new_empty(rows)
+    confidence, log_total, floor = (logits.new_empty(rows) for _ in range(3))
+    return logits.new_empty(rows, dtype=torch.long), confidence, log_total, floor
 
 
 @torch.library.custom_op("dllm::sample", mutates_args=())
 def sample(
     logits: Tensor, mask_logit: Tensor, sampling: Tensor, keys: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     draw = _empty_draw(logits)
     rows, size = logits.shape
     if rows:

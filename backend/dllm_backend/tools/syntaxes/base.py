@@ -1,6 +1,7 @@
 """What a syntax of tool calls says: its markers, how to read a call, and a grammar for one."""
 
 import json
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from dllm_backend.tools.choice import Tool
 from dllm_backend.tools.markers import Markers
 
 JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"', re.S)
+ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
 Messages = list[dict[str, Any]]
 
 
@@ -96,13 +98,26 @@ class Syntax(ABC):
 
 
 def read_json(text: str) -> Any:
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is not JSON")
+    """Strings may hold raw line breaks, as models write them. Numbers must be finite."""
+
+    def finite(number: str) -> float:
+        if not math.isfinite(value := float(number)):
+            raise ValueError(f"{number} is not a finite number")
+        return value
 
     try:
-        return json.loads(text, parse_constant=refuse)
+        return json.loads(text, parse_constant=finite, parse_float=finite, strict=False)
     except RecursionError:
         raise ValueError("nested too deeply") from None
+
+
+def as_arguments(text: str) -> str:
+    """A JSON object that any client can parse, spelled as it was written. Raises ValueError."""
+    if (value := read_json(text.strip() or "null")) is None:
+        return "{}"
+    if not isinstance(value, dict):
+        raise ValueError("the arguments are not an object")
+    return JSON_STRING.sub(lambda string: string[0].translate(ESCAPES), text)
 
 
 def write_json(value: object) -> str:

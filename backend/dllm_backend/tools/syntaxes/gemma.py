@@ -20,7 +20,10 @@ from dllm_backend.tools.syntaxes.base import (
 )
 
 QUOTE = '<|"|>'
-BARE_KEY = r'[^\s{}\[\],:"<\ud800](?:[^{}\[\],:"<\ud800]*[^\s{}\[\],:"<\ud800])?'
+# A key may hold colons, as `og:title` does. It ends at the first that a value follows.
+KEY = r'[^\s{}\[\],:"<\ud800][^{},"<\ud800]*?'
+VALUE_START = r'\s*(?:["<\ud800{\[]|(?:-?\d[\d.eE+-]*|true|false|null)\s*[,}])'
+BARE_KEY = rf"(?!.*:\s*\[){KEY}(?<!\s)"  # one that is read back as it was written
 
 
 class Gemma(Syntax):
@@ -38,7 +41,7 @@ class Gemma(Syntax):
             restored = self._markers.restore(part[0] if text is None else text)
             return restored if text is None else write_json(restored)
 
-        bare_key = rf"(?<=[{{,])\s*({BARE_KEY})\s*(?=:)"
+        bare_key = rf"(?<=[{{,])\s*({KEY})(?<!\s)\s*+(?=:{VALUE_START})"
         return name, re.sub(f"{self._strings}|{bare_key}", as_json, arguments, flags=re.S)
 
     def grammar(self, lark: Lark, name: str, schema: dict[str, Any]) -> str:

@@ -31,11 +31,13 @@ class Hermes(Syntax):
         text = self._markers.restore(body).strip()
         match read_json(text):
             case {"name": str(name), "arguments": str(quoted)}:
-                return name, write_json(read_json(quoted))
+                return name, write_json(read_json(quoted.strip() or "null"))
             case {"name": str(name), "arguments": arguments}:
                 with contextlib.suppress(ValueError):  # as written, so that numbers keep digits
                     read_json(written := whole_match(USUAL_ORDER, text)[1].strip())
                     return name, written
+                return name, write_json(arguments)
+            case {"name": str(name), "parameters": arguments}:
                 return name, write_json(arguments)
             case {"name": str(name), **others} if not others:
                 return name, "{}"

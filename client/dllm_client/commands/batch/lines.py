@@ -16,7 +16,7 @@ import tempfile
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import partial
 from itertools import islice, zip_longest
 from pathlib import Path
@@ -75,12 +75,12 @@ class Lines:
         return (Line(*pickle.load(self._file)) for _ in range(self._count))
 
 
-def read_lines(source: str | Path) -> Lines:
-    """The file's lines, items or rows, without the blank ones."""
+def read_lines(source: str | Path, column: str | None = None) -> Lines:
+    """The file's lines, items or rows, without the blank ones. `column` holds the prompts."""
     name = "standard input" if source == STANDARD_STREAM else str(source)
     with plain_text(source, name) as text:
         try:
-            lines = _parse_lines(text, Path(name.lower().removesuffix(".gz")).suffix)
+            lines = _parse_lines(text, Path(name.lower().removesuffix(".gz")).suffix, column)
         except ValueError as error:
             raise InvalidRequest(f"{name}: {error}") from None
         except OSError as error:
@@ -92,7 +92,7 @@ def read_lines(source: str | Path) -> Lines:
     return lines
 
 
-def _parse_lines(text: IO[str], suffix: str) -> Lines:
+def _parse_lines(text: IO[str], suffix: str, column: str | None) -> Lines:
     pieces = iter(partial(from_start(text).read, OPENING_CHARACTERS), "")
     opening = next(filter(None, map(str.lstrip, pieces)), "")
     may_be_json = opening.startswith(("[", "{")) and suffix not in (".txt", *TABLE_SUFFIXES)
@@ -109,8 +109,10 @@ def _parse_lines(text: IO[str], suffix: str) -> Lines:
     if opening and not is_json:
         names_delimiter = suffix != ".txt" and re.match("sep=.\n", from_start(text).read(6))
         is_table = suffix in TABLE_SUFFIXES or bool(names_delimiter)
-        if rows := find_table(text, is_expected=is_table, only_tabs=suffix == ".txt"):
+        if rows := find_table(text, column, is_expected=is_table, only_tabs=suffix == ".txt"):
             return Lines(Line(number, _dumps(cells), "row") for number, cells in rows)
+        if column:
+            raise ValueError(f"it is a prompt a line, with no column headed {column!r:.80}")
     return Lines(
         Line(number, row.removesuffix("\n"), "json" if is_json else "text")
         for number, row in enumerate(from_start(text), 1)
@@ -249,14 +251,17 @@ class _JsonReader:
         return self._line, self._column + self._at
 
 
-def find_table(text: IO[str], *, is_expected: bool, only_tabs: bool) -> Iterator[Row] | None:
+def find_table(
+    text: IO[str], column: str | None, *, is_expected: bool, only_tabs: bool
+) -> Iterator[Row] | None:
     """The rows of a CSV or TSV text, or None. Only an expected table may have a title on top."""
     csv.field_size_limit(1 << 30)
+    wanted = [column.lower()] if column else PROMPT_COLUMNS
     lines = [line.removesuffix("\n") for line in islice(from_start(text), MAX_TITLE_ROWS)]
     filled = [number for number, line in enumerate(lines) if line.strip(' ,;\t"')]
     for number in filled if is_expected else filled[:1]:
         tried = "\t" if only_tabs else DELIMITERS
-        headers = {own: _table_header(lines[number], own) for own in tried}
+        headers = {own: _table_header(lines[number], own, wanted) for own in tried}
         delimiter = max(headers, key=lambda own: len(headers[own]))
         if len(header := headers[delimiter]) <= only_tabs:
             continue
@@ -274,17 +279,17 @@ def find_table(text: IO[str], *, is_expected: bool, only_tabs: bool) -> Iterator
     if is_expected:
         first = next(filter(None, map(str.strip, from_start(text))))
         raise ValueError(
-            f"no column is headed prompt; the first line is {first!r:.100}. "
-            "Give that name to the column of prompts, or for a prompt a line, end the name in .txt"
+            f"no column is headed {column or 'prompt'}; the first line is {first!r:.100}. Name the "
+            "column of prompts in --prompt-column, or for a prompt a line, end the name in .txt"
         )
     return None
 
 
-def _table_header(line: str, delimiter: str) -> list[str]:
+def _table_header(line: str, delimiter: str, wanted: Container[str]) -> list[str]:
     """The cells, or [] if none is a prompt column. That shows which delimiter is in use."""
     with contextlib.suppress(csv.Error):
         cells = [cell.strip() for cell in next(_csv_reader([line], delimiter))]
-        if any(cell.lower() in PROMPT_COLUMNS for cell in cells):
+        if any(cell.lower() in wanted for cell in cells):
             return cells
     return []
 

@@ -173,6 +173,11 @@ def answer_fields(completion: Completion) -> Record:
     return record
 
 
+def embedding_fields(completion: Completion) -> Record:
+    vectors = [json.loads(sample.text) for sample in completion.samples]
+    return {"embeddings": vectors, "num_input_tokens": completion.num_input_tokens}
+
+
 def encoded(record: Record) -> bytes:
     """Readable in any script, yet one line to every reader and harmless in a terminal."""
     text = json.dumps(record, ensure_ascii=False)

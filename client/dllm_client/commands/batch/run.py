@@ -17,6 +17,7 @@ from dllm_client.commands.batch.results import (
     Record,
     ResultFile,
     answer_fields,
+    embedding_fields,
     encoded,
     is_late,
 )
@@ -24,7 +25,7 @@ from dllm_client.commands.batch.tasks import Keys, Options, Task, line_fields, r
 from dllm_client.commands.target import Target
 from dllm_client.commands.terminal import harmless, progress_bar
 from dllm_client.protocol.errors import DllmError, InvalidRequest, Unavailable, stops_any_request
-from dllm_client.protocol.requests import EXPECTED_FINGERPRINT, Inputs, identify_inputs, own_inputs
+from dllm_client.protocol.requests import EXPECTED_FINGERPRINT, Inputs, identify_inputs
 from dllm_client.protocol.results import Completion, join
 
 logger = logging.getLogger(__name__)
@@ -128,7 +129,8 @@ class Batch:
             task.read(line, self._options, self._keys)
             self._note_model(task.model)
             async with slots:
-                outcome = answer_fields(await self._answer(target, task))
+                answer = await self._answer(target, task)
+            outcome = embedding_fields(answer) if task.embeds else answer_fields(answer)
         except DllmError as error:
             if stops_any_request(error):
                 raise  # no fault of the line's: stop, so that the next run takes it up
@@ -140,8 +142,7 @@ class Batch:
     async def _answer(self, target: Target, task: Task) -> Completion:
         # A server may load other weights meanwhile, and replicas may differ.
         expected = {EXPECTED_FINGERPRINT: self._model["fingerprint"]}
-        parameters = self._options.parameters | task.parameters | expected
-        return await _send(target, own_inputs(task.prompt, parameters))
+        return await _send(target, task.inputs(self._options.parameters, expected))
 
     def _note_model(self, named: str) -> None:
         if named not in ("", self._model["model"]) and not self._has_noted_model:
@@ -154,6 +155,8 @@ class Batch:
         """Stored results hold it, so it must stay as it is."""
         options = self._options
         request = [line.number, line.text, options.to_prompt(""), options.parameters]
+        if options.prompt_column:
+            request.append({"prompt_column": options.prompt_column})
         if options.extra_keys:  # only the line's own, so that a run can go on with another key
             with suppress(InvalidRequest):
                 request += sorted(options.extra_keys & line_fields(line).keys())

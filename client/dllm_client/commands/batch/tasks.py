@@ -10,7 +10,7 @@ from typing import Any
 
 from dllm_client.commands.batch.lines import Line
 from dllm_client.protocol.errors import InvalidRequest, nearest
-from dllm_client.protocol.requests import Prompt
+from dllm_client.protocol.requests import Inputs, Prompt, embedding_inputs, own_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +24,7 @@ PROMPT_KEYS = {"prompt": str, "text_input": str, "messages": list, "input_ids": 
 ID_KEYS = ("id", "custom_id")
 # A sheet's other columns are its user's own, even if one is headed `priority` or `choice`.
 PARAMETER_COLUMNS = ("max_tokens", "temperature", "top_p", "seed")
+EMBEDDING_PARAMETERS = ("priority", "timeout_s", "cache_salt", "truncate_prompt_tokens")
 PARAMETERS_KEY = "sampling_parameters"
 
 Json = dict[str, Any]
@@ -61,6 +62,7 @@ class Options:
     to_prompt: Callable[[str], Prompt]
     parameters: Json = field(default_factory=dict)
     extra_keys: frozenset[str] = frozenset()  # the user's own, though they are named as parameters
+    prompt_column: str | None = None
 
 
 @dataclass
@@ -68,6 +70,7 @@ class Task:
     ids: Json = field(default_factory=dict)
     extra: Json = field(default_factory=dict)  # the user's own keys
     prompt: Prompt = ""
+    embeds: bool = False  # then `prompt` is the input of an embedding request
     model: str = ""  # that a line in OpenAI's format names
     parameters: Json = field(default_factory=dict)
 
@@ -77,12 +80,17 @@ class Task:
         self.ids = {key: fields.pop(key) for key in ID_KEYS if key in fields}
         own = [key for key in fields if key in options.extra_keys and key not in PROMPT_KEYS]
         self.extra = {key: fields.pop(key) for key in own}
+        if options.prompt_column:
+            self._use_column(fields, options.prompt_column)
         given = [key for key in PROMPT_KEYS if key in fields]
         if line.kind == "json" and "body" in fields and not given:
             self._read_call(fields)
             return
         if len(given) != 1 and line.kind != "row":  # a row's others are its user's own
-            raise InvalidRequest(f"the line needs exactly one of {', '.join(PROMPT_KEYS)}")
+            raise InvalidRequest(
+                f"the line needs exactly one of {', '.join(PROMPT_KEYS)}, or a key that "
+                "--prompt-column names"
+            )
         key = given[0]
         value = fields.pop(key)
         if line.kind == "row":
@@ -91,9 +99,29 @@ class Task:
             value = _cell(key, value)
         else:
             self._sort_keys(fields, keys)
+        if key == "prompt" and isinstance(value, list):  # as in data sets for training
+            key = "messages"
         if not isinstance(value, kind := PROMPT_KEYS[key]):
             raise InvalidRequest(f"{key} must be a {'text' if kind is str else 'list'}")
         self.prompt = options.to_prompt(value) if key == "prompt" else value
+
+    def inputs(self, common: Json, fixed: Json) -> Inputs:
+        """Of the command's `common` parameters, an embedding takes only those that apply to it."""
+        if not self.embeds:
+            return own_inputs(self.prompt, common | self.parameters | fixed)
+        common = {name: common[name] for name in EMBEDDING_PARAMETERS if name in common}
+        return embedding_inputs(self.prompt, common | self.parameters | fixed)
+
+    def _use_column(self, fields: Json, column: str) -> None:
+        """It takes the place of `prompt`, and any key with such a name is then the user's own."""
+        found = [key for key in fields if key == column] or [
+            key for key in fields if key.lower() == column.lower()
+        ]
+        if not found:
+            raise InvalidRequest(f"the line has no {column!r:.80}, which --prompt-column names")
+        prompt = fields.pop(found[0])
+        self.extra |= {key: fields.pop(key) for key in PROMPT_KEYS if key in fields}
+        fields[found[0] if found[0] in PROMPT_KEYS else "prompt"] = prompt
 
     def _sort_keys(self, fields: Json, keys: Keys) -> None:
         self.parameters = _line_parameters(fields)
@@ -106,26 +134,33 @@ class Task:
 
     def _read_call(self, fields: Json) -> None:
         """A line of OpenAI's batch format. Its body is read as the gateway would."""
-        from dllm_client.gateway.chat import ChatBody
-        from dllm_client.gateway.completions import CompletionBody
+        from dllm_client.gateway import chat, completions, embeddings, messages, responses
 
         url = fields.pop("url", "/v1/chat/completions")
-        body = json.dumps(fields.pop("body"))
+        raw = json.dumps(fields.pop("body")).encode()
         self.extra |= {name: value for name, value in fields.items() if name != "method"}
-        if url == "/v1/chat/completions":
-            chat = ChatBody.read(body.encode())
-            self.prompt, self.parameters = chat.conversation(), chat.parameters()
-            self.model = chat.model
+        chats: dict[str, Any] = {
+            "/v1/chat/completions": chat.ChatBody,
+            "/v1/responses": responses.ResponsesBody,
+            "/v1/messages": messages.MessagesBody,
+        }
+        if isinstance(url, str) and url in chats:
+            body = chats[url].read(raw)
+            self.prompt, self.parameters = body.conversation(), body.parameters()
         elif url == "/v1/completions":
-            text = CompletionBody.read(body.encode())
-            if len(text.prompt) > 1 or text.echo:
+            body = completions.CompletionBody.read(raw)
+            if len(body.prompt) > 1 or body.echo:
                 raise InvalidRequest("a line of a batch takes one prompt, and no echo")
-            self.prompt, self.parameters = text.prompt[0], text.parameters()
-            self.model = text.model
+            self.prompt, self.parameters = body.prompt[0], body.parameters()
+        elif url == "/v1/embeddings":
+            body = embeddings.EmbeddingBody.read(raw)
+            self.prompt, self.parameters, self.embeds = body.input, body.extras(), True
         else:
             raise InvalidRequest(
-                f"url is {url!r:.80}: a batch takes /v1/chat/completions and /v1/completions"
+                f"url is {url!r:.80}: a batch takes {', '.join(chats)}, /v1/completions and "
+                "/v1/embeddings"
             )
+        self.model = body.model
 
 
 def refuse_ambiguous_keys(line: Line, options: Options) -> None:
@@ -136,7 +171,8 @@ def refuse_ambiguous_keys(line: Line, options: Options) -> None:
         settled = {*options.extra_keys, *_line_parameters(fields)}
     except InvalidRequest:
         return  # which fails that line alone
-    for key in AMBIGUOUS_KEYS if fields.keys() & PROMPT_KEYS else ():
+    settled |= {options.prompt_column or "prompt"}
+    for key in AMBIGUOUS_KEYS if options.prompt_column or fields.keys() & PROMPT_KEYS else ():
         if fields.get(key) is not None and key not in settled:
             raise InvalidRequest(
                 f"line {line.number} has the key {key!r}, which could be your data or a sampling "

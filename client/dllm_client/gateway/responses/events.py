@@ -1,30 +1,23 @@
-"""/v1/responses. Nothing is stored, so each request brings the whole conversation."""
+"""A response, and the events that build it."""
 
 import itertools
 import time
 import uuid
-from collections.abc import Iterator
-from typing import Any, Literal
-
-from starlette.responses import Response
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from dllm_client.gateway import items
-from dllm_client.gateway.bodies import (
-    Body,
-    Effort,
-    Json,
-    Many,
-    Part,
-    TextFormat,
-    with_reasoning,
-    with_stray_reasoning,
-)
-from dllm_client.gateway.errors import ApiError, json_response
-from dllm_client.gateway.events import EventStream, named_event, pieces
+from dllm_client.gateway.bodies import Json
+from dllm_client.gateway.errors import ApiError
+from dllm_client.gateway.events import named_event, pieces
+from dllm_client.gateway.responses.body import ResponsesBody
+from dllm_client.gateway.toolbox import ProvidersTool, Toolbox
+from dllm_client.gateway.tools import custom_input
 from dllm_client.gateway.upstream import Upstream
-from dllm_client.protocol.requests import generation_inputs
 from dllm_client.protocol.results import Completion
 
+ECHOED = {"instructions", "tool_choice", "parallel_tool_calls", "max_output_tokens"}
+ECHOED |= {"previous_response_id", "store", "truncation"}
 # By a piece's kind: its item, the prefix of that item's id, and the item's one part.
 ITEMS = {
     "text": ("message", "msg", "output_text"),
@@ -32,80 +25,23 @@ ITEMS = {
 }
 
 
-class Function(Part):
-    type: Literal["function"]
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-    def nested(self) -> Json:
-        function = self.model_dump(exclude={"type"}, exclude_none=True)
-        return {"type": "function", "function": function}
-
-
-class AllowedTools(Part):
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"]
-    tools: Many[Function]
-
-    def nested(self) -> Json:
-        allowed = {"mode": self.mode, "tools": [tool.nested() for tool in self.tools]}
-        return {"type": self.type, self.type: allowed}
-
-
-class TextOptions(Part):
-    format: TextFormat = TextFormat(type="text")
-    verbosity: Literal["medium"] = "medium"
-
-
-class ReasoningOptions(Part):
-    passed_over = {"summary"}  # the whole reasoning is sent
-
-    effort: Effort = "medium"
-
-
-class ResponsesBody(Body):
-    input: items.Input
-    instructions: str | None = None
-    stream: bool = False
-    tools: Many[Function] = []
-    tool_choice: Literal["none", "auto", "required"] | Function | AllowedTools = "auto"
-    parallel_tool_calls: bool = True
-    max_output_tokens: int | None = None
-    text: TextOptions = TextOptions()
-    reasoning: ReasoningOptions | None = None
-    # Stateless clients ask for this to hand reasoning back. Here its plain text does that.
-    include: Many[Literal["reasoning.encrypted_content"]] = []
-
-    def conversation(self) -> list[Json]:
-        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        return system + items.as_messages(self.input)
-
-    def parameters(self) -> Json:
-        choice = self.tool_choice
-        parameters = self.extras_for_text()
-        parameters |= self.text.format.parameters("text.format") | {
-            "tools": [tool.nested() for tool in self.tools],
-            "tool_choice": choice if isinstance(choice, str) else choice.nested(),
-            "parallel_tool_calls": self.parallel_tool_calls,
-        }
-        if self.max_output_tokens is not None:
-            parameters["max_tokens"] = self.max_output_tokens
-        if self.reasoning:
-            return with_reasoning(parameters, self.reasoning.effort)
-        return with_stray_reasoning(parameters)
-
-
 class ResponseEvents:
     """Builds the response as it goes, since the last event holds all of it."""
 
-    def __init__(self, upstream: Upstream, body: ResponsesBody) -> None:
-        self._upstream = upstream
+    def __init__(
+        self,
+        upstream: Upstream,
+        body: ResponsesBody,
+        toolbox: Toolbox,
+        keep: Callable[[Json], None],
+    ) -> None:
+        """`keep` gets the finished response before the caller does, who may refer to it at once."""
+        self._upstream, self._toolbox, self._keep = upstream, toolbox, keep
         self._numbers = itertools.count()
         self._output: list[Json] = []
-        asked = {"instructions", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens"}
-        self.response: Json = body.model_dump(include=asked) | {
+        tools = (own for own in body.tools if not isinstance(own, ProvidersTool))
+        self.response: Json = body.model_dump(include=ECHOED) | {
+            "tools": [tool.model_dump(exclude_unset=True) for tool in tools],
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
@@ -146,13 +82,18 @@ class ResponseEvents:
         self.response |= {"status": status, "usage": usage}
         if status == "incomplete":
             self.response["incomplete_details"] = {"reason": "max_output_tokens"}
+        self._keep(self.response)
         return [*events, self._event(status, response=self.response)]
 
     def of_error(self, error: ApiError) -> list[str]:
-        # The SDK raises only for an event that has the key `error`.
+        """Codex reads the cause from the first event. OpenAI's SDK raises only for the second."""
         body = error.openai_body()
-        number = next(self._numbers)
-        return [named_event(body["error"] | body | {"type": "error", "sequence_number": number})]
+        code = "rate_limit_exceeded" if error.status == 429 else "server_error"
+        code = "invalid_prompt" if error.status == 400 else code
+        self.response |= {"status": "failed", "error": {"code": code, "message": str(error)}}
+        failed = self._event("failed", response=self.response)
+        head = {"type": "error", "sequence_number": next(self._numbers)}
+        return [failed, named_event(body["error"] | body | head)]
 
     def _begin(self, kind: str) -> Iterator[str]:
         item_type, prefix, part_type = ITEMS[kind]
@@ -173,11 +114,15 @@ class ResponseEvents:
             yield self._finish(status)
 
     def _call(self, call: Json) -> Iterator[str]:
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
-        yield self._add("fc", type="function_call", call_id=call["id"], name=name, arguments="")
-        self._output[-1]["arguments"] = arguments
-        yield self._item_event("function_call_arguments.delta", delta=arguments)
-        yield self._item_event("function_call_arguments.done", name=name, arguments=arguments)
+        namespace, tool, _ = self._toolbox.entries[call["function"]["name"]]
+        kind, prefix, key, text = "function_call", "fc", "arguments", call["function"]["arguments"]
+        if tool.type == "custom":
+            kind, prefix, key, text = "custom_tool_call", "ctc", "input", custom_input(text)
+        names = {"name": tool.name} | ({"namespace": namespace} if namespace else {})
+        yield self._add(prefix, type=kind, call_id=call["id"], **names, **{key: ""})
+        self._output[-1][key] = text
+        yield self._item_event(f"{kind}_{key}.delta", delta=text)
+        yield self._item_event(f"{kind}_{key}.done", name=tool.name, **{key: text})
         yield self._finish("completed")
 
     def _add(self, prefix: str, **fields: Any) -> str:
@@ -199,14 +144,3 @@ class ResponseEvents:
     def _event(self, kind: str, **fields: Any) -> str:
         head = {"type": f"response.{kind}", "sequence_number": next(self._numbers)}
         return named_event(head | fields)
-
-
-async def answer(upstream: Upstream, body: ResponsesBody) -> Response:
-    events = ResponseEvents(upstream, body)
-    requests = [generation_inputs(body.conversation(), body.parameters())]
-    if body.stream:
-        return await EventStream.of(events, upstream.stream(requests))
-    (whole,) = await upstream.whole(requests)
-    list(events.of_chunk(0, whole))
-    await events.at_end()
-    return json_response(events.response)
