@@ -1,9 +1,12 @@
 """One trace runs from a caller's traceparent, through the gateway and Triton, to the engine."""
 
+import base64
 import http.server
 import json
+import re
 import secrets
 import threading
+from binascii import unhexlify
 
 import pytest
 from google.protobuf import json_format
@@ -16,6 +19,14 @@ CALLER = "00f067aa0ba902b7"
 QUICKLY = {"OTEL_BSP_SCHEDULE_DELAY": "100"}
 
 
+def read_export(body, content_type):
+    """Triton sends OTLP's JSON, whose ids are hexadecimal where protobuf's JSON has base64."""
+    if "json" not in content_type:
+        return ExportTraceServiceRequest.FromString(body)
+    body = re.sub(rb'(?<=Id":")\w+', lambda own: base64.b64encode(unhexlify(own[0])), body)
+    return json_format.Parse(body, ExportTraceServiceRequest())
+
+
 @pytest.fixture
 def collector():
     spans = []
@@ -23,7 +34,7 @@ def collector():
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["content-length"]))
-            for resource in ExportTraceServiceRequest.FromString(body).resource_spans:
+            for resource in read_export(body, self.headers["content-type"]).resource_spans:
                 spans.extend(span for scope in resource.scope_spans for span in scope.spans)
             self.send_response(200)
             self.end_headers()
