@@ -19,6 +19,7 @@ SIGNATURES = {
     "attend": "ppipippiiiiif",
     "experts": "ppppppi",
     "experts_scratch_bytes": "pi",
+    "fault_in": "pi",
     "gated": "ppiiii",
     "interleave": "pppiii",
     "round_to_int4": "pppii",

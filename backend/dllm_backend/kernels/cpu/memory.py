@@ -11,7 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dllm_backend.kernels.cpu import library
+
 MAPPING_BYTES, MIN_BYTES = 256 << 20, 32 << 10
+# All threads fault pages in together, this share of the memory so far ahead of need.
+AHEAD_SHARE, MAX_AHEAD_BYTES = 1 / 32, 32 << 20
 
 
 class _HugePages(threading.local):
@@ -20,7 +24,7 @@ class _HugePages(threading.local):
     A matrix may be smaller than one such page, so many share a mapping.
     """
 
-    _at = _end = 0
+    _at = _end = _faulted = _total = 0
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -30,7 +34,7 @@ class _HugePages(threading.local):
         if self._at + length > self._end:
             flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
             self._mapping = mmap.mmap(-1, max(MAPPING_BYTES, length), flags)
-            self._at, self._end = 0, len(self._mapping)
+            self._at, self._faulted, self._end = 0, 0, len(self._mapping)
             with contextlib.suppress(OSError):  # Linux may be built without them
                 self._mapping.madvise(mmap.MADV_HUGEPAGE)
         block = np.frombuffer(self._mapping, np.uint8, size, self._at)
@@ -38,6 +42,12 @@ class _HugePages(threading.local):
         free = weakref.finalize(block, self._mapping.madvise, mmap.MADV_DONTNEED, self._at, length)
         free.atexit = False  # another thread may still be in a pass then
         self._at += length
+        self._total += length
+        if self._at > self._faulted:
+            ahead = min(MAX_AHEAD_BYTES, int(self._total * AHEAD_SHARE))
+            pages = np.frombuffer(self._mapping, np.uint8)[self._faulted : self._at + ahead]
+            library.build().fault_in(pages.ctypes.data, len(pages))
+            self._faulted += len(pages)
         return torch.from_numpy(block).view(dtype).view(shape)
 
 

@@ -42,6 +42,12 @@ void interleave(const char *rows, char *panels, const i64 *order, i64 count, i64
     }
 }
 
+// A new page can take longer to get than to fill. Threads that shared one would wait for each other.
+void fault_in(volatile char *zeros, i64 size) {
+#pragma omp parallel for
+    for (i64 at = 0; at < size; at += 4096) zeros[at] = 0;
+}
+
 // The two roundings take the steps of quantized.py's, and give its very codes for bfloat16 weights.
 
 // weight: [rows, size], of `bytes` each; codes: [rows, size]; steps: [rows].
