@@ -18,6 +18,10 @@ T = TypeVar("T")
 # With Python's 5 ms, one such thread would add a second to every pass.
 BUSY_SWITCH_INTERVAL_S = 2e-5
 
+# On Linux this is a thread's own. At 0, two of the worker's threads may be left to share a core,
+# and at 10 they starve this one.
+NICENESS = 3
+
 _job: ContextVar[Future[Any] | None] = ContextVar("job", default=None)
 
 
@@ -25,6 +29,11 @@ def stop_if_cancelled() -> None:
     """For long work to call between its parts. Outside a PriorityPool it does nothing."""
     if (job := _job.get()) and job.cancelled():
         raise Cancelled
+
+
+def low_priority_threads(count: int, name: str) -> ThreadPoolExecutor:
+    """For work on pixels, whose single calls can take a core for seconds."""
+    return ThreadPoolExecutor(count, name, partial(os.nice, NICENESS))
 
 
 class PriorityPool:

@@ -147,7 +147,7 @@ class Listener(Upstream):
         fields = as_received(requests[0])
         messages, images = take_images(fields.get("messages"))
         if images or "tokenize_request" in fields:
-            self.asked.append([fields | {"messages": messages}, images])  # this model sees none
+            self.asked.append([fields | {"messages": messages}, images])
         else:
             prompts = [sample.prompt for sample in self.engine.build(fields).samples]
             self.asked.append([prompts, fields["sampling_parameters"], fields.get("tools")])

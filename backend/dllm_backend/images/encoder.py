@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from dllm_backend.images import files
 from dllm_backend.models.family import ImageProcessor, Piece
 from dllm_backend.request import Image
+from dllm_backend.thread_pool import low_priority_threads
 
 CACHE_BYTES = 256 << 20
 # Takes a piece, and a call that says whether to give up.
@@ -46,7 +47,7 @@ class ImageEncoder:
     def __init__(self, processor: ImageProcessor, run_tower: RunTower) -> None:
         self.processor = processor
         self._run_tower, self._cache = run_tower, RowCache()
-        self._thread = ThreadPoolExecutor(1, "dllm-images")
+        self._thread = low_priority_threads(1, "dllm-images")
 
     def start(self, images: list[Image]) -> Future[None]:
         """Ends once each has its `rows`. Cancelling it stops the work."""

@@ -6,7 +6,7 @@ from dllm_backend.errors import InvalidRequest, TooLong, as_refusal
 from dllm_backend.images import files
 from dllm_backend.models.family import ImageProcessor
 from dllm_backend.request import Image, ImageSpan
-from dllm_backend.thread_pool import stop_if_cancelled
+from dllm_backend.thread_pool import low_priority_threads, stop_if_cancelled
 
 
 def place_images(
@@ -30,7 +30,8 @@ def place_images(
     for place, (field, text) in zip(places, given, strict=True):
         stop_if_cancelled()
         file = files.read_base64(text, field)
-        size, key = _size_and_key(file, field)
+        with low_priority_threads(1, "dllm-decode") as thread:
+            size, key = thread.submit(_size_and_key, file, field).result()
         with as_refusal():
             own = processor.tokens(*size)
         image = Image(salt + key, file, own.count(placeholder))
