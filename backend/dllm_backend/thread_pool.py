@@ -2,11 +2,13 @@
 
 import contextlib
 import itertools
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextvars import ContextVar
+from functools import partial
 from queue import PriorityQueue
 from typing import Any, TypeVar
 

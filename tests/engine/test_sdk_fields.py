@@ -129,7 +129,7 @@ def least(kind, path):
 
 
 def first(hint, path):
-    """A text document rather than a PDF, and a user's turn, so that the fields beside it are reached."""
+    """A text document rather than a PDF, and a user's turn, so that their other fields count."""
     found = list(options(hint, path))
     return next((own for own in found if re.search("PlainText|^user$", own[1])), found[0])[0]
 
