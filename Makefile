@@ -35,7 +35,7 @@ serve: .venv/.serves
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy backend client load
+	$(BIN)/mypy backend client load examples
 	for model in model_repository/*/1/model.py; do $(BIN)/mypy $$model || exit 1; done
 	$(BIN)/lint-imports
 

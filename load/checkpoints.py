@@ -1,12 +1,13 @@
 """Random SDAR checkpoints of realistic shapes, stored as bfloat16 as real ones are."""
 
 import json
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from dllm_backend.settings import BUNDLED_MODEL
 
@@ -81,6 +82,25 @@ def write(shape: Shape, folder: Path, device: str = "cpu") -> Path:
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         shutil.copy(BUNDLED_MODEL / name, folder)
     (folder / "config.json").write_text(json.dumps(config(shape)), "utf-8")
+    return folder
+
+
+def write_adapter(model: Path, folder: Path, rank: int, seed: int, layers: str = "") -> Path:
+    """In PEFT's format, for each projection whose name has this pattern."""
+    generator, factors = torch.Generator().manual_seed(seed), {}
+    for name, weight in load_file(model / "model.safetensors").items():
+        if name.endswith("_proj.weight") and re.search(layers, name):
+            stem, (outputs, inputs) = (
+                "base_model.model." + name.removesuffix(".weight"),
+                weight.shape,
+            )
+            down, up = (torch.randn(n, rank, generator=generator) for n in (inputs, outputs))
+            factors[f"{stem}.lora_A.weight"] = down.T.contiguous() / inputs**0.5
+            factors[f"{stem}.lora_B.weight"] = up * 0.3 / rank**0.5
+    folder.mkdir(parents=True)
+    save_file(factors, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
+    (folder / "adapter_config.json").write_text(json.dumps(settings), "utf-8")
     return folder
 
 

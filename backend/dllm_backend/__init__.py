@@ -6,6 +6,7 @@ The names below are the public interface. Submodules are not, and may change.
 from typing import TYPE_CHECKING
 
 from dllm_backend.collector import collector_paused as _collector_paused
+from dllm_backend.engine.async_llm import AsyncLLM
 from dllm_backend.engine.llm import LLM
 from dllm_backend.errors import RequestError, StartupError
 from dllm_backend.request import IncomingMessage, OutgoingMessage
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "DllmScheduler",
     "IncomingMessage",
     "OutgoingMessage",

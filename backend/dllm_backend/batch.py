@@ -142,6 +142,7 @@ class Capacity:
     has_one_width: bool = False
     embeds: bool = True
     takes_drafts: bool = True
+    max_adapters: int = 0  # different ones, in a pass
     # If some layers see only this far back, and have a smaller pool of their own:
     window: int = 0
     num_window_pages: int = 0

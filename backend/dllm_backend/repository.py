@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 from dllm_backend.errors import StartupError
-from dllm_backend.settings import PATH_SETTINGS, Settings, load_settings, read_file
+from dllm_backend.settings import PATH_SETTINGS, Settings, anchored, load_settings, read_file
 from dllm_backend.validation import brief
 
 logger = logging.getLogger(__name__)
@@ -71,6 +71,8 @@ def write_repository(folder: Path, settings: Settings, name: str = DEFAULT_NAME)
         # tritonserver may run from anywhere.
         if values.get(key) and exists(path := Path(values[key]).expanduser()):
             values[key] = str(path.absolute())
+    if settings.lora_modules:
+        values["lora_modules"] = anchored(settings.lora_modules, Path())
     copies = {TEMPLATE / (DEFAULT_NAME + end): folder / (name + end) for end in ("", SYNC_SUFFIX)}
     try:
         for copy in filter(Path.exists, copies.values()):

@@ -95,6 +95,8 @@ class Generation:
     allowed_token_ids: tuple[int, ...] = ()  # empty allows all
     logprobs: int | None = None  # how many alternatives to report; None for no report
     logprob_token_ids: tuple[int, ...] = ()
+    processed_logprobs: bool = False  # those that the tokens were drawn from
+    emits_full_blocks: bool = False  # the last one's tokens too, past the answer's end
     opens_ahead: bool = False  # a canvas can be prepared before the one before it has finished
     processors: tuple[ProcessorUse, ...] = ()
     draft_states: DraftStates = 0
@@ -136,6 +138,7 @@ class SequenceSpec:
     closing: tuple[int, ...] = ()  # under full attention, tokens that stand after the answer
     images: tuple[ImageSpan, ...] = ()
     cache_salt: bytes = b""  # only sequences with the same one share cached pages
+    adapter: Any = None  # only the worker looks inside it. The salt has its key.
     is_watched: bool = False  # it wants a snapshot of its canvas after each pass
 
 
@@ -183,6 +186,7 @@ class SlotLogprob:
     logprob: float
     step: int  # the pass over its canvas that settled it; 0 if the request gave it
     alternatives: list[tuple[int, float]]
+    entropy: float = 0.0  # of the distribution that they come from, in nats
 
 
 @dataclass(slots=True)
@@ -196,6 +200,7 @@ class SampleOutput:
     finish_reason: FinishReason | None = None
     embedding: list[float] | None = None
     text_offsets: list[int] = field(default_factory=list)  # one for each of `logprobs`
+    blocks: list[int] = field(default_factory=list)  # likewise: the number of its canvas
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     stop_string: str | None = None  # the one that ended it

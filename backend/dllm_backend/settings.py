@@ -4,6 +4,7 @@ import difflib
 import json
 import logging
 import os
+import shlex
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -17,15 +18,17 @@ from dllm_backend.validation import (
     Integer,
     JsonObject,
     Number,
+    Text,
     parse_fields,
     parse_json,
     unknown_name,
 )
-from dllm_client.protocol.keys import KEY_VARIABLE
+from dllm_client.protocol.keys import ADMIN_KEY_VARIABLE, KEY_VARIABLE
 
 logger = logging.getLogger(__name__)
 
 VARIABLE_PREFIX = "DLLM_"
+ADAPTERS_FILE = "multi_lora.json"  # as in Triton's vLLM backend
 BUNDLED_MODEL = Path(__file__).parent / "bundled"
 # By the setting `model`. No hub id has a colon.
 BUNDLED_MODELS = {
@@ -51,13 +54,32 @@ def _split_names(value: object) -> object:
     return parse_json(value, "it") if value.startswith("[") else value.replace(",", " ").split()
 
 
+def _named_paths(value: object) -> object:
+    """From JSON, from NAME=PATH pairs in one text, or from a list of those as a flag gives it."""
+    if isinstance(value, str):
+        value = parse_json(value, "it") if value.lstrip().startswith("{") else shlex.split(value)
+    if isinstance(value, list):
+        pairs = [str(item).partition("=")[::2] for item in value]
+        if not all(map(all, pairs)) or len(dict(pairs)) < len(pairs):
+            raise ValueError("write each as NAME=PATH, under a name of its own")
+        return dict(pairs)
+    if isinstance(value, dict):
+        return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in value.items()}
+    return value
+
+
 Count = Annotated[Integer, Field(ge=1)]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)]
 Names = Annotated[list[str], BeforeValidator(_split_names)]
+AdapterName = Annotated[Text, Field(min_length=1, max_length=256)]
+Location = Annotated[Text, Field(min_length=1)]
+NamedPaths = Annotated[dict[AdapterName, Location], BeforeValidator(_named_paths)]
 
 
 class Settings(Fields):
-    model: str | None = Field(None, min_length=1, description="Hub id or folder.")
+    model: str | None = Field(
+        None, min_length=1, description="Hub id or folder, perhaps an adapter's."
+    )
     revision: str | None = Field(None, description="Branch, tag or commit of a hub model.")
     tokenizer: str | None = Field(None, description="Hub id or folder, if not the model's own.")
     family: str | None = Field(None, description="The model's family, such as llada2.1.")
@@ -68,6 +90,10 @@ class Settings(Fields):
     served_model_name: str | None = Field(
         None, min_length=1, description="The name that the OpenAI gateway reports."
     )
+    lora_modules: NamedPaths = Field({}, description="Adapters, each as NAME=PATH.")
+    enable_lora: bool | None = Field(None, description="Keep room for adapters that load later.")
+    max_loras: Count | None = Field(None, le=64, description="Adapters in one pass.")
+    max_lora_rank: Count | None = Field(None, le=1024, description="Their largest rank.")
     worker: Literal["torch", "sglang"] = Field("torch", description="What runs the model.")
     device: str = Field(
         "auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N."
@@ -129,6 +155,21 @@ class Settings(Fields):
     def max_open_requests(self) -> int:
         return self.max_running_requests + self.max_waiting_requests
 
+    @property
+    def lora_settings(self) -> list[str]:
+        """Those that ask for room for adapters."""
+        names = "lora_modules", "max_loras", "max_lora_rank", "enable_lora"
+        return [name for name in names if getattr(self, name)]
+
+    @model_validator(mode="after")
+    def _check_adapters(self) -> "Settings":
+        for name in self.lora_settings:
+            if self.enable_lora is False:
+                raise ValueError(f"setting {name} contradicts enable_lora false")
+            if self.worker != "torch":
+                raise ValueError(f"setting {name} needs the torch worker")
+        return self
+
     @model_validator(mode="after")
     def _check_worker(self) -> "Settings":
         if self.worker != "sglang" and (self.tensor_parallel_size > 1 or self.sglang_args):
@@ -149,10 +190,14 @@ def load_settings(
                 "%s is not applied to %s: the repository holds several models, each with its own",
                 *(_variable(key), file.parents[1].name),
             )
-        settings = parse_fields(Settings, {**stored, **variables, **flags}, "setting")
+        settings = parse_fields(Settings, values := {**stored, **variables, **flags}, "setting")
+        if listed := _read_adapters(file.with_name(ADAPTERS_FILE)):
+            values["lora_modules"] = listed | settings.lora_modules
+            settings = parse_fields(Settings, values, "setting")
     except ValueError as error:
         raise StartupError(str(error)) from None
-    settings._origins = dict.fromkeys(stored, file.name)
+    settings._origins = {"lora_modules": ADAPTERS_FILE} if listed else {}
+    settings._origins |= dict.fromkeys(stored, file.name)
     settings._origins |= {key: _variable(key) for key in variables} | dict.fromkeys(flags, "flag")
     return settings
 
@@ -162,6 +207,27 @@ def _variable(key: str) -> str:
 
 
 def read_file(file: Path) -> dict[str, Any]:
+    values = _read_object(file)
+    for key, exists in PATH_SETTINGS.items():
+        name = values.get(key)
+        if isinstance(name, str) and name and exists(file.parent / name):
+            values[key] = str(file.parent / name)
+    if isinstance(modules := values.get("lora_modules"), dict):
+        values["lora_modules"] = anchored(modules, file.parent)
+    return values
+
+
+def anchored(modules: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """With the whole path of each adapter that is a folder as seen from there."""
+    paths = {k: folder / Path(v).expanduser() for k, v in modules.items() if v and type(v) is str}
+    return {**modules, **{k: str(path.absolute()) for k, path in paths.items() if path.is_dir()}}
+
+
+def _read_adapters(file: Path) -> dict[str, Any]:
+    return anchored(_read_object(file), file.parent) if file.exists() else {}
+
+
+def _read_object(file: Path) -> dict[str, Any]:
     try:
         # From bytes, json finds the encoding itself: UTF-8 with or without a mark, or UTF-16.
         values = json.loads(file.read_bytes())
@@ -171,10 +237,6 @@ def read_file(file: Path) -> dict[str, Any]:
         raise ValueError(f"{file} is not valid JSON: {error}") from None
     if not isinstance(values, dict):
         raise ValueError(f"{file} must hold a JSON object")
-    for key, exists in PATH_SETTINGS.items():
-        name = values.get(key)
-        if isinstance(name, str) and name and exists(file.parent / name):
-            values[key] = str(file.parent / name)
     return values
 
 
@@ -185,7 +247,7 @@ def _read_variables(environment: Mapping[str, str]) -> dict[str, str]:
         if name in keys:
             if value:
                 values[keys[name]] = value
-        elif name.startswith(VARIABLE_PREFIX) and name != KEY_VARIABLE:
+        elif name.startswith(VARIABLE_PREFIX) and name not in (KEY_VARIABLE, ADMIN_KEY_VARIABLE):
             message = unknown_name("variable", name, keys)
             if difflib.get_close_matches(name, keys, cutoff=0.85):
                 raise ValueError(message)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from dllm_client.offload import offload_if_large
 from dllm_client.protocol import keys
 from dllm_client.protocol.errors import ConnectionFailed, InvalidRequest
-from dllm_client.protocol.requests import Inputs, Prompt, embedding_inputs, own_inputs
+from dllm_client.protocol.requests import Inputs, OwnPrompt, own_embedding_inputs, own_inputs
 from dllm_client.protocol.results import Completion, join
 from dllm_client.protocol.tensors import Body, json_bytes, read_chunk, write_body
 
@@ -48,7 +48,7 @@ class Client(_Connection):
 
     _transport: "grpc.Transport | http.Transport"
 
-    def generate(self, prompt: Prompt, /, **parameters: Any) -> Completion:
+    def generate(self, prompt: OwnPrompt, /, **parameters: Any) -> Completion:
         """`prompt` is raw text, a list of chat messages, or a list of token ids.
 
         Besides sampling parameters, it takes `tools`, `images` as paths or bytes, and a
@@ -57,7 +57,7 @@ class Client(_Connection):
         return join(list(send(self, own_inputs(prompt, parameters))))
 
     def stream(
-        self, prompt: Prompt, /, *, canvas: bool = False, **parameters: Any
+        self, prompt: OwnPrompt, /, *, canvas: bool = False, **parameters: Any
     ) -> Generator[Completion]:
         """Yields each finished block, and with `canvas` each pass's snapshot too.
 
@@ -67,16 +67,16 @@ class Client(_Connection):
 
     def embed(self, inputs: EmbeddingInput, /, **parameters: Any) -> list[list[float]]:
         """One unit vector for each text or list of token ids."""
-        return _as_vectors(list(send(self, embedding_inputs(inputs, parameters))))
+        return as_vectors(list(send(self, own_embedding_inputs(inputs, parameters))))
 
     def classify(
-        self, prompt: Prompt, /, labels: Sequence[str], **parameters: Any
+        self, prompt: OwnPrompt, /, labels: Sequence[str], **parameters: Any
     ) -> dict[str, float]:
         """Each label's probability as the answer's first token, from one pass."""
         return self.classify_holes(prompt, labels, "{{1}}", **parameters)[0]
 
     def classify_holes(
-        self, prompt: Prompt, /, labels: Sequence[str], template: str, **parameters: Any
+        self, prompt: OwnPrompt, /, labels: Sequence[str], template: str, **parameters: Any
     ) -> list[dict[str, float]]:
         """The same for each `{{1}}` of a template, all from one pass."""
         parameters = read_parameters(labels, template, parameters)
@@ -100,25 +100,25 @@ class AsyncClient(_Connection):
 
     _transport: "grpc.AsyncTransport | http.AsyncTransport"
 
-    async def generate(self, prompt: Prompt, /, **parameters: Any) -> Completion:
+    async def generate(self, prompt: OwnPrompt, /, **parameters: Any) -> Completion:
         return join([chunk async for chunk in send_async(self, own_inputs(prompt, parameters))])
 
     def stream(
-        self, prompt: Prompt, /, *, canvas: bool = False, **parameters: Any
+        self, prompt: OwnPrompt, /, *, canvas: bool = False, **parameters: Any
     ) -> AsyncGenerator[Completion]:
         return send_async(self, own_inputs(prompt, parameters, canvas))
 
     async def embed(self, inputs: EmbeddingInput, /, **parameters: Any) -> list[list[float]]:
-        chunks = send_async(self, embedding_inputs(inputs, parameters))
-        return _as_vectors([chunk async for chunk in chunks])
+        chunks = send_async(self, own_embedding_inputs(inputs, parameters))
+        return as_vectors([chunk async for chunk in chunks])
 
     async def classify(
-        self, prompt: Prompt, /, labels: Sequence[str], **parameters: Any
+        self, prompt: OwnPrompt, /, labels: Sequence[str], **parameters: Any
     ) -> dict[str, float]:
         return (await self.classify_holes(prompt, labels, "{{1}}", **parameters))[0]
 
     async def classify_holes(
-        self, prompt: Prompt, /, labels: Sequence[str], template: str, **parameters: Any
+        self, prompt: OwnPrompt, /, labels: Sequence[str], template: str, **parameters: Any
     ) -> list[dict[str, float]]:
         parameters = read_parameters(labels, template, parameters)
         return probabilities(labels, await self.generate(prompt, **parameters))
@@ -196,7 +196,7 @@ def _parse_url(url: str) -> tuple[bool, bool, str]:
     return not scheme.startswith("http"), scheme.endswith("s"), address.rstrip("/")
 
 
-def _as_vectors(chunks: list[Completion]) -> list[list[float]]:
+def as_vectors(chunks: list[Completion]) -> list[list[float]]:
     return [json.loads(sample.text) for sample in join(chunks).samples]
 
 

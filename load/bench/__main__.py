@@ -31,6 +31,7 @@ from load.bench import (
     scheduling,
     speed,
     step,
+    training,
 )
 from load.faults import without_faults
 
@@ -66,6 +67,7 @@ def main() -> None:
         "prefix": scheduling.cached_prefix,
         "isolation": isolation.measure,
         "offline": partial(offline.measure, args.repeats),
+        "training": partial(training.measure, args.repeats),
         "overload": partial(overload.goodput, args.repeats),
     }
     for name in set(args.parts) - parts.keys():

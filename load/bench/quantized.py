@@ -108,7 +108,7 @@ def _pass_times(
 def drift() -> dict[str, dict[str, float]]:
     """SmolLM2 reads passages of Python's own manual. Figures are against float32."""
     settings = Settings(model=SMOLLM, max_total_tokens=PASSAGE_TOKENS)
-    reference = Reference(checkpoint := loading.open_checkpoint(settings), settings)
+    reference = Reference(checkpoint := loading.open_model(settings)[0], settings)
     texts = [" ".join(text.split()) for text in pydoc_data.topics.topics.values()]
     passages = [
         t[:PASSAGE_TOKENS]

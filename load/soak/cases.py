@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dllm_client import Client, Completion
+from load.soak.changes import ADAPTERS
 from training.tasks import draw_example
 
 POOL_TOKENS = 768
@@ -112,6 +113,8 @@ def make_cases(client: Client, count: int) -> list[Case]:
             "max_tokens": rng.choice([3, 24, 40]),
             "priority": rng.randrange(3),
         } | (extra if number % CASES_PER_LONG_ANSWER != 1 else LONG_ANSWER)
+        if number % 3 == 0:
+            parameters["lora_name"] = rng.choice(ADAPTERS)
         if "tools" in parameters:
             messages = messages[-1:]  # the tools' description takes most of the pool as it is
         # This prompt's five tokens leave room for the suffix in their block.

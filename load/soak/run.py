@@ -21,6 +21,7 @@ from load.environment import ROOT
 from load.server import COMMAND, Server, family, free_ports, resident_bytes, serve, shared_regions
 from load.soak.callers import Caller
 from load.soak.cases import POOL_TOKENS, Case, make_cases
+from load.soak.changes import Changes
 from load.soak.reloads import Reloads
 
 CALLERS = 32
@@ -57,7 +58,12 @@ async def call_while(
 
 
 async def run(
-    server: Server, gateway: str, cases: list[Case], seconds: float, min_requests: int
+    server: Server,
+    gateway: str,
+    cases: list[Case],
+    seconds: float,
+    min_requests: int,
+    changes: Changes | None,
 ) -> tuple[Counter[str], list[tuple[int, int]]]:
     """Calls until `seconds` have passed and `min_requests` have ended."""
     outcomes: Counter[str] = Counter()
@@ -68,6 +74,7 @@ async def run(
         return time.monotonic() < end or outcomes.total() < min_requests
 
     callers = asyncio.create_task(call_while(goes_on, server, gateway, cases, outcomes))
+    changing = changes and asyncio.create_task(changes.make_while(goes_on, gateway))
     while goes_on():
         members = family(server.process)
         if any(member.status() == psutil.STATUS_ZOMBIE for member in members):
@@ -75,6 +82,8 @@ async def run(
         memory.append((resident_bytes(server.process), _shared_bytes(members)))
         await asyncio.sleep(min(10, seconds / 40))
     await callers
+    if changing:
+        await changing
     return outcomes, memory
 
 
@@ -110,6 +119,15 @@ def _exported(flags: list[str]) -> Iterator[Path]:
         yield Path(folder)
 
 
+@contextlib.contextmanager
+def _changes_for(flags: list[str]) -> Iterator[Changes | None]:
+    """Only the bundled model has other weights and adapters."""
+    with tempfile.TemporaryDirectory() as folder:
+        changes = Changes(Path(folder))
+        with mock.patch.dict(os.environ, DLLM_ADMIN_KEY=changes.key):
+            yield changes if flags == BUNDLED else None
+
+
 def soak(
     seconds: float,
     min_requests: int,
@@ -121,7 +139,8 @@ def soak(
     (port,) = free_ports(1)
     with (
         mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)),
-        _exported(flags) as repository,
+        _changes_for(flags) as changes,
+        _exported(flags + changes.flags if changes else flags) as repository,
         serve(
             "--model-repository", repository, "--openai-port", port, *EXPLICIT, may_fail=True
         ) as server,
@@ -132,7 +151,7 @@ def soak(
         before = server.metric("requests_total")
         started = time.monotonic()
         gateway = f"http://127.0.0.1:{port}/v1"
-        outcomes, memory = asyncio.run(run(server, gateway, cases, seconds, min_requests))
+        outcomes, memory = asyncio.run(run(server, gateway, cases, seconds, min_requests, changes))
         seconds = time.monotonic() - started
         time.sleep(2)
         gauges = [
@@ -152,6 +171,9 @@ def soak(
         "the pool was too small": preempted > 0,
         "drafts were accepted": accepted > 0,
     }
+    if changes:
+        print(f"{changes.updates} updates of the weights")
+        checks["the weights changed and changed back"] = changes.updates > 2
     for name, series in zip(("resident", "shared"), zip(*memory, strict=True), strict=True):
         quarter = len(series) // 4
         early, late = (

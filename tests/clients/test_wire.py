@@ -26,7 +26,7 @@ def test_generate_with_every_output(server):
     assert (body["text_output"], body["finish_reason"]) == (WORDS, "stop")
     assert (body["num_input_tokens"], body["num_output_tokens"]) == (8, 6)
     assert len(body["token_ids"]) == 6 and body["token_ids"][-1] == 0
-    figures = "passes cached_tokens queue_s total_s drafts_tried drafts_accepted"
+    figures = "passes cached_tokens queue_s total_s drafts_tried drafts_accepted weight_version"
     assert list(json.loads(body["stats"])) == figures.split()
     entries = json.loads(body["logprobs"])
     assert "".join(entry["token"] for entry in entries) == WORDS + "<|end|>"

@@ -176,13 +176,6 @@ def test_sdars_block_size_may_be_in_its_name(tmp_path, name, in_config, expected
     assert read(tmp_path / name)[0].block_size == expected
 
 
-def test_an_adapter_is_refused_with_or_without_its_base(tmp_path):
-    for folder in (tmp_path, checkpoints.sdar(tmp_path / "base").folder):
-        (folder / "adapter_config.json").write_text("{}")
-        with pytest.raises(StartupError, match=r"holds an adapter .* Merge it"):
-            read(folder)
-
-
 def test_offline_a_cache_needs_only_the_files_that_are_read(tmp_path):
     def opens():
         code = f"from {Checkpoint.__module__} import Checkpoint; Checkpoint.open('{model}')"

@@ -2,12 +2,10 @@
 
 import contextlib
 import re
-import shutil
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
 from dllm_backend.kernels.linear import cpu
 from dllm_backend.kernels.linear.quantized import dequantize
@@ -16,38 +14,11 @@ from dllm_backend.models.stored import StoredTensors
 from load.standin import cuda_path
 from support import checkpoints, families
 from support.cases import FAMILIES
-from support.engine import Engine, ask
-from support.oracle import random_prompt
+from support.engine import Engine
 from support.quantized import quantize
+from support.weights import saved, scores, tensors_of, trained
 
 SMALL = {"max_batch_tokens": 64, "max_running_requests": 2, "prefix_cache": False}
-
-
-def scores(engine):
-    options = {"max_tokens": 1, "logprob_token_ids": list(range(5, 200)), "seed": 0}
-    if engine.build.info.family.algorithm != "jacobi":
-        options["diffusion_max_steps"] = 2  # the second sees DiffusionGemma's soft embedding
-    outputs = engine.run([ask(random_prompt(n, n), **options) for n in (3, 20)])
-    return torch.tensor([[v for _, v in o.samples[0].logprobs[0].alternatives] for o in outputs])
-
-
-def tensors_of(folder):
-    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
-
-
-def saved(folder, name, tensors):
-    copy = folder.with_name(f"{name}-{folder.name}")
-    shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("*.safetensors*"))
-    save_file({k: v.contiguous() for k, v in tensors.items()}, copy / "model.safetensors")
-    return copy
-
-
-def trained(tensors):
-    generator = torch.Generator().manual_seed(0)
-    return {
-        name: (own * (1 + 0.3 * torch.randn(own.shape, generator=generator))).to(own.dtype)
-        for name, own in tensors.items()
-    }
 
 
 def check_updates(folder, stored=None, **settings):

@@ -17,6 +17,7 @@ PAGES = [
     "docs/architecture.md",
     "docs/offline.md",
     "docs/serving.md",
+    "docs/training.md",
 ]
 BLOCK = re.compile(r"```(bash|python)\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.S)
 

@@ -91,6 +91,9 @@ class FakeWorker:
         assert sum(map(rows_of, batch)) <= self.capacity.max_batch_tokens
         assert len({s.sequence_id for s in batch}) == len(batch)
         assert len(batch) <= self.capacity.max_running_requests
+        adapters = {s.sample.adapter for s in batch} - {None}
+        assert len(adapters) <= self.capacity.max_adapters
+        self.seen["adapters"] += len(adapters)
         self.overlapped += follows
         self.queue.append((batch, self.released, follows, future := Future()))
         self.released = []
@@ -98,6 +101,9 @@ class FakeWorker:
 
     def release(self, sequence_id):
         self.released.append(sequence_id)
+
+    def forget_keys_and_values(self):
+        self._slots, self._window_slots = {}, {}
 
     def pages_being_written(self):
         size = self.capacity.page_size

@@ -51,7 +51,16 @@ OTHERS = {Layout("grid", shift=True), Layout("causal", two_way_canvas=True, shif
 LAYOUTS = sorted(DECLARED | OTHERS, key=repr)
 IDS = st.sampled_from("abcdefgh")
 SEEN = Counter()
-FEATURES = ["drafts", "image", "other image", "scoring", "processors", "pending"]
+FEATURES = [
+    "drafts",
+    "image",
+    "other image",
+    "scoring",
+    "processors",
+    "pending",
+    "adapter",
+    "other adapter",
+]
 
 
 class Driver:
@@ -64,6 +73,7 @@ class Driver:
         capacity = Capacity(
             pages, 4, min(48, pages * 4), rows, 8, settings.max_running_requests, overlap, MASK
         )
+        capacity = replace(capacity, max_adapters=1)
         if window:  # with the smallest pool that the memory plan would give it
             window_pages = capacity.window_pages_for(window + 2 * rows)
             capacity = replace(capacity, window=window, num_window_pages=window_pages)
@@ -199,6 +209,8 @@ class Machine(RuleBasedStateMachine):
             and not (self.layout.speculates or self.window)
         ):
             generation = replace(generation, draft_states=2)
+        if name := min({"adapter", "other adapter"} & set(features), default=None):
+            sample = replace(sample, adapter=name, cache_salt=name.encode())
         if "processors" in features:
             generation = replace(generation, processors=(ProcessorUse(object, None, ()),))
         if {"image", "other image"} & set(features) and len(prompt) > 5:
@@ -213,12 +225,35 @@ class Machine(RuleBasedStateMachine):
         return replace(request, samples=samples, generation=generation, **extras)
 
     @rule()
-    def slow_work_ends(self):
-        for request_id in list(self.open):
+    def slow_work_ends(self, among=None):
+        for request_id in [own for own in self.open if among is None or own in among]:
             while work := self.slow_work[request_id]:
                 future, result = work.pop()
                 future.set_result(result())
                 SEEN["slow_work"] += 1
+        self.turn()
+
+    @rule(mode=st.sampled_from(["abort", "wait", "keep"]), has_late_comer=st.booleans())
+    def new_weights(self, mode, has_late_comer):
+        pauser, paused = self.driver.loop.pauser, set(self.open)
+        done = pauser.pause(mode)
+        for request_id in paused if mode == "abort" else ():
+            self.open[request_id][2].add("UNAVAILABLE")
+        self.turn()
+        if has_late_comer and "late" not in self.open:
+            self.arrive("late", 8, [2], 2, 6, 1, 0, False, 1, "plain")
+            paused.discard("late")
+        for _ in range(2000):
+            if not done.done():
+                self.slow_work_ends(paused)
+                self.run(1)
+        assert done.result(0) == len(paused & self.open.keys()) and not self.driver.worker.queue
+        assert mode == "keep" or not done.result()
+        SEEN["kept"] += done.result()
+        pauser.clear_cache()
+        self.turn()
+        self.driver.worker.forget_keys_and_values()
+        pauser.resume()
         self.turn()
 
     @rule(width=st.integers(1, 2))
@@ -335,6 +370,7 @@ def test_pages_are_conserved_and_every_request_ends_once(caplog):
         run_machine(layout, overlap)
     events = "ok invalid cancelled deadline queue_full error preempted cached stop length"
     events += " moved_on out_of_memory shared drafts_accepted images scored processors slow_work"
+    events += " paused kept adapters"
     assert [event for event in events.split() if not SEEN[event]] == []
     assert all(SEEN[layout, overlap] for layout in LAYOUTS for overlap in (False, True)), SEEN
 

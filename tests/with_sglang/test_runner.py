@@ -4,6 +4,7 @@ import psutil
 import pytest
 
 from dllm_backend import RequestError, Settings, StartupError, load
+from dllm_backend.engine.admin import Admin
 from dllm_client import Client, Unavailable
 from load.faulty_plugin import ENDLESS
 from support import checkpoints, families
@@ -33,6 +34,15 @@ def test_what_it_cannot_do_is_refused_by_name(engine):
     assert not engine.one([5], draft_states="auto", max_tokens=8).stats.drafts_tried
     (error,) = engine.run([{"embedding_request": {"input": "a"}}])
     assert "embedding_request needs the torch worker" in str(error)
+    admin = Admin(engine.scheduler, engine.build)
+    for call in (
+        {"call": "sleep"},
+        {"call": "update_weights_from_disk", "model_path": "a"},
+        {"call": "load_lora_adapter", "lora_name": "a", "lora_path": "a"},
+    ):
+        with pytest.raises(RequestError, match="the sglang worker takes no"):
+            admin.call(call)
+    assert engine.one([5], max_tokens=8).stats.weight_version == "0"
 
 
 def test_a_backend_that_stores_after_attending_gets_a_block_a_pass(engine, sdar, monkeypatch):

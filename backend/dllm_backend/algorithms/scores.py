@@ -9,13 +9,20 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from dllm_backend.kernels.sampling import Draw, KeyKernel, plain_noise_keys, plain_sample
+from dllm_backend.kernels.sampling import (
+    Draw,
+    KeyKernel,
+    plain_noise_keys,
+    plain_sample,
+    random_tokens,
+)
 from dllm_backend.kernels.tempering import Tempered, plain_temper
 
 # Entropy makes several temporaries as large as its logits, so it goes in pieces.
 LOGITS_AT_ONCE = 1 << 23
 
-Ranking = Literal["confidence", "entropy", "margin"]
+Ranking = Literal["confidence", "entropy", "margin", "leftmost", "random"]
+RANDOM_RANKS = 1 << 24  # which float32 holds exactly
 
 
 class ScoredSlots(ABC):
@@ -177,6 +184,14 @@ class Scores:
         ]
         return self.spread(torch.cat(parts) + torch.special.entr((self.mask_logit - total).exp()))
 
+    def drawn_from(self) -> Tensor:
+        """New logits, whose softmax is what a proposal is drawn from. A greedy row has its own."""
+        temperature = self._slots.repeat(self._sampling[:, :1])
+        tempered = (self.logits - self.log_total[:, None]) / temperature.masked_fill(
+            temperature == 0, 1
+        )
+        return tempered.masked_fill_(self.logits < self._draw.floor[:, None], -torch.inf)
+
     def truncated_logits(self) -> Tensor:
         """A copy without the tokens that top_k, top_p and min_p drop at temperature 1."""
         sampling, keys = self._slots.repeat(self._sampling).clone(), self.gather(self.noise_keys)
@@ -199,6 +214,10 @@ class Scores:
 
     def certainty(self, ranking: Ranking) -> Tensor:
         """[n, width]: higher is more certain."""
+        if ranking == "leftmost":
+            return -torch.ones_like(self.noise_keys, dtype=torch.float32).cumsum(1)
+        if ranking == "random":
+            return random_tokens(self.noise_keys, RANDOM_RANKS).float()
         if ranking == "margin":
             best, second = (self.logits.topk(2).values - self.log_total[:, None]).exp().unbind(1)
             return self.spread(best - second)

@@ -57,13 +57,16 @@ class Bridge:
             raise
 
     def connect(self, scheduler: DllmScheduler, build_request: "RequestBuilder") -> None:
+        from dllm_backend.engine.admin import Admin  # which needs torch
+
         name, version = self._args["model_name"], self._args["model_version"]
+        admin = Admin(scheduler, build_request)
         self._scheduler = scheduler
         self._metrics = Metrics(scheduler.stats, name, version)
         self._engine = engine = Engine(scheduler, self._control.failed.send)
         self._responder = Responder(engine.router, self._abort, self._keep_house, is_heavy)
         self._intake = Intake(
-            self._responder, scheduler.outbox, build_request, self._settings, name
+            self._responder, scheduler.outbox, build_request, self._settings, name, admin
         )
         build_request.prepare()
         calm_collector()

@@ -37,12 +37,13 @@ from dllm_backend.wire.inputs import (
 from dllm_backend.wire.outputs import Renderer
 from dllm_client.protocol import limits
 from dllm_client.protocol.keys import digest
-from dllm_client.protocol.requests import is_lookup
+from dllm_client.protocol.requests import ADMIN, is_lookup
 from dllm_client.protocol.tracing import TRACE_HEADER, Tracer
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
+    from dllm_backend.engine.admin import Admin
     from dllm_backend.inputs.builder import RequestBuilder
 
 LARGE_BYTES = 16 << 10
@@ -79,7 +80,9 @@ class Intake:
         build: "RequestBuilder",
         settings: Settings,
         model: str,
+        admin: "Admin",
     ) -> None:
+        self._admin, self._admin_calls = admin, PriorityPool(1, "dllm-admin")
         self._responder, self._outbox, self._build_request = responder, outbox, build
         self._max_open_requests, self._model = settings.max_open_requests, model
         self._results = ResultWriter(build.tokenizer.token_bytes.bytes_of)
@@ -117,7 +120,7 @@ class Intake:
                 job.cancel()
 
     def close(self) -> None:
-        for pool in (self._small, self._large, self._images):
+        for pool in (self._small, self._large, self._images, self._admin_calls):
             pool.close()
 
     def flush_spans(self) -> None:
@@ -150,6 +153,11 @@ class Intake:
         parse = partial(parse_tensors, parameters=parameters, requested=call.requested)
         is_large = len(request.parameters()) + sum(map(size_of, tensors.values())) > LARGE_BYTES
         inputs = parse(_with_the_urgency(tensors) if is_large else tensors)
+        if (asked := inputs["sampling_parameters"].get(ADMIN)) is not None:
+            self._keyring.require_admin(api_key)
+            call.is_lookup = True
+            change = partial(self._admin.call, asked)
+            return PendingRequest(lambda: self._admin_calls.submit(change))
         call.is_lookup = "tokenize_request" in tensors or is_lookup(inputs)
         if not (pool := self._choose_pool(tensors, inputs, is_large)):
             return self._build(inputs, call)

@@ -33,6 +33,7 @@ HISTOGRAMS = {
 }
 OUTCOMES = (
     "ok", "invalid", "cancelled", "deadline", "queue_full", "shutting_down", "engine_down", "error",
+    "paused",
 )  # fmt: skip
 
 

@@ -137,7 +137,12 @@ def check(settings: Settings, prompts: list[str] | None, max_tokens: int) -> boo
     if settings.approximate_cache != "none":
         raise StartupError("approximate_cache changes answers, so leave it out for a check")
     settings = settings.model_copy(update={"max_total_tokens": settings.max_total_tokens or 4096})
-    reference = Reference(loading.open_checkpoint(settings), settings)
+    checkpoint, adapter = loading.open_model(settings)
+    if adapter:
+        raise StartupError(
+            f"{adapter.name} holds an adapter, which the reference can't apply; check its base"
+        )
+    reference = Reference(checkpoint, settings)
     disagreements, served = _serve(settings, reference, prompts or PROMPTS, max_tokens)
     if disagreements:
         print(*(f"DIFFERENT {line}" for line in disagreements), ADVICE, sep="\n")

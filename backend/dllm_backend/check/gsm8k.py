@@ -80,7 +80,7 @@ def score(settings: Settings, file: Path | None, limit: int | None, max_tokens: 
     print(
         f"GSM8K: {100 * share:.1f} ({right} of {count}; standard error {error_bar:.1f}), zero-shot"
     )
-    print(f"Published: {_published(loading.open_checkpoint(settings).published_name)}")
+    print(f"Published: {_published(loading.open_model(settings)[0].published_name)}")
     speed = tokens / (time.monotonic() - started)
     print(f"{cut} answers reached --max-tokens {max_tokens}; {speed:.0f} tokens/s")
 

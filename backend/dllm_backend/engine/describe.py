@@ -24,12 +24,6 @@ CONTEXTS = {"grid": "by blocks", "causal": "causal", "full": "full"}
 def describe(
     checkpoint: Checkpoint, settings: Settings, families: Iterable[type[Family]]
 ) -> tuple[ModelInfo, Tokenizer]:
-    if (checkpoint.folder / "adapter_config.json").is_file():
-        raise StartupError(
-            f"{checkpoint.name} holds an adapter (adapter_config.json), which can't be applied. "
-            "Merge it into its base with PEFT's merge_and_unload, and serve that. To serve the "
-            "weights here as they are, remove that file"
-        )
     raw = checkpoint.read_json("config.json")
     generation = checkpoint.read_json("generation_config.json", optional=True)
     if settings.worker == "torch":
@@ -137,5 +131,8 @@ def summary(
         "context": f"{capacity.max_model_len} tokens, KV pool of {capacity.total_tokens} tokens",
         "settings": ", ".join(given) or "none given",
     }
+    if room := info.adapters:
+        names = [*map(brief, settings.lora_modules), *["one for drafts"] * bool(room.drafting)]
+        rows["adapters"] = ", ".join([f"room for {room.per_pass} of rank {room.rank}", *names])
     lines = "".join(f"\n  {name:15}{value}" for name, value in rows.items())
     return f"serving {settings.model or 'the bundled model'}{lines}"

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping
 from concurrent import futures
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Self
@@ -24,15 +24,24 @@ from dllm_client.client import EmbeddingInput
 from dllm_client.commands.terminal import progress_bar
 from dllm_client.protocol import errors
 from dllm_client.protocol.limits import EMBEDDING_INPUTS
-from dllm_client.protocol.requests import Inputs, Prompt, embedding_inputs, is_lookup, own_inputs
+from dllm_client.protocol.requests import (
+    Inputs,
+    OwnPrompt,
+    as_python,
+    is_lookup,
+    own_embedding_inputs,
+    own_inputs,
+)
 from dllm_client.protocol.results import Completion, join
 from dllm_client.protocol.tensors import JSON_INPUTS
 
 if TYPE_CHECKING:
+    from dllm_backend.engine.admin import Admin
     from dllm_backend.inputs.prompts import PromptContext
 
 CLOSE_S = 10  # for the worker to free its memory. One that is stuck never will.
 Call = tuple[Request, Trace]
+Weights = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 
 class LLM:
@@ -57,11 +66,12 @@ class LLM:
         self._stop = weakref.finalize(self, _stop_if_ours, self._client.engine, os.getpid())
         self._pid = os.getpid()
 
-    def generate(self, prompts: Iterable[Prompt], /, **parameters: Any) -> list[Completion]:
+    def generate(self, prompts: Iterable[OwnPrompt], /, **parameters: Any) -> list[Completion]:
         """One result for each prompt, in order. A bad prompt is named before any work is done."""
         client = self._open()
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        if prompts and isinstance(prompts[0], dict | int):
+        prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        first = as_python(prompts[0], 0) if prompts else None
+        if isinstance(first, int) or (isinstance(first, Mapping) and "role" in first):
             raise errors.InvalidRequest("generate takes a list of prompts; put this one in a list")
         contexts: list[Any] = [None] * len(prompts)
         if len(prompts) > client.engine.window:  # or it would be found hours into the run
@@ -89,7 +99,7 @@ class LLM:
         return results
 
     def stream(
-        self, prompt: Prompt, /, *, canvas: bool = False, **parameters: Any
+        self, prompt: OwnPrompt, /, *, canvas: bool = False, **parameters: Any
     ) -> Generator[Completion]:
         """Yields each finished block. Closing or dropping the generator cancels the request."""
         with closing(self._open().send(own_inputs(prompt, parameters, canvas))) as chunks:
@@ -100,9 +110,36 @@ class LLM:
     def embed(self, texts: EmbeddingInput, /, **parameters: Any) -> list[list[float]]:
         """One unit vector for each text or list of token ids."""
         client = self._open()
-        calls = (client.prepare(embedding_inputs(part, parameters)) for part in _parts(texts))
+        parts = _parts(as_python(texts))
+        calls = (client.prepare(own_embedding_inputs(part, parameters)) for part in parts)
         outputs = (output for call in calls for _, output in client.outputs([call]))
         return [sample.embedding or [] for output in outputs for sample in output.samples]
+
+    def update_weights(self, source: Weights, version: str | int | None = None) -> str:
+        """From a folder, or from (name, tensor) pairs. Open requests finish on the old weights.
+
+        Returns the version that results now carry: yours, or else the number of updates.
+        """
+        with _as_the_clients_error():
+            return self._open().admin.update_weights(source, as_python(version))
+
+    def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
+        """It replaces any adapter of that name."""
+        path = os.fspath(path)
+        self._call("load_lora_adapter", lora_name=name, lora_path=path, load_inplace=True)
+
+    def unload_lora(self, name: str) -> None:
+        self._call("unload_lora_adapter", lora_name=name)
+
+    def sleep(self) -> None:
+        """Once open requests have finished, frees the KV pool, and on a GPU the weights' memory."""
+        self._call("sleep", mode="wait")
+
+    def wake_up(self) -> None:
+        self._call("wake_up")
+
+    def reset_prefix_cache(self) -> None:
+        self._call("reset_prefix_cache")
 
     def close(self) -> None:
         """Frees the model's memory."""
@@ -120,6 +157,10 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _call(self, name: str, **fields: object) -> None:
+        with _as_the_clients_error():
+            self._open().admin.call({"call": name, **fields})
 
     def _open(self) -> "LocalClient":
         self._refuse_if_forked()
@@ -162,12 +203,18 @@ class LocalClient:
 
     def __init__(self, settings: Settings) -> None:
         with collector_paused():
-            from dllm_backend.engine import loading
+            from dllm_backend.engine import admin, loading
 
         self.worker, self._builder = loading.load(settings)
         self.engine = Engine.local(self.worker, settings)
+        self._admin = admin.Admin(self.engine.scheduler, self._builder)
         self.results = ResultWriter(self._builder.tokenizer.token_bytes.bytes_of)
         self._name = settings.served_model_name or settings.model or "dllm"
+
+    @property
+    def admin(self) -> "Admin":
+        self.engine.start()  # its calls wait for the scheduler
+        return self._admin
 
     def check(self, inputs: Inputs) -> "PromptContext | None":
         """Raises what `prepare` would. Returns the tokenized prompt, unless it has images."""

@@ -13,6 +13,7 @@ from dllm_backend.algorithms.base import Algorithm, traits_of
 from dllm_backend.algorithms.registry import AlgorithmRegistry
 from dllm_backend.batch import Worker
 from dllm_backend.collector import collector_paused
+from dllm_backend.engine.adapters import FirstAdapters
 from dllm_backend.engine.describe import (
     describe,
     find_images,
@@ -24,6 +25,7 @@ from dllm_backend.engine.discovery import PluginCatalog
 from dllm_backend.engine.engine import Engine
 from dllm_backend.errors import InvalidRequest, RequestError, StartupError
 from dllm_backend.images.encoder import ImageEncoder
+from dllm_backend.inputs.adapters import AdapterRegistry
 from dllm_backend.inputs.builder import RequestBuilder
 from dllm_backend.inputs.generation import ParameterReader
 from dllm_backend.inputs.prompts import InputProcessor, PromptReader
@@ -33,6 +35,7 @@ from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family, ImageProcessor, ModelInfo
 from dllm_backend.models.fingerprint import ModelIdentity
 from dllm_backend.models.identify import setting_name
+from dllm_backend.models.peft import Adapter, base_of, is_adapter
 from dllm_backend.request import Output
 from dllm_backend.settings import BUNDLED_MODELS, Settings
 from dllm_backend.workers.device import choose_precision
@@ -60,14 +63,19 @@ def load_runner(
 def load(settings: Settings) -> tuple[ThreadedWorker, RequestBuilder]:
     """Cheap checks come first, so that a mistake is reported before any weights are fetched."""
     logger.info("loading %s", settings.model or "the bundled model")
-    checkpoint = open_checkpoint(settings)
+    checkpoint, adapter = open_model(settings)
+    own_files = settings
+    if adapter and not settings.tokenizer and (adapter.folder / "tokenizer.json").is_file():
+        own_files = settings.model_copy(update={"tokenizer": str(adapter.folder)})
     catalog = PluginCatalog(settings.plugins)
     with collector_paused():  # transformers imports most of itself only now
-        info, tokenizer = describe(checkpoint, settings, catalog.find(Family).values())
+        info, tokenizer = describe(checkpoint, own_files, catalog.find(Family).values())
         image_processors = catalog.find(ImageProcessor).values()
         images = find_images(checkpoint, info, tokenizer, settings, image_processors)
     if not isinstance(images, str):
         info = replace(info, images=images)
+    adapters = FirstAdapters.read(adapter, checkpoint, info.family, settings)
+    info = replace(info, adapters=adapters.room)
     try:
         algorithms = AlgorithmRegistry(
             catalog.find(Algorithm),
@@ -87,6 +95,8 @@ def load(settings: Settings) -> tuple[ThreadedWorker, RequestBuilder]:
             )
     except torch.OutOfMemoryError as error:
         raise StartupError(f"{checkpoint.name} does not fit the device's memory") from error
+    if adapters.room and isinstance(runner := worker.runner, TorchRunner):
+        worker.run_alone(partial(adapters.fit, runner.weights))
     capacity = worker.capacity
     encoder: ImageEncoder | str = (
         images if isinstance(images, str) else "the checkpoint has no tower"
@@ -95,10 +105,11 @@ def load(settings: Settings) -> tuple[ThreadedWorker, RequestBuilder]:
         encoder = ImageEncoder(info.images, worker.run_tower)
     processors = catalog.find(InputProcessor)
     reader = PromptReader(info, capacity, tokenizer, processors, encoder, settings.max_images)
-    identity = _identity(checkpoint, info, settings, algorithms.default, precision)
+    identity = _identity(checkpoint, info, own_files, algorithms.default, precision, adapters.own)
     kinds = catalog.find(LogitsProcessor).values()
     parameters = ParameterReader(algorithms, kinds, capacity.max_model_len)
-    build_request = RequestBuilder(info, capacity, reader, parameters, settings, identity)
+    registry = AdapterRegistry(adapters.named, adapters.own)
+    build_request = RequestBuilder(info, capacity, reader, parameters, settings, identity, registry)
     _warm_up(worker, build_request, algorithms, settings)
     no_images = encoder if isinstance(encoder, str) else None
     kernels = worker.runner.kernels
@@ -107,9 +118,11 @@ def load(settings: Settings) -> tuple[ThreadedWorker, RequestBuilder]:
     return worker, build_request
 
 
-def open_checkpoint(settings: Settings) -> Checkpoint:
-    name = str(BUNDLED_MODELS.get(settings.model, settings.model))
-    return Checkpoint.open(name, settings.revision, with_code=settings.trust_remote_code)
+def open_model(settings: Settings) -> tuple[Checkpoint, Checkpoint | None]:
+    """The weights, and the adapter if the setting `model` names one."""
+    name, with_code = BUNDLED_MODELS.get(settings.model, settings.model), settings.trust_remote_code
+    named = Checkpoint.open(str(name), settings.revision, with_code=with_code)
+    return (base_of(named, with_code=with_code), named) if is_adapter(named) else (named, None)
 
 
 def answer(
@@ -129,6 +142,7 @@ def _identity(
     settings: Settings,
     algorithm: Algorithm,
     precision: Precision,
+    adapter: Adapter | None,
 ) -> ModelIdentity:
     files = checkpoint.config_files() + tokenizer_source(checkpoint, settings).tokenizer_files()
     if settings.chat_template:
@@ -144,6 +158,8 @@ def _identity(
         "max_model_len": settings.max_model_len,
         "quantization": settings.quantization,
     }
+    if adapter:
+        changing_answers["adapter"] = adapter.key.hex()
     name = settings.served_model_name or settings.model or "bundled:toy"
     return ModelIdentity(name, checkpoint.weight_files().paths, files, changing_answers)
 

@@ -57,6 +57,10 @@ class ImageEncoder:
         self._go_on([image for image in images if image.rows is None], done)
         return done
 
+    def clear_cache(self) -> None:
+        """An image that is being encoded goes into the old one."""
+        self._cache = RowCache()
+
     def _go_on(self, left: list[Image], done: Future[None]) -> None:
         """A request's next image joins the end of the line, so that it shuts no other out."""
         if left:
@@ -74,7 +78,8 @@ class ImageEncoder:
                 done.set_exception(error)
 
     def _rows_of(self, image: Image, done: Future[None]) -> Tensor:
-        if (rows := self._cache.get(image.key)) is None:
+        cache = self._cache
+        if (rows := cache.get(image.key)) is None:
             # Decoded a second time, since a waiting request would hold far more as pixels.
             pieces = self.processor.preprocess(files.decode(image.file, "an image"))
             encoded = [self._run_tower(piece, done.cancelled).numpy() for piece in pieces]
@@ -82,5 +87,5 @@ class ImageEncoder:
             rows = torch.from_numpy(np.concatenate(encoded))
             if len(rows) != image.row_count:
                 raise RuntimeError(f"the tower gave {len(rows)} rows, not {image.row_count}")
-            self._cache.add(image.key, rows)
+            cache.add(image.key, rows)
         return rows

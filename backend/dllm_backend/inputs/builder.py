@@ -11,6 +11,7 @@ from dllm_backend.algorithms.base import traits_of
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import InvalidRequest, naming_the_context
 from dllm_backend.grammar.compiler import GrammarCompiler
+from dllm_backend.inputs.adapters import AdapterRegistry
 from dllm_backend.inputs.answer_form import AnswerForm, Separation
 from dllm_backend.inputs.embeddings import embedding_request
 from dllm_backend.inputs.generation import (
@@ -41,7 +42,7 @@ from dllm_backend.tools.choice import ToolUse, read_tools
 from dllm_backend.tools.markers import Place
 from dllm_backend.validation import brief, checked_ids, parse_fields, unknown_name
 from dllm_client.protocol import limits
-from dllm_client.protocol.requests import IDENTIFY, is_lookup
+from dllm_client.protocol.requests import IDENTIFY, LIST_ADAPTERS, is_lookup
 from dllm_client.protocol.results import Stats
 
 PROMPT_FIELDS = ("text_input", "messages", "input_ids", "embedding_request")
@@ -60,7 +61,9 @@ class RequestBuilder:
         parameters: ParameterReader,
         settings: Settings,
         identity: ModelIdentity,
+        adapters: AdapterRegistry,
     ) -> None:
+        self.adapters, self.forget_images = adapters, reader.forget_images
         self.info, self.identity, self.tokenizer = info, identity, reader.tokenizer
         self._capacity, self._settings = capacity, settings
         self._reader, self._parameters = reader, parameters
@@ -89,11 +92,16 @@ class RequestBuilder:
     ) -> GenerationRequest | EmbeddingRequest:
         kind, raw = _prompt_fields(inputs)[0], self._raw_parameters(inputs)
         if kind == "embedding_request":
-            return embedding_request(inputs[kind], raw, self.tokenizer, self.info, self._capacity)
+            return embedding_request(
+                inputs[kind], raw, self.tokenizer, self.info, self._capacity, self.adapters
+            )
         parsed = self._parameters.read(raw)
         options, stream = parsed.common, bool(inputs.get("stream"))
         use = read_tools(inputs.get("tools"), options.tool_choice, options.parallel_tool_calls)
+        adapter = self.adapters.choose(options.lora_name)
         context = context or self._reader.read(kind, inputs, options, use)
+        if adapter:
+            context = replace(context, adapter=adapter)
         samples, generation = self._generation(inputs[kind], context, parsed, use)
         check_logprob_entries(generation, len(samples), stream)
         if stream and inputs.get("return_canvas"):
@@ -114,12 +122,12 @@ class RequestBuilder:
         return self._reader.read(_prompt_fields(inputs)[0], inputs, options, use, must_fit=must_fit)
 
     def look_up(self, inputs: Mapping[str, Any]) -> Output:
-        if (inputs.get("sampling_parameters") or {}).get(IDENTIFY):
-            facts = {**self.identity.describe(), "parameters": self._parameters.names}
-        else:
-            facts = self._token_facts(inputs)
-        stats = Stats(passes=0, cached_tokens=0, queue_s=0.0, total_s=0.0)
-        return Output([SampleOutput(json.dumps(facts), finish_reason="stop")], 0, stats)
+        asked = inputs.get("sampling_parameters") or {}
+        if asked.get(IDENTIFY):
+            return as_output({**self.identity.describe(), "parameters": self._parameters.names})
+        if asked.get(LIST_ADAPTERS):
+            return as_output({"adapters": sorted(self.adapters.named)})
+        return as_output(self._token_facts(inputs))
 
     def _raw_parameters(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         return self.identity.check(inputs.get("sampling_parameters") or {})
@@ -131,7 +139,7 @@ class RequestBuilder:
         if not isinstance(request, dict):
             raise InvalidRequest(f"tokenize_request is {brief(request)}: it must be a JSON object")
         asked = parse_fields(Lookup, request, "tokenize_request key")
-        if given == ["messages"] and not asked.model_fields_set:
+        if len(given) == 1 and given != ["embedding_request"] and not asked.model_fields_set:
             tokens = self.tokenize(inputs, must_fit=False).prompt
         elif given:
             raise InvalidRequest(f"this tokenize_request can't be combined with {given[-1]}")
@@ -247,6 +255,12 @@ class RequestBuilder:
         given, vocab_size = options.diffusion_seed_canvas or [], self.info.config.vocab_size
         seed = checked_ids(given, vocab_size, "diffusion_seed_canvas")
         return [None if token == self.info.mask_token_id else token for token in seed]
+
+
+def as_output(facts: Mapping[str, Any]) -> Output:
+    """The answer to a request that needs no pass."""
+    stats = Stats(passes=0, cached_tokens=0, queue_s=0.0, total_s=0.0)
+    return Output([SampleOutput(json.dumps(facts), finish_reason="stop")], 0, stats)
 
 
 def _checked(inputs: object) -> Mapping[str, Any]:

@@ -1,10 +1,12 @@
 """An `embedding_request` as an EmbeddingRequest, with a sequence for each input."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import InvalidRequest, TooLong
+from dllm_backend.inputs.adapters import AdapterRegistry
 from dllm_backend.inputs.parameters import EmbeddingParameters
 from dllm_backend.inputs.prompts import text_tokens
 from dllm_backend.models.family import ModelInfo
@@ -21,11 +23,12 @@ def embedding_request(
     tokenizer: Tokenizer,
     info: ModelInfo,
     capacity: Capacity,
+    adapters: AdapterRegistry,
 ) -> EmbeddingRequest:
     if not capacity.embeds:
         raise InvalidRequest("embedding_request needs the torch worker")
     options = parse_fields(EmbeddingParameters, raw, "embedding parameter")
-    items = _inputs_of(request)
+    items, adapter = _inputs_of(request), adapters.choose(options.lora_name)
     longest, kept = capacity.max_model_len, options.truncate_prompt_tokens
     kept = longest if kept == -1 else kept
     samples = {}
@@ -34,7 +37,7 @@ def embedding_request(
     for index in sorted(range(len(items)), key=lengths.__getitem__, reverse=True):
         stop_if_cancelled()
         samples[index] = _sample(items[index], tokenizer, info, longest, kept)
-    in_order = [samples[index] for index in range(len(items))]
+    in_order = [replace(samples[index], adapter=adapter) for index in range(len(items))]
     return EmbeddingRequest(in_order, priority=options.priority, timeout_s=options.timeout_s)
 
 

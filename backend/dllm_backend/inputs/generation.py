@@ -144,6 +144,12 @@ def plan_generation(
         raise InvalidRequest("diffusion_constrained leaves no token that may be written")
     with as_refusal():
         algorithm, sampling = parsed.algorithm.adopt(options.sampling)
+    is_processed, traits = options.logprobs_mode == "processed_logprobs", traits_of(type(algorithm))
+    if is_processed and algorithm.canvas_kind == "noise":
+        raise InvalidRequest(
+            f"logprobs_mode is processed_logprobs, but {algorithm.name} draws none of the tokens "
+            "that it returns; use raw_logprobs"
+        )
     given = [slot for slot, token in enumerate(seed_canvas) if token is not None]
     is_given = bool(options.template or context.pinned)
     generation = Generation(
@@ -162,7 +168,9 @@ def plan_generation(
         allowed_token_ids=tuple(listed) if options.diffusion_constrained else (),
         logprobs=0 if listed and options.logprobs is None else options.logprobs,
         logprob_token_ids=tuple(listed),
-        opens_ahead=traits_of(type(algorithm)).opens_ahead,
+        processed_logprobs=is_processed,
+        emits_full_blocks=options.emit_full_blocks and traits.denoises,
+        opens_ahead=traits.opens_ahead,
     )
     uses = []
     for kind, own in parsed.processors.items():

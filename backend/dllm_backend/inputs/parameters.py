@@ -75,6 +75,7 @@ class Urgency(Fields):
 
 
 class EmbeddingParameters(Urgency):
+    lora_name: Text | None = None
     truncate_prompt_tokens: Annotated[Integer, AfterValidator(_count_or_all)] | None = None
 
 
@@ -127,6 +128,8 @@ class SamplingParameters(EmbeddingParameters):
     logprobs: Integer | None = Field(None, ge=0, le=limits.LISTED_TOKENS)
     prompt_logprobs: Integer | None = Field(None, ge=0, le=limits.LISTED_TOKENS)
     logprob_token_ids: TokenIds = Field([], max_length=limits.LISTED_TOKENS)
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
+    emit_full_blocks: bool = False
 
     algorithm: str | None = None
     draft_states: Drafting | None = None

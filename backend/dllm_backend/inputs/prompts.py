@@ -17,6 +17,7 @@ from dllm_backend.inputs.conversation import read_messages
 from dllm_backend.inputs.parameters import SamplingParameters
 from dllm_backend.layout import AttentionPattern
 from dllm_backend.models.family import ModelInfo
+from dllm_backend.models.peft import Adapter
 from dllm_backend.request import ImageSpan, SequenceSpec
 from dllm_backend.tokenizer.tokenizer import Tokenizer
 from dllm_backend.tools.choice import ToolUse
@@ -49,10 +50,17 @@ class PromptContext:
     stops: frozenset[int] = frozenset()  # more tokens that end it
     images: tuple[ImageSpan, ...] = ()  # in the prompt
     cache_salt: bytes = b""
+    adapter: Adapter | None = None
 
     def spec(self, prompt: list[int], attention: AttentionPattern) -> SequenceSpec:
+        salt = self.cache_salt + b"adapter" + self.adapter.key if self.adapter else self.cache_salt
         return SequenceSpec(
-            prompt, attention, closing=self.closing, images=self.images, cache_salt=self.cache_salt
+            prompt,
+            attention,
+            closing=self.closing,
+            images=self.images,
+            cache_salt=salt,
+            adapter=self.adapter,
         )
 
 
@@ -114,6 +122,10 @@ class PromptReader:
             raise InvalidRequest(f"{kind} is empty: a prompt needs at least one token")
         prompt, spans = self._with_images(tokens[:end], images, salt)
         return PromptContext(prompt, tuple(tokens[end:]), images=spans, cache_salt=salt)
+
+    def forget_images(self) -> None:
+        if not isinstance(self._encoder, str):
+            self._encoder.clear_cache()
 
     def encoding(self, spans: tuple[ImageSpan, ...]) -> Callable[[], Future[None]] | None:
         if not spans or isinstance(self._encoder, str):

@@ -107,6 +107,8 @@ def _add_setting_flags(parser: argparse.ArgumentParser, lead: str = "") -> None:
         text = f"{field.description} ({'automatic' if field.default is None else field.default})"
         if bool in kinds:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+        elif name == "lora_modules":
+            group.add_argument(flag, nargs="+", action="extend", metavar="NAME=PATH", help=text)
         else:
             choices = "|".join(kind for kind in kinds if isinstance(kind, str))
             group.add_argument(flag, metavar=choices or "VALUE", help=text)

@@ -29,11 +29,11 @@ from dllm_backend.repository import (
     write_repository,
 )
 from dllm_backend.settings import VARIABLE_PREFIX, Settings
-from dllm_backend.wire.credentials import DIGESTS_VARIABLE, SECRET_VARIABLE
+from dllm_backend.wire.credentials import ADMIN_DIGEST_VARIABLE, DIGESTS_VARIABLE, SECRET_VARIABLE
 from dllm_client.commands.terminal import harmless
 from dllm_client.gateway.access import Access
 from dllm_client.gateway.open_files import raise_file_limit
-from dllm_client.protocol.keys import KEY_PARAMETER, KEY_VARIABLE, digest
+from dllm_client.protocol.keys import ADMIN_KEY_VARIABLE, KEY_PARAMETER, KEY_VARIABLE, digest
 from dllm_client.transports.address import is_loopback
 
 TRITON_ENDPOINTS = ("http", "grpc", "metrics")
@@ -70,7 +70,10 @@ def serve(
             # The variables are in model.json by now, where flags have overruled them.
             for name in [name for name in server.environment if name.startswith(VARIABLE_PREFIX)]:
                 del server.environment[name]
-        server.environment.pop(KEY_VARIABLE, None)
+        for name in (KEY_VARIABLE, ADMIN_KEY_VARIABLE):
+            server.environment.pop(name, None)
+        admin_key = access.admin_key
+        server.environment[ADMIN_DIGEST_VARIABLE] = digest(admin_key) if admin_key else ""
         server.environment[DIGESTS_VARIABLE] = " ".join(map(digest, access.api_keys))
         server.environment[SECRET_VARIABLE] = secrets.token_hex(16)
         if server.from_wheel and not is_loopback(addresses.host):

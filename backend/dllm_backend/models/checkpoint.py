@@ -140,7 +140,7 @@ class Checkpoint:
 
     def weight_files(self) -> WeightFiles:
         """In transformers' order: the file that the config names, the single file, the index."""
-        named = self.read_json("config.json").get("transformers_weights")
+        named = self.read_json("config.json", optional=True).get("transformers_weights")
         choices = [str(named)] if named else [SINGLE_WEIGHT_FILE, WEIGHT_INDEX]
         folder = self._with_files(choices[:1])
         chosen = next((name for name in choices if (folder / name).is_file()), None)
@@ -162,6 +162,17 @@ class Checkpoint:
                     f"{self.name} has no {name}, which weight_map in {chosen} names; fetch it again"
                 )
         return WeightFiles(folder, names, shard_of)
+
+    def has_weights(self) -> bool:
+        return bool(self._present([WEIGHT_INDEX])) or self.fetch(SINGLE_WEIGHT_FILE).is_file()
+
+    def fetch(self, file: str) -> Path:
+        """Where the file is, if the checkpoint has it."""
+        return self._with_files([file]) / file
+
+    def part(self, folder: str) -> "Checkpoint":
+        """One of its folders, whose files must have been fetched."""
+        return Checkpoint(str(self.folder / folder), None, self.folder / folder)
 
     def config_files(self) -> list[Path]:
         return self._present([*CONFIG_FILES, "preprocessor_config.json", "processor_config.json"])

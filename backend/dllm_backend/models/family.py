@@ -11,6 +11,7 @@ from torch import nn
 
 from dllm_backend.algorithms.base import CanvasKind
 from dllm_backend.layout import Layout
+from dllm_backend.models.adapters import AdapterRoom
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.config import Config, DecoderConfig, ModelConfig
 from dllm_backend.models.decoder import Decoder
@@ -68,6 +69,9 @@ class Family:
     closing_tokens: ClassVar[int] = 0  # those that the tokenizer appends; they follow the answer
     renames: ClassVar[Mapping[str, str]] = {}  # parts of Llama's tensor names -> the family's
     fixed: ClassVar[Mapping[str, Any]] = {}  # DecoderConfig's fields that its code decides
+    # If context rows run modules of their own on the canvas's weights: the prefixes of both.
+    context_modules: ClassVar[Mapping[str, str]] = {}
+    drafting_adapter: ClassVar[str | None] = None  # a folder that a checkpoint may have
 
     @classmethod
     def claims(cls, config: Config, model_name: str) -> bool:
@@ -115,6 +119,7 @@ class ModelInfo:
     stop_token_ids: frozenset[int]
     algorithm_defaults: Mapping[str, Mapping[str, Any]]
     images: ImageProcessor | None = None
+    adapters: AdapterRoom | None = None
 
     @property
     def layout(self) -> Layout:

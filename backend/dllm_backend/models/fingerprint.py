@@ -6,6 +6,7 @@ Result files store the fingerprint, so what goes into it must stay as it is.
 import contextlib
 import hashlib
 import json
+import secrets
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +42,11 @@ class ModelIdentity:
                 f"{MODEL_CHANGED}: the server now has {self._name!r} ({self.fingerprint()})"
             )
         return others
+
+    def note_update(self) -> None:
+        """No files hold the weights from now on, so nothing can resume on them once they go."""
+        with self._lock:
+            self._fingerprint = secrets.token_hex(8)
 
     def must_read_for(self, parameters: Mapping[str, Any]) -> bool:
         is_asked = IDENTIFY in parameters or EXPECTED_FINGERPRINT in parameters

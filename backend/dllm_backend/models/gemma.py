@@ -124,6 +124,7 @@ class GemmaDecoder(Network):
         ]
         self._norm = rms_norm(weights, f"{DECODER}.norm", hidden, self._eps)
         self.heads = [layer.attention.heads for layer in self._layers]
+        weights.tie(ENCODER, DECODER)
         weights.skip("model.encoder.vision_tower.", "model.encoder.embed_vision.")
 
     def __call__(self, inputs: ModelInput) -> Tensor:

@@ -23,6 +23,7 @@ class ModelInput:
     # Only for networks with `soft_embed`:
     in_canvas: Tensor | None = None  # bool [rows, 1]
     conditioning: Tensor | None = None  # [rows, hidden]
+    adapter_slots: Tensor | None = None  # [rows]; 0 is the base model. None if all have that.
 
     def with_images(self, embeddings: Tensor) -> Tensor:
         for row, values in self.images:
@@ -46,3 +47,7 @@ class Network:
     def __call__(self, inputs: ModelInput) -> Tensor:
         """The final hidden states, [rows, hidden]."""
         raise NotImplementedError
+
+    def rows_in_layers(self, inputs: ModelInput) -> Tensor | None:
+        """If its layers see other rows than the pass's: for each, a row of the same sequence."""
+        return None

@@ -69,8 +69,8 @@ def as_dequantized(config: Config) -> dict[str, Any]:
 
 
 def read_schemes(checkpoint: Checkpoint) -> Schemes | None:
-    """None for a checkpoint that is not quantized."""
-    config = checkpoint.read_json("config.json")
+    """None for a checkpoint that is not quantized. A folder of new weights may have no config."""
+    config = checkpoint.read_json("config.json", optional=True)
     parts = config, config.get("text_config") or {}
     own = next((part[key] for part in parts for key in CONFIG_KEYS if part.get(key)), None)
     if not own:

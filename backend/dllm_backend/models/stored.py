@@ -5,6 +5,7 @@ import ctypes
 import logging
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from dllm_backend.errors import StartupError
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 # peak, and spares a large model from faulting in the memory of every tensor anew.
 TRIM_EVERY_BYTES, TRIM_EVERY_SHARE = 16 << 20, 0.05
 MISMATCH = "see that config.json belongs to these safetensors files, and that the family is right"
+DERIVED = "rotary_emb.inv_freq", "embeddings.position_ids"
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 
@@ -25,12 +27,13 @@ class StoredTensors:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._schemes = read_schemes(checkpoint)
         files = checkpoint.weight_files()
-        self.folder, self._unread = files.folder, files.open()
+        self.checkpoint, self.folder, self._unread = checkpoint, files.folder, files.open()
         if self._schemes:
             self._unread = {
                 k: v for k, v in self._unread.items() if k.rpartition(".")[2] not in UNUSED
             }
-        self._total = len(self._unread)
+        self._all, self._total = self._unread.copy(), len(self._unread)
+        self._skipped: tuple[str, ...] = ()
         self._read_bytes, self._trim_at = 0, TRIM_EVERY_BYTES
 
     def holds(self, name: str) -> bool:
@@ -47,7 +50,7 @@ class StoredTensors:
         self._read_bytes = read = self._read_bytes + tensor.nbytes
         if read > self._trim_at:
             self._trim_at = read + max(TRIM_EVERY_BYTES, int(TRIM_EVERY_SHARE * read))
-            _return_freed_memory()
+            return_freed_memory()
         return tensor
 
     def take_matrix(self, name: str, inputs: int | None = None) -> Matrix:
@@ -57,28 +60,45 @@ class StoredTensors:
             return read_quantized(self, layer, self._schemes.of(layer), inputs)
         return self.take(name)
 
+    def take_outline(self, name: str, inputs: int | None) -> Matrix:
+        """Its shape and its kind of type, without reading it unless it is quantized."""
+        if self._schemes and self._is_quantized(name):
+            return self.take_matrix(name, inputs)
+        stored = self._unread.pop(name).get_slice(name)
+        dtype = torch.float32 if stored.get_dtype() in FLOAT_TYPES else torch.uint8
+        return torch.empty(stored.get_shape(), dtype=dtype, device="meta")
+
+    def names(self) -> Iterator[str]:
+        """Matrices come first, so that a caller who takes each never sees their scales."""
+        names = [name.removesuffix("_packed") for name in self._unread]
+        yield from [name for name in names if name.endswith(".weight")]
+        yield from [name for name in self._unread if not name.endswith(".weight")]
+
+    def rewind(self) -> None:
+        self._unread = self._all.copy()
+
     def take_all_dequantized(self) -> Iterator[tuple[str, Tensor]]:
         """For a network that does its own accounting."""
-        weights = [name.removesuffix("_packed") for name in self._unread]
-        for name in [name for name in weights if name.endswith(".weight")]:
-            yield name, dequantize(self.take_matrix(name))
-        for name in list(self._unread):
-            yield name, self.take(name)
+        return ((name, dequantize(self.take_matrix(name))) for name in self.names())
 
     def skip(self, *prefixes: str) -> None:
         """Accounts for tensors that we have no use for."""
+        self._skipped += prefixes
         self._unread = {k: v for k, v in self._unread.items() if not k.startswith(prefixes)}
+
+    def is_unused(self, name: str) -> bool:
+        """Old checkpoints also store rotary frequencies and positions, which the config fixes."""
+        return name.startswith(self._skipped) or name.endswith(DERIVED)
 
     def check_all_read(self) -> None:
         """It also lets go of the files."""
-        _return_freed_memory()
-        # Old checkpoints store the rotary frequencies, which the config already fixes.
-        left = sorted(name for name in self._unread if not name.endswith("rotary_emb.inv_freq"))
+        return_freed_memory()
+        left = sorted(name for name in self._unread if not self.is_unused(name))
         if left:
             raise StartupError(
                 f"the checkpoint has {len(left)} unexpected tensors, such as {left[0]}; {MISMATCH}"
             )
-        self._unread = {}
+        self._unread, self._all = {}, {}
 
     def _is_quantized(self, name: str) -> bool:
         if name not in self._unread:
@@ -92,7 +112,7 @@ class StoredTensors:
             logger.info("loaded %d of %d tensors", done, self._total)
 
 
-def _return_freed_memory() -> None:
+def return_freed_memory() -> None:
     """Loading frees many temporaries, which glibc would keep resident."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -16,12 +16,23 @@ from torch import Tensor, nn
 from dllm_backend.errors import StartupError
 from dllm_backend.kernels import linear
 from dllm_backend.kernels.linear.base import Neighbours, Projection
-from dllm_backend.kernels.linear.quantized import Matrix, dequantize, join_rows
+from dllm_backend.kernels.linear.quantized import (
+    Matrix,
+    QuantizedWeight,
+    dequantize,
+    describe,
+    join_rows,
+)
 from dllm_backend.kernels.mixture.experts import Experts, ExpertSizes
 from dllm_backend.kernels.mixture.matrices import ExpertMatrices, make_matrices
 from dllm_backend.kernels.rowwise import Activation, Gate
 from dllm_backend.kernels.selection import Kernels
+from dllm_backend.models.adapters import AdapterSlots
 from dllm_backend.models.stored import MISMATCH, StoredTensors
+from dllm_backend.validation import unknown_name
+
+HEAD = "lm_head.weight"
+META = torch.device("meta")
 
 Lookup = Callable[[Tensor], Tensor]  # token ids -> their rows
 Writer = Callable[[Matrix], object]
@@ -48,6 +59,7 @@ class Section(NamedTuple):
 @dataclass(slots=True)
 class NamedWeight:
     shape: tuple[int, ...]
+    quantized_as: QuantizedWeight | None = None  # its format in the checkpoint, with no values
     axis: int = -1  # that the sections lie along
     sections: Sequence[Section] = ()  # with none, every rank has all of it
     writers: list[Writer] = field(default_factory=list)
@@ -70,23 +82,54 @@ class NamedWeight:
 class Weights:
     """Networks ask by transformers' names for Llama, and `renames` gives a family's own."""
 
-    def __init__(self, stored: StoredTensors, kernels: Kernels, renames: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        stored: StoredTensors,
+        kernels: Kernels,
+        renames: Mapping[str, str],
+        adapters: AdapterSlots | None = None,
+    ) -> None:
         self.stored, self.kernels, self.precision = stored, kernels, kernels.target
+        self.adapters = adapters
         self.named: dict[str, NamedWeight] = {}  # by the checkpoint's names
+        self.tensors: list[Tensor] = []  # that hold them on a GPU
         self._renames = renames
+        self._tied: dict[str, str] = {}  # the start of a second name -> that of the weight's own
 
-    @torch.inference_mode()
-    def load(self, name: str, value: Matrix) -> None:
-        """Replaces a weight in place, between passes. A ValueError means that nothing changed."""
+    def tie(self, prefix: str, own_prefix: str) -> None:
+        self._tied[prefix] = own_prefix
+
+    def find(self, name: str) -> str | None:
+        """The weight that a tensor is for, or None if it has no use. Raises ValueError."""
+        tied = (own + name[len(k) :] for k, own in self._tied.items() if name.startswith(k))
+        found = next((own for own in (name, *tied) if own in self.named), None)
+        if found is None and not self.stored.is_unused(name):
+            raise ValueError(unknown_name("weight", name, self.named))
+        return found
+
+    def check(self, name: str, value: Matrix) -> None:
+        """Raises ValueError unless `load` can take it. A tensor's values are not read."""
         if (weight := self.named.get(name)) is None:
             raise ValueError(f"the model has no weight named {name}")
         if value.shape != weight.shape:
             raise ValueError(f"{name} has shape {list(weight.shape)}, not {list(value.shape)}")
-        try:
-            for write in weight.writers:
-                write(value)
-        except ValueError as error:
-            raise ValueError(f"{name} can't be loaded: {error}") from None
+        if isinstance(value, Tensor) and not _is_plain(value):
+            raise ValueError(f"{name} must be float32, bfloat16 or float16, or come with scales")
+        if (held := weight.quantized_as) is not None and not _fits_format(value, held):
+            raise ValueError(
+                f"{name} can't be loaded: it is {describe(value)}, and the checkpoint has "
+                f"{describe(held)}. Send that format, or serve an unquantized checkpoint with "
+                "the setting quantization"
+            )
+
+    @torch.inference_mode()
+    def load(self, name: str, value: Matrix) -> None:
+        """Replaces a weight in place, between passes. A ValueError means that nothing changed."""
+        self.check(name, value)
+        weight = self.named[name]
+        value = dequantize(value) if weight.quantized_as is None else value
+        for write in weight.writers:
+            write(value)
 
     def has(self, name: str) -> bool:
         return self.stored.holds_matrix(self._own_name(name))
@@ -100,6 +143,7 @@ class Weights:
         """A weight that is no layer's matrix. By default it has the type of the activations."""
         own = torch.empty(shape, dtype=dtype or self.precision.dtype, device=self.precision.device)
         self.fill(own, name, *shape, scale=scale)
+        self.tensors.append(own)
         return own
 
     def fill(self, target: Tensor, name: str, *shape: int, scale: float = 1.0) -> None:
@@ -150,7 +194,7 @@ class Weights:
     def head(self, name: str, *shape: int) -> Projection:
         head = linear.make_head(self.kernels, self._read(name, *shape))
         self._register(name, partial(head.load, 0))
-        return head
+        return self._as_head(head, name, *shape)
 
     def tied(
         self, name: str, *shape: int, soft: bool = False
@@ -161,12 +205,23 @@ class Weights:
         self._register(name, lambda new: head.load(0, dequantize(new)))
         if transpose := linear.SoftEmbedding(self.kernels, table) if soft else None:
             self._register(name, transpose.load)
-        return linear.lookup_in(head) or self._lookup(name, table), head, transpose
+            self.tensors += transpose.tensors()
+        self.tie(self._own_name(HEAD), self._own_name(name))
+        lookup = linear.lookup_in(head) or self._lookup(name, table)
+        return lookup, self._as_head(head, HEAD, *shape), transpose
 
     def adopt(self, module: nn.Module, prefix: str = "") -> None:
         """Names the weights of one of transformers' modules, which has loaded them itself."""
         for name, own in module.state_dict().items():
             self.named[prefix + name] = NamedWeight(own.shape, writers=[partial(_copy, own)])
+            self.tensors.append(own)
+
+    def _as_head(self, head: linear.Linear, name: str, outputs: int, inputs: int) -> Projection:
+        self.tensors += head.tensors()
+        sizes = {self._own_name(name).removesuffix(".weight"): outputs}
+        if self.adapters and self.adapters.covers(sizes):
+            return self.adapters.wrap(head, sizes, inputs, linear.ALONE)
+        return head
 
     def _linear(
         self, sizes: Mapping[str, int], inputs: int, has_bias: bool, neighbours: Neighbours
@@ -179,10 +234,14 @@ class Weights:
             bias = torch.empty(sum(sizes.values()), dtype=precision.dtype, device=precision.device)
             for name, size in sizes.items():
                 self.fill(bias[firsts[name] :][:size], f"{name}.bias", size)
-        layer = linear.make_fused(self.kernels, matrices, bias, neighbours)
+        stored_sizes = {self._own_name(name): size for name, size in sizes.items()}
+        adapters = self.adapters if self.adapters and self.adapters.covers(stored_sizes) else None
+        fused = Neighbours(adds=neighbours.adds) if adapters else neighbours
+        layer = linear.make_fused(self.kernels, matrices, bias, fused)
+        self.tensors += layer.tensors()
         for name, first in firsts.items():
             self._register(f"{name}.weight", partial(layer.load, first))
-        return layer
+        return adapters.wrap(layer, stored_sizes, inputs, neighbours) if adapters else layer
 
     def _experts(
         self,
@@ -201,6 +260,7 @@ class Weights:
             return (self._read(f"{name}.{i}.{part}.weight", outputs, inputs) for i in range(count))
 
         layers = make_matrices(self.kernels, zip(*map(matrices, parts), strict=True))
+        self.tensors += layers.tensors()
 
         def load_all(first: int, new: Matrix) -> None:
             for expert in range(count):
@@ -221,13 +281,14 @@ class Weights:
 
     def _lookup(self, name: str, table: Tensor) -> Lookup:
         self._register(name, partial(_copy, table))
+        self.tensors.append(table)
         return partial(table.index_select, 0)
 
     def _read(self, name: str, *shape: int) -> Matrix:
         """As it is stored, which may be quantized."""
         name = self._own_name(name)
         matrix = self.stored.take_matrix(name, shape[-1])
-        if isinstance(matrix, Tensor) and not (matrix.is_floating_point() and matrix.itemsize > 1):
+        if isinstance(matrix, Tensor) and not _is_plain(matrix):
             raise StartupError(
                 f"tensor {name} is {matrix.dtype}, but only the weight of a layer can be "
                 "quantized, and config.json must then have a quantization_config"
@@ -237,7 +298,9 @@ class Weights:
                 f"tensor {name} has shape {list(matrix.shape)}, not the config's {list(shape)}; "
                 + MISMATCH
             )
-        self.named[name] = NamedWeight(shape)
+        self.named[name] = NamedWeight(
+            shape, None if isinstance(matrix, Tensor) else matrix.to(META)
+        )
         return matrix
 
     def _register(self, name: str, write: Writer) -> None:
@@ -251,6 +314,16 @@ class Weights:
         for ours, theirs in self._renames.items():
             name = name.replace(ours, theirs)
         return name
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def _fits_format(value: Matrix, held: QuantizedWeight) -> bool:
+    if isinstance(value, Tensor) or value.format != held.format:
+        return False
+    return torch.equal(value.scales.to(held.scales.dtype).to(value.scales.dtype), value.scales)
 
 
 def _copy(target: Tensor, value: Matrix, scale: float = 1.0) -> None:

@@ -44,13 +44,17 @@ class ResultWriter:
     ) -> Iterator[T]:
         """Made by the protocol's two classes, or by `dict`, which is quicker on the way to JSON."""
         spell, bytes_of = self._text_of, self._bytes_of
-        for own, offset in zip(sample.logprobs, sample.text_offsets, strict=True):
+        for own, offset, block in zip(
+            sample.logprobs, sample.text_offsets, sample.blocks, strict=True
+        ):
             yield entry(
                 token_id=own.token_id,
                 token=spell(own.token_id),
                 bytes=[*bytes_of(own.token_id)],
                 logprob=own.logprob,
                 step=own.step,
+                block=block,
+                entropy=own.entropy,
                 text_offset=offset,
                 alternatives=[
                     choice(token_id=id_, token=spell(id_), bytes=[*bytes_of(id_)], logprob=value)

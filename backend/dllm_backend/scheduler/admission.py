@@ -66,6 +66,8 @@ class Admission:
         # Sums over the running sequences. The first is never above max_batch_tokens.
         self.reserved_rows = self.canvas_rows = self.block_rows = 0
         self._owners: Counter[RequestState] = Counter()  # the running sequences of each request
+        self._adapters: Counter[object] = Counter()  # and those of each adapter
+        self.is_paused = False
         self.fairness = Fairness(self.running, self._owners, capacity.chunked_prefill_size)
         self._reserve = Reserve(capacity)
         self._max_running = min(settings.max_running_requests, capacity.max_running_requests)
@@ -79,10 +81,16 @@ class Admission:
     def update(self, now: float) -> None:
         had_room = self._grow_block_tables(now)
         self._reserve.adapt(preempted=not had_room)
-        if not had_room or not self.waiting or not self._make_way(now):
+        if not had_room or not self.waiting or self.is_paused or not self._make_way(now):
             return
         if self.waiting and len(self.running) < self._max_running:
             self._admit(now)
+
+    def pause(self, now: float) -> None:
+        """No sequence runs until `is_paused` is cleared. Each then goes on as if it never had."""
+        self.is_paused = True
+        for sequence in list(self.running):
+            self._preempt(sequence, now)
 
     def remove(self, sequence: Sequence) -> None:
         self.waiting.discard(sequence)
@@ -142,7 +150,7 @@ class Admission:
         """
         policy = self.fairness.preemption_policy()
         for sequence in self.waiting.most_urgent(now):
-            if not (victims := policy.victims(sequence)):
+            if not (victims := policy.victims(sequence)) or not self._has_slot_for(sequence):
                 continue
             prefill = self._prefill(up_to=sequence.priority)
             if prefill.rows >= self.capacity.chunked_prefill_size:
@@ -176,7 +184,11 @@ class Admission:
     def _admit(self, now: float) -> None:
         kv_cache, prefill = self.kv_cache, self._prefill()
         reserved_pages = self._reserve.missing_pages(self.running)
+        awaits_slot = False  # then no later adapter may start, or that one could wait for ever
         for sequence in islice(self.waiting.ranked(now), WINDOW):
+            if sequence.sample.adapter and (awaits_slot or not self._has_slot_for(sequence)):
+                awaits_slot = True
+                continue
             has_prompt_room = prefill.rows < self.capacity.chunked_prefill_size
             if not (has_prompt_room and self._has_rows_for(sequence)):
                 break
@@ -226,6 +238,10 @@ class Admission:
         has_window = not self.windows or self.windows.can_reserve(sequence)
         return has_window and count <= self.kv_cache.available_pages
 
+    def _has_slot_for(self, sequence: Sequence) -> bool:
+        adapter, used = sequence.sample.adapter, self._adapters
+        return not adapter or adapter in used or len(used) < self.capacity.max_adapters
+
     def _has_rows_for(self, sequence: Sequence) -> bool:
         capacity = self.capacity
         leaves_rows = self.running and sequence.sample.attention.keeps_context
@@ -264,3 +280,5 @@ class Admission:
         self._owners[sequence.owner] += sign
         if not self._owners[sequence.owner]:
             del self._owners[sequence.owner]
+        if adapter := sequence.sample.adapter:
+            self._adapters += Counter({adapter: sign})  # which drops a count of 0

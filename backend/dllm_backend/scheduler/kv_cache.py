@@ -138,6 +138,11 @@ class KVCacheManager:
         self.prefix_cache.unlock(table.cached)
         self._free.extend(reversed(table.pages[len(table.cached) :]))
 
+    def clear(self) -> None:
+        """Forgets every prefix that no table holds."""
+        while self.prefix_cache.evictable_pages:
+            self._free.append(self.prefix_cache.evict())
+
     def check_invariants(self, tables: Collection[BlockTable]) -> None:
         """`tables` are all that are held. Each page must be in exactly one place."""
         private = [page for table in tables for page in table.pages[len(table.cached) :]]

@@ -5,6 +5,7 @@ import logging
 import queue
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from dllm_backend.batch import Worker
 from dllm_backend.errors import RequestError, Unavailable
 from dllm_backend.request import OutgoingMessage, Output, Request
 from dllm_backend.scheduler.admission import Admission
+from dllm_backend.scheduler.pausing import Pauser
 from dllm_backend.scheduler.pipeline import Pipeline
 from dllm_backend.scheduler.requests import OpenRequests, refuse_all
 from dllm_backend.settings import Settings
@@ -58,14 +60,16 @@ class DllmScheduler:
         self.stats = self.admission.stats
         self.requests = OpenRequests(self.outbox, result_adapter, self.admission, self._call_soon)
         self.pipeline = Pipeline(worker, self.requests, self._wake, clock)
-        self._worker, self._build_request = worker, request_builder
+        self.pauser = Pauser(self.requests, self.pipeline, self._call_soon)
+        self.ended: Future[None] = Future()
+        self.worker, self._build_request = worker, request_builder
         self._is_stopped = False
         self._next_deadline_check = 0.0
 
     def start(self) -> None:
         """Serves until `stop`. However it ends, every open request is answered first."""
         farewell = Unavailable("engine_down", "the scheduler has failed; see the server's log")
-        self._worker.death.add_done_callback(self._wake)
+        self.worker.death.add_done_callback(self._wake)
         try:
             progressed = False
             while not self._is_stopped:
@@ -73,6 +77,7 @@ class DllmScheduler:
                 progressed = not self._is_stopped and self.turn()
             farewell = Unavailable("shutting_down", "the server is stopping")
         finally:
+            self.ended.set_result(None)
             self._close(farewell)
         # The worker may go on to another scheduler, which would hand out the same pages.
         self.pipeline.wait_until_idle()
@@ -110,6 +115,8 @@ class DllmScheduler:
             self._next_deadline_check = now + DEADLINE_CHECK_S / 2
             self.requests.expire(now)
         launched, read, sent = pipeline.launch(now), pipeline.read(), pipeline.send_finished()
+        if self.pauser.awaited:
+            self.pauser.check()
         self._update_gauges()
         return launched or read or sent
 
@@ -147,4 +154,4 @@ class DllmScheduler:
         self.stats.requests_running = self.stats.requests_waiting = self.stats.kv_tokens_in_use = 0
         refuse_all(self.inbox, self.outbox, self.stats, error)
         for sequence in self.admission.running:
-            self._worker.release(sequence.id)
+            self.worker.release(sequence.id)

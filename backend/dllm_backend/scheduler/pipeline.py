@@ -246,7 +246,7 @@ def _read_canvas(
     if outcome.unchanged:  # those slots need no commit
         exact = min(segment.end, sequence.sample.attention.kept(canvas.start, outcome.unchanged))
         run.confirmed, run.computed = max(run.confirmed, exact), max(run.computed, exact)
-    if not outcome.final and not generation.algorithm.edits:
+    if not (outcome.final or generation.algorithm.edits or generation.emits_full_blocks):
         # If the answer ends within the settled slots, the rest of the canvas can't matter.
         settled = outcome.open.index(True) if True in outcome.open else 0
         if sequence.answer.would_end(outcome.tokens[len(sequence.tokens) - canvas.start : settled]):

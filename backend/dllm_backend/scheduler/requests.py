@@ -9,6 +9,7 @@ import queue
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 from dllm_backend.errors import (
@@ -36,7 +37,7 @@ from dllm_backend.scheduler.admission import Admission
 from dllm_backend.scheduler.sequence import RequestState, Sequence
 from dllm_backend.scheduler.stats import SchedulerStats
 from dllm_backend.validation import brief
-from dllm_client.protocol.results import Stats
+from dllm_client.protocol.results import FIRST_WEIGHT_VERSION, Stats
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,10 @@ class OpenRequests:
         call_soon: Callable[[Callable[[], None]], None],
     ) -> None:
         self.closes_at = math.inf  # once this is set, no new request is taken
+        self.why_closed: str | None = None  # nor while this is
+        self.weight_version = FIRST_WEIGHT_VERSION
         self._open: dict[str, RequestState] = {}
+        self._held: dict[RequestState, Request] | None = None  # in a pause: those that came since
         self.admission, self._settings, self._stats = admission, admission.settings, admission.stats
         self._outbox, self._adapt_result, self._call_soon = outbox, adapt_result, call_soon
 
@@ -76,7 +80,23 @@ class OpenRequests:
             send_error(self._outbox, self._stats, request_id, refusal(error))
             return
         state = self._open[request_id] = RequestState(request_id, Request(), math.inf)
-        self._attempt(state, lambda: self._start(state, built))
+        if self._held is not None and isinstance(built, Request):
+            self._set_request(state, built)
+            self._held[state] = built
+        else:
+            self._attempt(state, lambda: self._start(state, built))
+
+    @property
+    def started(self) -> list[RequestState]:
+        return [state for state in self._open.values() if state not in (self._held or ())]
+
+    def hold_new(self) -> None:
+        self._held = self._held or {}
+
+    def release_held(self) -> None:
+        held, self._held = self._held or {}, None
+        for state, request in held.items():
+            self._attempt(state, partial(self._start, state, request))
 
     def abort(self, request_id: str) -> None:
         if state := self._open.get(request_id):
@@ -117,6 +137,7 @@ class OpenRequests:
             total_s=now - arrival,
             drafts_tried=state.drafts_tried,
             drafts_accepted=state.drafts_accepted,
+            weight_version=self.weight_version,
         )
         data = self._adapt_result(state.take_output(figures, snapshot))
         self._forget(state)
@@ -142,6 +163,8 @@ class OpenRequests:
             raise InvalidRequest(f"request id {brief(request_id)} belongs to an open request")
         if self.closes_at < math.inf:
             raise Unavailable("shutting_down", "the server takes no new requests")
+        if self.why_closed:
+            raise Unavailable("paused", self.why_closed)
         if len(self._open) >= self._settings.max_open_requests:
             raise queue_full(self._settings.max_open_requests)
 
@@ -169,8 +192,7 @@ class OpenRequests:
             state.given = request.samples
             self.succeed(state)
             return
-        allowed_s = min(request.timeout_s or math.inf, self._settings.request_timeout)
-        state.request, state.deadline = request, request.arrival + allowed_s
+        self._set_request(state, request)
         match request:
             case PendingRequest():
                 self._await(state, request.start_building(), self._start)
@@ -181,6 +203,10 @@ class OpenRequests:
                 self._start_generation(state, request)
             case _:
                 raise TypeError(f"a {type(request).__name__} is no kind of request")
+
+    def _set_request(self, state: RequestState, request: Request) -> None:
+        allowed_s = min(request.timeout_s or math.inf, self._settings.request_timeout)
+        state.request, state.deadline = request, request.arrival + allowed_s
 
     def _start_generation(self, state: RequestState, request: GenerationRequest) -> None:
         state.num_input_tokens = len(request.samples[0].prompt)
@@ -202,6 +228,8 @@ class OpenRequests:
 
     def _forget(self, state: RequestState) -> None:
         del self._open[state.request_id]
+        if self._held:
+            self._held.pop(state, None)
         # With no cycle left, its memory need not wait for the collector.
         building, state.building, state.sequences = state.building, None, []
         if building:

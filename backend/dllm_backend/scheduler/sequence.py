@@ -164,6 +164,10 @@ class Sequence:
         first_slot = len(self.tokens) - canvas.start
         tokens = answer.extend(outcome.tokens[first_slot : outcome.final])
         self.tokens.extend(tokens)
+        if answer.finish_reason and self.generation and self.generation.emits_full_blocks:
+            tokens = tokens + answer.run_on(
+                outcome.tokens[first_slot + len(tokens) : outcome.final]
+            )
         if self.logprobs:
             answer.add_logprobs([self.logprobs[first_slot + i] for i in range(len(tokens))])
             self.logprobs = {}
@@ -210,7 +214,7 @@ class Sequence:
 
 class Answer:
     def __init__(self, sample: SequenceSpec, generation: Generation | None) -> None:
-        self.length = 0
+        self.length = self._blocks = 0
         self.tokens_left = generation.max_tokens if generation else 0
         self.finish_reason: FinishReason | None = None
         self._sample, self._generation = sample, generation
@@ -245,8 +249,16 @@ class Answer:
         self._unsent.token_ids += tokens
         return tokens
 
+    def run_on(self, tokens: list[int]) -> list[int]:
+        """Tokens that follow the answer's end, and are no part of its text."""
+        self._unsent.token_ids += tokens
+        return tokens
+
     def add_logprobs(self, entries: list[SlotLogprob]) -> None:
+        """Those of one canvas."""
         self._unsent.logprobs += entries
+        self._unsent.blocks += [self._blocks] * len(entries)
+        self._blocks += 1
         if self._sample.reader:
             self._unsent.text_offsets += self._sample.reader.take_offsets(len(entries))
         self._unsent.cumulative_logprob += sum(entry.logprob for entry in entries)

@@ -8,6 +8,7 @@ from typing import Any
 from dllm_backend.errors import InvalidRequest
 from dllm_client.protocol.errors import UNAUTHORIZED
 from dllm_client.protocol.keys import (
+    ADMIN_KEY_VARIABLE,
     KEY_HEADERS,
     KEY_PARAMETER,
     digest,
@@ -15,7 +16,9 @@ from dllm_client.protocol.keys import (
     keys_in,
 )
 
-DIGESTS_VARIABLE, SECRET_VARIABLE = "_DLLM_KEY_DIGESTS", "_DLLM_SECRET"  # only `serve` sets them
+# Only `serve` sets these three.
+DIGESTS_VARIABLE, SECRET_VARIABLE = "_DLLM_KEY_DIGESTS", "_DLLM_SECRET"
+ADMIN_DIGEST_VARIABLE = "_DLLM_ADMIN_DIGEST"
 # A request with ABORT_KEY cancels those whose CALL_KEY has the same value.
 CALL_KEY, ABORT_KEY = "call_key", "abort_call_key"
 MIN_CALL_KEY = 16  # characters
@@ -28,6 +31,19 @@ class Keyring:
         self._digests = set(os.environ.get(DIGESTS_VARIABLE, "").split())
         if key := key_from_environment():
             self._digests.add(digest(key))
+        key = key_from_environment(ADMIN_KEY_VARIABLE)
+        self._admin_digest = digest(key) if key else os.environ.get(ADMIN_DIGEST_VARIABLE)
+        if self._digests and self._admin_digest:
+            self._digests.add(self._admin_digest)
+
+    def require_admin(self, key: str | None) -> None:
+        if not self._admin_digest:
+            raise InvalidRequest(
+                f"{UNAUTHORIZED}: this server takes no admin calls, since it was started without "
+                f"{ADMIN_KEY_VARIABLE}"
+            )
+        if key is None or digest(key) != self._admin_digest:
+            raise InvalidRequest(f"{UNAUTHORIZED}: an admin call needs the admin key")
 
     def take_key(self, parameters: dict[str, Any]) -> str | None:
         """Takes it out of the parameters. With no keys to demand, any passes: a gateway in front

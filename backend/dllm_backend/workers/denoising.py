@@ -96,8 +96,9 @@ class Denoising:
         sizes = [SAMPLING_FIELDS] + [1] * len(table.traits.numbers)
         sampling, *values = floats.split_with_sizes(sizes, 1)
         is_steered = not all(processor.restricts for processor in table.processors)
-        # Log-probabilities are the model's own, so they need the logits as they were.
-        own = logits.clone() if is_steered and self._key.alternatives is not None else None
+        # Raw log-probabilities are the model's own, so they need the logits as they were.
+        is_raw = self._key.alternatives is not None and not self._key.processed_logprobs
+        own = logits.clone() if is_steered and is_raw else None
         self._process(logits, restricting=False)
         scores = Scores(logits, self._slots, sampling, self._noise_keys, table.vocabulary)
         numbers = dict(zip(table.traits.numbers, values, strict=True))
@@ -108,7 +109,7 @@ class Denoising:
         if (alternatives := self._key.alternatives) is not None:
             at, listed = table.canvas_at, self._slots.repeat(record.listed)
             kept = replace(after, tokens=reports[:, at.tokens], open=reports[:, at.open].bool())
-            plain = scores
+            plain, own = scores, own if is_raw else scores.drawn_from()
             if own is not None:
                 plain = Scores(own, self._slots, sampling * 0, self._noise_keys, table.vocabulary)
             logprobs = report_logprobs(plain, before, kept, alternatives, listed)

@@ -1,6 +1,6 @@
 """An executor puts a step's work on the device. This one does so an operation at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -39,7 +39,10 @@ class Executor:
         tokens, positions, *records = upload.split_with_sizes(list(map(len, arrays)))
         context = KVContext(plan.rows, runner.pool)
         extras = conditioning_inputs(tokens, runner.vocabulary.conditioning_size)
+        slots = plan.adapter_slots
         inputs = ModelInput(tokens, positions, context, plan.images, *extras)
+        if slots is not None:
+            inputs = replace(inputs, adapter_slots=to_device(slots, runner.device))
         steps = [
             group.start(own.view(group.records.shape))
             for group, own in zip(plan.groups, records, strict=True)
@@ -51,6 +54,9 @@ class Executor:
 
     def capture_usual_shapes(self) -> None:
         """Called once, after the warm-up request, whose table most requests will share."""
+
+    def drop_graphs(self) -> None:
+        """Before memory that they read moves. Shapes then earn theirs again."""
 
     def close(self) -> None:
         """Frees its graphs."""

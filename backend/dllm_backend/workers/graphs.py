@@ -3,6 +3,7 @@
 import bisect
 import logging
 from collections import Counter
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -21,7 +22,8 @@ from dllm_backend.workers.tables import CanvasTable
 from dllm_backend.workers.torch_runner import TorchRunner
 from dllm_client.protocol.limits import BIASED_TOKENS, LISTED_TOKENS
 
-ROW_FIELDS = 4  # token, position, visible_until and window_end. Its slots in the pools follow.
+# Token, position, visible_until and window_end. Its slots in the pools follow, and any adapter's.
+ROW_FIELDS = 4
 # Beside its canvas, a record holds a few figures, lists of token ids, and a `logit_bias`.
 LONGEST_RECORD = 64 + 4 * LISTED_TOKENS + 2 * BIASED_TOKENS
 logger = logging.getLogger(__name__)
@@ -62,7 +64,7 @@ class InputBuffer:
     def __init__(self, runner: TorchRunner) -> None:
         capacity, device = runner.capacity, runner.device
         self._capacity, self._pool = capacity, runner.pool
-        self._tilings = runner.tilings
+        self._tilings, self._has_adapters = runner.tilings, runner.adapters is not None
         rows = capacity.max_batch_tokens
         self.sizes = bucket_sizes(rows)
         self._max_segments = capacity.max_running_requests + MAX_DRAFTS_PER_PASS
@@ -103,6 +105,8 @@ class InputBuffer:
             rows.visible_until,
             rows.window_end,
         )
+        if plan.adapter_slots is not None:
+            fields[-1, :count] = plan.adapter_slots
         for index, tiling in enumerate(self._tilings):
             own, slots = rows.sliding() if tiling.window else rows, fields[ROW_FIELDS + index]
             slots[count:] = self._capacity.slots_of(tiling.window)  # the pool's scratch slot
@@ -138,7 +142,8 @@ class InputBuffer:
         ]
         context = attention.KVContext(plan.rows, self._pool, padded[0], padded[-1])
         extras = (own[:size] for own in self._extras)
-        return ModelInput(tokens, positions, context, plan.images, *extras)
+        inputs = ModelInput(tokens, positions, context, plan.images, *extras)
+        return replace(inputs, adapter_slots=slots[-1]) if self._has_adapters else inputs
 
     def records(self, shape: Shape) -> list[Tensor]:
         at = self._records_at(shape.rows)
@@ -154,7 +159,8 @@ class InputBuffer:
         """Where each kind's tiles start, and where the last end."""
         counts = (attention.max_tiles(size, self._max_segments, own) for own in self._tilings)
         lengths = (_even(1 + attention.TILE_FIELDS * count) for count in counts)
-        return list(accumulate(lengths, initial=(ROW_FIELDS + len(self._tilings)) * _even(size)))
+        fields = ROW_FIELDS + len(self._tilings) + self._has_adapters
+        return list(accumulate(lengths, initial=fields * _even(size)))
 
 
 def _even(count: int) -> int:

@@ -11,6 +11,9 @@ from dllm_backend.kernels.transfer import Indices
 from dllm_backend.request import Generation, SlotLogprob
 
 IMPOSSIBLE = -9999.0  # JSON has no infinity
+# Of a slot: whether it was just written, where it moves to, and its entropy. Ids follow, and then
+# as many values.
+SLOT_FIELDS = 3
 
 
 def report_logprobs(
@@ -28,22 +31,25 @@ def report_logprobs(
     ids = torch.cat([scores.gather(tokens)[:, None], best, listed], 1)
     values = (scores.logits.gather(1, ids) - scores.log_total[:, None]).clamp_(min=IMPOSSIBLE)
     figures = scores.spread(torch.cat([ids, values.double().view(torch.long)], 1))
-    return torch.cat([written[..., None], moved_to[..., None], figures], 2).flatten(1)
+    entropy = scores.entropy.double().view(torch.long)
+    return torch.cat([torch.stack([written, moved_to, entropy], 2), figures], 2).flatten(1)
 
 
 def read_logprobs(
     by_slot: Indices, step: int, alternatives: int, generation: Generation
 ) -> CanvasLogprobs:
     """For each slot just written. A first pass covers the slots that were given, too."""
-    entries, count = {}, by_slot.shape[1] // 2 - 1
-    for slot, row in enumerate(by_slot):
-        if not row[0] and step > 1:
+    entries, count = {}, (by_slot.shape[1] - SLOT_FIELDS) // 2
+    entropies = by_slot[:, 2].view(np.float64).tolist()
+    all_ids = by_slot[:, SLOT_FIELDS : SLOT_FIELDS + count]
+    all_values = by_slot[:, SLOT_FIELDS + count :].view(np.float64)
+    for slot, is_written in enumerate(by_slot[:, 0].tolist()):
+        if not is_written and step > 1:
             continue
-        ids, values = row[2 : 2 + count].tolist(), row[2 + count :].view(np.float64).tolist()
-        own, *pairs = zip(ids, values, strict=True)
+        own, *pairs = zip(all_ids[slot].tolist(), all_values[slot].tolist(), strict=True)
         if generation.logprob_token_ids:
             others = pairs[alternatives:][: len(generation.logprob_token_ids)]
         else:
             others = [pair for pair in pairs[: generation.logprobs] if pair[1] > IMPOSSIBLE]
-        entries[slot] = SlotLogprob(own[0], own[1], step if row[0] else 0, others)
+        entries[slot] = SlotLogprob(*own, step * is_written, others, entropies[slot])
     return CanvasLogprobs(entries, by_slot[:, 1].tolist())

@@ -77,6 +77,7 @@ def resolve_limits(info: ModelInfo, settings: Settings, device: torch.device) ->
         overlap=device.type == "cuda" if settings.overlap is None else settings.overlap,
         mask_token_id=info.mask_token_id,
         has_one_width=info.family.has_one_width,
+        max_adapters=info.adapters.per_pass if info.adapters else 0,
     )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from dllm_backend.kernels.operation import TOLERANCES, describe_difference
 from dllm_backend.kernels.recorder import Recorder
 from dllm_backend.kernels.transfer import to_device
+from dllm_backend.models.network import ModelInput
 from dllm_backend.workers.denoising import Denoising
 from dllm_backend.workers.executor import Executor, StepOutput, decide, join, run_step
 from dllm_backend.workers.graphs import Graphs, GroupShape, InputBuffer, Shape
@@ -60,13 +61,18 @@ class PaddedExecutor(Executor):
         for step in steps:
             step.feed(self._buffer.model_input(plan, shape.rows))
         replay = None if plan.images else self.graphs.replays.get(shape)  # no graph holds images
-        reports = [*(replay() if replay else self._step(plan, shape, inside)), *self._decide(steps)]
+        reports = [*(replay() if replay else self._step(plan, shape, inside))]
+        if steps:
+            reports += self._decide(self._buffer.model_input(plan, shape.rows), steps)
         by_group = dict(zip(inside + outside, reports, strict=True))
         in_order = [by_group[group] for group in plan.groups]
         return StepOutput(in_order, self._hidden, was_captured=self.graphs.captures > captures)
 
     def forget(self, table: CanvasTable) -> None:
         self.graphs.forget(table)
+
+    def drop_graphs(self) -> None:
+        self.graphs.clear()
 
     def close(self) -> None:
         self.graphs.close()
@@ -97,11 +103,9 @@ class PaddedExecutor(Executor):
         self._hidden[: shape.rows] = output.hidden
         return output.reports
 
-    def _decide(self, steps: list[Denoising]) -> list[Tensor]:
-        if not steps:
-            return []
+    def _decide(self, inputs: ModelInput, steps: list[Denoising]) -> list[Tensor]:
         scored = [step.choose_rows(fixed_shape=True) for step in steps]
-        return decide(steps, scored, self._runner.logits(self._hidden, join(scored)))
+        return decide(steps, scored, self._runner.logits(inputs, self._hidden, join(scored)))
 
     def _has_graph(self, plan: StepPlan, shape: Shape, groups: list[Group]) -> bool:
         if shape in self.graphs.replays:

@@ -106,6 +106,8 @@ class StepPlan:
     groups: list[Group]
     images: ImageRows
     batch: list[Segment]
+    segments: list[Segment]  # the batch's, and then any drafts
+    adapter_slots: Indices | None = None  # [rows]
 
     @property
     def has_prompt_rows(self) -> bool:
@@ -124,7 +126,7 @@ def plan_step(
     rows = _lay_out(segments, page_size)
     tokens = np.frombuffer(b"".join([segment.tokens for segment in segments]), np.int64)
     groups = _group(batch, tables, rows.first_rows.tolist())
-    return StepPlan(rows, tokens, groups, _place_images(segments, rows), batch)
+    return StepPlan(rows, tokens, groups, _place_images(segments, rows), batch, segments)
 
 
 def drop_unused_lookahead(batch: list[Segment], tables: CanvasTables) -> list[Segment]:

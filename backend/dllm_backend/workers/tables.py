@@ -17,6 +17,7 @@ from dllm_backend.layout import Layout
 from dllm_backend.logits_processors.base import LogitsProcessor, RequestView, padded_ids
 from dllm_backend.request import Sampling
 from dllm_backend.workers.canvas_kernels import CanvasKernel, CanvasShape
+from dllm_backend.workers.logprobs import SLOT_FIELDS
 from dllm_backend.workers.records import (
     SAMPLING_FIELDS,
     Record,
@@ -46,6 +47,7 @@ class TableKey(NamedTuple):
     processors: tuple[tuple[type[LogitsProcessor], tuple[int, ...]], ...]  # with their sizes
     listed: int
     alternatives: int | None  # None for no log-probabilities
+    processed_logprobs: bool
     extra_copies: int  # of each canvas, which hold its drafts
 
     @classmethod
@@ -67,6 +69,7 @@ class TableKey(NamedTuple):
             ),
             listed=_round_up(len(generation.logprob_token_ids)),
             alternatives=alternatives,
+            processed_logprobs=generation.processed_logprobs,
             extra_copies=_round_up(generation.max_drafts),
         )
 
@@ -130,8 +133,9 @@ class CanvasTable:
             listed=key.listed,
             processors=sum(own.num_columns for own in processors),
         )
-        # Per slot: whether it was just written, where it moves to, ids, and as many values.
-        per_slot = 0 if key.alternatives is None else 2 + 2 * (1 + key.alternatives + key.listed)
+        per_slot = 0
+        if key.alternatives is not None:
+            per_slot = SLOT_FIELDS + 2 * (1 + key.alternatives + key.listed)
         self.report_sizes = Report(
             canvas=sum(self.canvas_sizes), fed=key.width, is_finite=1, logprobs=key.width * per_slot
         )

@@ -19,6 +19,7 @@ from dllm_backend.kernels.attention.layer import Heads
 from dllm_backend.kernels.operation import PLAIN
 from dllm_backend.kernels.target import Precision, is_gpu
 from dllm_backend.kernels.transfer import to_device
+from dllm_backend.models.adapters import AdapterSlots
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.models.network import ModelInput, conditioning_inputs
@@ -79,20 +80,26 @@ class TorchRunner:
         return torch.empty(shape, device=self.device, dtype=self.kernels.target.dtype)
 
     def _load(self, checkpoint: Checkpoint, info: ModelInfo) -> None:
-        weights = Weights(StoredTensors(checkpoint), self.kernels, info.family.renames)
+        family, room = info.family, info.adapters
+        self.adapters = AdapterSlots(self.kernels, room, family.context_modules) if room else None
+        weights = Weights(StoredTensors(checkpoint), self.kernels, family.renames, self.adapters)
         tower = Tower.load(info.images, weights) if info.images else None
-        network = info.family.build(info.config, weights)
+        network = family.build(info.config, weights)
         self.vocabulary = make_vocabulary(info, self.kernels, network.soft_embed)
         weights.stored.check_all_read()
         self.weights, self.tower, self.network = weights, tower, network
 
     def run(self, inputs: ModelInput, scored: Tensor) -> tuple[Tensor, Tensor]:
+        if self.adapters:
+            self.adapters.select(inputs, self.network.rows_in_layers(inputs))
         hidden = self.network(inputs)
-        return self.logits(hidden, scored), hidden
+        return self.logits(inputs, hidden, scored), hidden
 
-    def logits(self, hidden: Tensor, scored: Tensor) -> Tensor:
+    def logits(self, inputs: ModelInput, hidden: Tensor, scored: Tensor) -> Tensor:
         if not len(scored):
             return hidden.new_empty(0, self.vocabulary.size, dtype=torch.float32)
+        if self.adapters:
+            self.adapters.select(inputs, scored)
         return self.network.head(hidden.index_select(0, scored)).float()
 
     def _step_bytes(self, info: ModelInfo, limits: Capacity, settings: Settings) -> int:

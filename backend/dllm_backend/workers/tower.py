@@ -53,6 +53,7 @@ class Tower:
                 raise Cancelled
             pause()
 
+        between()  # the weights may have left the device since it was given up
         device, dtype = self._precision.device, self._precision.dtype
         tensors = {name: torch.tensor(array, device=device) for name, array in piece.items()}
         tensors = {k: v.to(dtype) if v.is_floating_point() else v for k, v in tensors.items()}

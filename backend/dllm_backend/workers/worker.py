@@ -23,6 +23,7 @@ from dllm_backend.kernels.target import is_gpu
 from dllm_backend.kernels.transfer import to_device
 from dllm_backend.models.family import Piece
 from dllm_backend.settings import Settings
+from dllm_backend.workers.adapters import AdapterCache
 from dllm_backend.workers.canvas_kernels import CanvasKernels
 from dllm_backend.workers.drafts import plan_with_drafts
 from dllm_backend.workers.executor import Executor, join
@@ -81,6 +82,10 @@ class ThreadedWorker:
         """After the warm-up. It is no part of a pass, so no `stall_timeout` cuts it short."""
         self._thread.submit(torch.inference_mode()(self.executor.capture_usual_shapes)).result()
 
+    def run_alone(self, job: Callable[[], T]) -> T:
+        """Waits for a job on the worker's thread, which runs inside no pass and no tower."""
+        return self._thread.run_long(torch.inference_mode()(job))
+
     def close(self) -> Future[None]:
         """Frees the graphs now. The collector might do so during another worker's capture."""
         return self._thread.submit(self.executor.close)
@@ -90,7 +95,7 @@ class ThreadedWorker:
 
         def let_go() -> None:
             self.executor.close()
-            del self.runner, self.executor, self.tables
+            del self.runner, self.executor, self.tables, self._adapters
             scratch.release()
             gc.collect()  # a model's layers and their kernels refer to each other
             torch.cuda.empty_cache()
@@ -130,6 +135,8 @@ class ThreadedWorker:
         self.runner = runner = load_runner(self.death)
         self.capacity = runner.capacity
         self.executor = _choose_executor(runner, settings)
+        slots = runner.adapters if isinstance(runner, TorchRunner) else None
+        self._adapters = AdapterCache(slots) if slots else None
         kernel = CanvasKernels(runner.kernels).kernel(1)
         self.tables = CanvasTables(
             runner.capacity, runner.vocabulary, runner.device, kernel, on_drop=self.executor.forget
@@ -140,6 +147,8 @@ class ThreadedWorker:
             batch = drop_unused_lookahead(batch, self.tables)
         make_plan = plan_with_drafts if any(map(_drafts_of, batch)) else plan_step
         plan = make_plan(batch, self.tables, self.capacity.page_size)
+        if self._adapters:
+            plan.adapter_slots = self._adapters.slots_for(plan)
         output = self.executor.run(plan)
         was_captured = output.was_captured
         lengths = [report.shape[0] for report in output.reports]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dllm_client.protocol.errors import InvalidRequest
-from dllm_client.protocol.keys import key_from_environment
+from dllm_client.protocol.keys import ADMIN_KEY_VARIABLE, key_from_environment
 
 ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*://[^/\s*?#@]+)/?|(\*)")
 HOST = re.compile(r"(?:([\w.-]+)|\[([0-9a-f:.]+)\])(?::\d*)?")
@@ -20,6 +20,7 @@ class Access:
     hosts: tuple[str, ...] = ()  # the names that it may be called by, besides this machine's own
     tls_cert: str | None = None
     tls_key: str | None = None
+    admin_key: str | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, args: argparse.Namespace) -> "Access":
@@ -27,7 +28,14 @@ class Access:
         if (cert, key) != (None, None):
             _check_certificate(cert, key)
         api_keys = args.api_key or filter(None, [key_from_environment()])
-        return cls(tuple(api_keys), tuple(args.cors_origin), tuple(args.allowed_host), cert, key)
+        return cls(
+            api_keys=tuple(api_keys),
+            origins=tuple(args.cors_origin),
+            hosts=tuple(args.allowed_host),
+            tls_cert=cert,
+            tls_key=key,
+            admin_key=key_from_environment(ADMIN_KEY_VARIABLE),
+        )
 
 
 def add_access_flags(parser: argparse.ArgumentParser) -> None:

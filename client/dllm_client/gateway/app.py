@@ -17,6 +17,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from dllm_client.gateway import (
+    admin,
     chat,
     completions,
     decisions,
@@ -90,6 +91,7 @@ class Gateway:
                 self._post("/v1/messages/count_tokens", messages.MessagesBody, messages.count),
                 self._post("/tokenize", tokens.TokenizeBody, tokens.tokenize),
                 self._post("/detokenize", tokens.DetokenizeBody, tokens.detokenize),
+                *(Route(path, self._admin, methods=["POST"]) for path in admin.PATHS),
             ],
             exception_handlers=dict.fromkeys((DllmError, HTTPException, Exception), _refuse),
             lifespan=self._lifespan,
@@ -110,11 +112,22 @@ class Gateway:
 
     async def _models(self, request: Request) -> Response:
         cards = list(map(self._card, await self._catalog.names()))
+        adapters = await self._catalog.adapters(request.scope[API_KEY])
+        cards += [self._card(name) | {"parent": parent} for name, parent in adapters.items()]
         return JSONResponse({"object": "list", "data": cards})
 
     async def _model(self, request: Request) -> Response:
-        _, name = await self._catalog.find(request.path_params["name"])
-        return JSONResponse(self._card(name))
+        return JSONResponse(
+            self._card((await self._upstream(request, request.path_params["name"])).name)
+        )
+
+    async def _admin(self, request: Request) -> Response:
+        fields = await admin.read_fields(request)
+        try:
+            upstream = await self._upstream(request, str(fields.pop("model", "")))
+            return await admin.answer(upstream, fields)
+        finally:
+            self._catalog.forget_adapters()
 
     async def _tokenizer_info(self, request: Request) -> Response:
         model = request.query_params.get("model", "")
@@ -135,9 +148,17 @@ class Gateway:
         return Route(path, endpoint, methods=["POST"])
 
     async def _upstream(self, request: Request, model: str) -> Upstream:
-        client, name = await self._catalog.find(model)
         scope = request.scope
-        return Upstream(client, name, scope[REQUEST_ID_KEY], scope[API_KEY], scope[TRACEPARENT_KEY])
+        parent = await self._catalog.parent_of(model, scope[API_KEY])
+        client, name = await self._catalog.find(parent or model)
+        return Upstream(
+            client,
+            name=model if parent else name,
+            request_id=scope[REQUEST_ID_KEY],
+            api_key=scope[API_KEY],
+            traceparent=scope[TRACEPARENT_KEY],
+            is_adapter=parent is not None,
+        )
 
     def _card(self, name: str) -> dict[str, object]:
         return {"id": name, "object": "model", "created": self._started, "owned_by": "dllm-triton"}

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from dllm_client.protocol import limits
 from dllm_client.protocol.errors import InvalidRequest
+from dllm_client.protocol.requests import ADMIN, LIST_ADAPTERS
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -57,6 +58,9 @@ UNSUPPORTED = {
     "compaction": Unsupported("ask for a summary in a message"),
     "resumption": Unsupported("send the request again", ({"type": "disabled"},)),
     "thread": Unsupported(WHOLE_HISTORY),
+    # The model would answer these with no text.
+    ADMIN: Unsupported("use that call's own route"),
+    LIST_ADAPTERS: Unsupported("use /v1/models"),
 }
 
 

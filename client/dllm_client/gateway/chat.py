@@ -92,6 +92,7 @@ class ChatBody(ChoicesBody):
 
 class ChatChoices(Choices):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    has_one_prompt = True
 
     def __init__(self, upstream: Upstream, body: ChatBody) -> None:
         super().__init__(upstream, body)
@@ -111,7 +112,9 @@ class ChatChoices(Choices):
                 self._calls[index] += len(calls)
             message |= {"content": sample.text or None, "tool_calls": calls}
         entries = [
-            _token(entry) | {"top_logprobs": list(map(_token, entry.alternatives))}
+            _token(entry)
+            | {"top_logprobs": list(map(_token, entry.alternatives))}
+            | {"block": entry.block, "step": entry.step, "entropy": entry.entropy}
             for entry in sample.logprobs
         ]
         logprobs = {"content": entries} if self._with_logprobs else None

@@ -1,5 +1,6 @@
 """What OpenAI's completions and chat share: an answer is a list of choices."""
 
+import json
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -16,7 +17,7 @@ from dllm_client.gateway.events import EventStream, event, logprob_bytes
 from dllm_client.gateway.upstream import Upstream
 from dllm_client.offload import free_in_parts, offload_if_large
 from dllm_client.protocol.errors import InvalidRequest
-from dllm_client.protocol.requests import Prompt, generation_inputs
+from dllm_client.protocol.requests import Prompt, generation_inputs, lookup_inputs
 from dllm_client.protocol.results import Completion, Sample
 
 DONE = "data: [DONE]\n\n"
@@ -37,6 +38,7 @@ class ResponseFormat(Echoed):
 
 class ChoicesBody(Body):
     stream: bool = False
+    return_token_ids: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: Annotated[ResponseFormat, BeforeValidator(lambda v: v or {"type": "text"})] = (
         ResponseFormat(type="text")
@@ -57,6 +59,7 @@ class Choices(ABC):
     id_prefix: ClassVar[str]
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
+    has_one_prompt: ClassVar[bool] = False  # then its tokens stand beside the choices, not in each
 
     def __init__(self, upstream: Upstream, body: ChoicesBody) -> None:
         identifier = f"{self.id_prefix}-{uuid.uuid4().hex}"
@@ -66,9 +69,18 @@ class Choices(ABC):
         self._cached_tokens = self._written_tokens = 0
         self._started: set[int] = set()
         self._finished: set[int] = set()
+        self._prompt_ids: list[list[int]] = []
+        self._first_head: Json = {}  # for the first event alone
 
     async def respond(self, prompts: Sequence[Prompt], parameters: Json) -> Response:
         requests = [generation_inputs(prompt, parameters) for prompt in prompts]
+        if self._body.return_token_ids:
+            replies = await self._upstream.whole(
+                [lookup_inputs({}, p, parameters) for p in prompts]
+            )
+            self._prompt_ids = [json.loads(reply.text)["tokens"] for reply in replies]
+            if self.has_one_prompt:
+                self._first_head = {"prompt_token_ids": self._prompt_ids[0]}
         if self._body.stream:
             return await EventStream.of(self, self._upstream.stream(requests))
         completions = await self._upstream.whole(requests)
@@ -95,7 +107,7 @@ class Choices(ABC):
         choices = [choice for pair in enumerate(completions) for choice in self._choices(*pair)]
         whole = {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
         depth = _depth(choices)
-        response = json_response(self._head | whole, depth=depth)
+        response = json_response(self._head | self._first_head | whole, depth=depth)
         free_in_parts(whole, depth)
         for completion in completions:
             _free_logprobs(completion)
@@ -110,13 +122,24 @@ class Choices(ABC):
                 continue
             self._written_tokens += len(sample.token_ids)
             own = {"index": index, "finish_reason": sample.finish_reason}
+            if self._prompt_ids:
+                own |= self._token_ids(index, prompt, chunk, sample)
             yield own | self._content(index, prompt, chunk, sample)
             (self._finished if sample.finish_reason else self._started).add(index)
+
+    def _token_ids(self, index: int, prompt: int, chunk: Completion, sample: Sample) -> Json:
+        own: Json = {"token_ids": sample.token_ids}
+        if not self.has_one_prompt and index not in self._started:
+            own["prompt_token_ids"] = self._prompt_ids[prompt]
+        if chunk.stats:
+            own["weight_version"] = chunk.stats.weight_version
+        return own
 
     def _event(self, choices: list[Json], with_usage: bool) -> str:
         usage = {"usage": self._usage()} if with_usage else {}
         own = {"object": self.chunk_kind, "choices": choices}
-        return event(self._head | own | usage, _depth(choices))
+        first, self._first_head = self._first_head, {}
+        return event(self._head | first | own | usage, _depth(choices))
 
     def _usage(self) -> Json:
         read = sum(self._prompt_tokens.values())

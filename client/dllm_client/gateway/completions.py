@@ -65,6 +65,9 @@ class CompletionChoices(Choices):
             "token_logprobs": [entry and entry.logprob for entry in entries],
             "top_logprobs": [entry and _top_logprobs(entry) for entry in entries],
             "text_offset": [entry.text_offset if entry else 0 for entry in entries],
+            "block": [entry and entry.block for entry in entries],
+            "step": [entry and entry.step for entry in entries],
+            "entropy": [entry and entry.entropy for entry in entries],
         }
         return {"text": text, "logprobs": logprobs}
 

@@ -8,10 +8,11 @@ import uuid
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from dllm_client.gateway import admin
 from dllm_client.gateway.access import Access, host_name
 from dllm_client.gateway.errors import REQUEST_ID_KEY, ApiError
 from dllm_client.protocol import limits
-from dllm_client.protocol.keys import digest, keys_in
+from dllm_client.protocol.keys import ADMIN_KEY_VARIABLE, digest, keys_in
 from dllm_client.transports.address import is_loopback
 
 API_KEY = "dllm.api_key"  # in the ASGI scope
@@ -28,6 +29,7 @@ class Callers:
     def __init__(self, access: Access, listens_on: str) -> None:
         self._access = access
         self._digests = set(map(digest, access.api_keys))
+        self._admin_digests = {digest(access.admin_key)} if access.admin_key else set()
         # On any other address we can't know the server's names, unless they were given.
         self._checks_host = is_loopback(listens_on) or bool(access.hosts)
 
@@ -37,13 +39,15 @@ class Callers:
             self._check_host(headers.get("host"))
             self._check_origin(headers.get("origin"), headers.get("host"))
             return None
-        pairs = (
-            (name.decode("latin-1"), own.decode(errors="replace")) for name, own in headers.raw
-        )
-        for key in keys_in(pairs):
-            if digest(key) in self._digests:
-                return key
-        raise ApiError(401, "invalid_api_key", "the API key is missing or wrong")
+        return _find_key(headers, self._digests | self._admin_digests, "API key")
+
+    def admit_admin(self, headers: Headers) -> str:
+        if not self._admin_digests:
+            message = (
+                f"this route is off, since the gateway was started without {ADMIN_KEY_VARIABLE}"
+            )
+            raise ApiError(403, "no_admin_key", message)
+        return _find_key(headers, self._admin_digests, "admin key")
 
     def _check_host(self, header: str | None) -> None:
         if header is None or not self._checks_host:
@@ -62,6 +66,14 @@ class Callers:
             raise ApiError(403, "origin_not_allowed", message)
 
 
+def _find_key(headers: Headers, digests: set[str], kind: str) -> str:
+    pairs = ((name.decode("latin-1"), own.decode(errors="replace")) for name, own in headers.raw)
+    for key in keys_in(pairs):
+        if digest(key) in digests:
+            return key
+    raise ApiError(401, "invalid_api_key", f"the {kind} is missing or wrong")
+
+
 class Guard:
     def __init__(self, app: ASGIApp, callers: Callers) -> None:
         self._app, self._callers = app, callers
@@ -73,7 +85,9 @@ class Guard:
         scope[REQUEST_ID_KEY] = headers.get("x-request-id") or uuid.uuid4().hex
         send = _with_request_id(send, scope[REQUEST_ID_KEY])
         try:
-            if scope["path"] != "/health":
+            if scope["path"] in admin.PATHS:
+                scope[API_KEY] = self._callers.admit_admin(headers)
+            elif scope["path"] != "/health":
                 scope[API_KEY] = self._callers.admit(headers)
             body = await _read_body(receive)
         except ApiError as error:

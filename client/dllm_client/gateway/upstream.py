@@ -4,7 +4,7 @@ import asyncio
 import json
 import reprlib
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -13,7 +13,7 @@ from dllm_client.gateway.bodies import Json
 from dllm_client.gateway.errors import ApiError
 from dllm_client.protocol import limits
 from dllm_client.protocol.errors import DllmError, InvalidRequest, Unavailable
-from dllm_client.protocol.requests import Inputs, Prompt, lookup_inputs
+from dllm_client.protocol.requests import LIST_ADAPTERS, Inputs, Prompt, lookup_inputs
 from dllm_client.protocol.results import Completion, join
 
 Chunks = AsyncGenerator[tuple[int, Completion]]  # with the request's number
@@ -29,6 +29,7 @@ class Catalog:
         self._models = list(public_names)  # until Triton says, which a proxy may never let it
         self._ever_listed: set[str] = set()
         self._has_asked = False
+        self._parents: dict[str, str] = {}  # by an adapter's name, as last listed
 
     async def names(self) -> list[str]:
         await self._refresh()
@@ -47,6 +48,29 @@ class Catalog:
             raise InvalidRequest(f"model is missing: this server has {held}")
         message = f"model is {reprlib.repr(name)}: this server has {held}"
         raise ApiError(404, "model_not_found", message)
+
+    async def adapters(self, api_key: str | None) -> dict[str, str]:
+        """The public name of each one's model. A model's own name hides an adapter's."""
+        parents: dict[str, str] = {}
+        for model in self._models[::-1]:
+            upstream = Upstream(self._client(model), model, "", api_key)
+            with suppress(DllmError):  # the call that follows will say what is wrong
+                (reply,) = await upstream.whole([{"sampling_parameters": {LIST_ADAPTERS: True}}])
+                parents |= dict.fromkeys(json.loads(reply.text)["adapters"], self._public(model))
+        self._parents = {name: own for name, own in parents.items() if not self._matching(name)}
+        return self._parents
+
+    async def parent_of(self, name: str, api_key: str | None) -> str | None:
+        """The model that has an adapter of this name, if it is one."""
+        if not name or self._matching(name):
+            return None
+        if name not in self._parents:
+            await self._refresh()
+            await self.adapters(api_key)
+        return self._parents.get(name)
+
+    def forget_adapters(self) -> None:
+        self._parents = {}
 
     async def is_ready(self) -> bool:
         """Whether any model is."""
@@ -95,6 +119,7 @@ class Upstream:
     request_id: str
     api_key: str | None = field(default=None, repr=False)  # the caller's; each has its own cache
     traceparent: str | None = None
+    is_adapter: bool = False  # `name` is an adapter's
 
     async def whole(self, requests: Sequence[Inputs]) -> list[Completion]:
         parts: list[list[Completion]] = [[] for _ in requests]
@@ -110,6 +135,8 @@ class Upstream:
             own["api_key"] = self.api_key
         if self.traceparent:
             own["traceparent"] = self.traceparent
+        if self.is_adapter:
+            requests = list(map(self._with_adapter, requests))
         streams = [send_async(self.client, own | inputs) for inputs in requests]
         return _alone(streams[0]) if len(streams) == 1 else _merged(streams)
 
@@ -119,6 +146,12 @@ class Upstream:
         """The reply to a `tokenize_request`."""
         (reply,) = await self.whole([lookup_inputs(request, messages, parameters or {})])
         return dict(json.loads(reply.text))
+
+    def _with_adapter(self, inputs: Inputs) -> Inputs:
+        parameters = {"lora_name": self.name} | inputs["sampling_parameters"]
+        if parameters["lora_name"] != self.name:
+            raise InvalidRequest("model and lora_name name different adapters")
+        return {**inputs, "sampling_parameters": parameters}
 
 
 async def _alone(stream: AsyncGenerator[Completion]) -> Chunks:

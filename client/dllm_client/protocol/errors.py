@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 # Triton 2.51 loses status codes, so a message starts with its code and a colon, if it has one.
-UNAVAILABLE_REASONS = ("queue_full", "deadline", "shutting_down", "engine_down")
+UNAVAILABLE_REASONS = ("queue_full", "deadline", "shutting_down", "engine_down", "paused")
 UNAUTHORIZED, MODEL_CHANGED, TOO_LONG = "unauthorized", "model_changed", "context_length_exceeded"
 CODES = (*UNAVAILABLE_REASONS, UNAUTHORIZED, MODEL_CHANGED, TOO_LONG, "cancelled")
 TRITON_IS_NOT_READY = re.compile(
@@ -32,7 +32,7 @@ class Unavailable(DllmError):
 
     @property
     def reason(self) -> str | None:
-        """queue_full, deadline, shutting_down or engine_down, if the model gave one."""
+        """One of UNAVAILABLE_REASONS, such as queue_full, if the model gave one."""
         return code_of(self)
 
 

@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable
 
-KEY_VARIABLE = "DLLM_API_KEY"
+KEY_VARIABLE, ADMIN_KEY_VARIABLE = "DLLM_API_KEY", "DLLM_ADMIN_KEY"
 # A request parameter, since Triton shows a model no header of a call to /generate.
 KEY_PARAMETER = "api_key"
 KEY_HEADERS = ("authorization", "x-api-key")
@@ -12,9 +12,9 @@ KEY_HEADERS = ("authorization", "x-api-key")
 DIGEST_HEADER = "x-api-key-sha256"
 
 
-def key_from_environment() -> str | None:
+def key_from_environment(variable: str = KEY_VARIABLE) -> str | None:
     """A secret that was made from a file often ends with a line break."""
-    return os.environ.get(KEY_VARIABLE, "").strip() or None
+    return os.environ.get(variable, "").strip() or None
 
 
 def keys_in(headers: Iterable[tuple[str, str]]) -> list[str]:

@@ -9,9 +9,12 @@ from typing import Any, TypedDict
 from dllm_client.protocol.errors import InvalidRequest
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+OwnPrompt = Prompt | Mapping[str, Any]  # or a line of a batch file, with its own parameters
+PROMPT_KEYS = {"prompt": str, "text_input": str, "messages": list, "input_ids": list}
 
 # Sampling parameters of a batch. One asks which model this is, and the other insists on that one.
 IDENTIFY, EXPECTED_FINGERPRINT = "identify_model", "expected_model_fingerprint"
+LIST_ADAPTERS, ADMIN = "list_adapters", "admin"  # two more that ask for no answer of the model's
 
 
 class Inputs(TypedDict, total=False):
@@ -46,7 +49,11 @@ def generation_inputs(
 
 def own_inputs(prompt: Any, parameters: Mapping[str, Any], canvas: bool = False) -> Inputs:
     """For a caller on this machine, whose `images` may name files. The gateway's callers can't."""
-    others = dict(parameters)
+    if isinstance(prompt, Mapping):
+        prompt, parameters = _read_line(prompt, parameters)
+    if not isinstance(prompt, list) or not all(type(item) in (int, dict) for item in prompt):
+        prompt = as_python(prompt, 1)
+    others = as_python(dict(parameters))
     images = _as_base64(others.pop("images", None) or [])
     inputs = generation_inputs(prompt, others, canvas)
     if images and "messages" in inputs:
@@ -54,6 +61,40 @@ def own_inputs(prompt: Any, parameters: Mapping[str, Any], canvas: bool = False)
     elif images:
         inputs["image"] = images
     return inputs
+
+
+def own_embedding_inputs(items: object, parameters: Mapping[str, Any]) -> Inputs:
+    return embedding_inputs(as_python(items), as_python(dict(parameters)))
+
+
+def as_python(value: Any, depth: int = 2) -> Any:
+    """With numpy's and torch's values as lists and numbers, down to this depth."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if depth and isinstance(value, list | tuple):
+        return [as_python(item, depth - 1) for item in value]
+    if depth and isinstance(value, dict):
+        return {as_python(key, 0): as_python(item, depth - 1) for key, item in value.items()}
+    return value
+
+
+def _read_line(line: Mapping[str, Any], common: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Its prompt, and the parameters with its own on top."""
+    if len(given := [key for key in PROMPT_KEYS if key in line]) != 1:
+        raise InvalidRequest(
+            f"a prompt that is a dict needs exactly one of {', '.join(PROMPT_KEYS)}"
+        )
+    own = {"request_id" if key in ("id", "custom_id") else key: line[key] for key in line}
+    prompt, listed = own.pop(given[0]), own.pop("sampling_parameters", None) or {}
+    if not isinstance(listed, Mapping):
+        raise InvalidRequest("sampling_parameters must be a dict")
+    if given != ["prompt"] and isinstance(prompt, str) != (given == ["text_input"]):
+        raise InvalidRequest(
+            f"{given[0]} must be a {'list' if isinstance(prompt, str) else 'text'}"
+        )
+    if given == ["prompt"] and isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    return prompt, {**common, **own, **listed}
 
 
 def embedding_inputs(items: object, parameters: Mapping[str, Any]) -> Inputs:
@@ -77,8 +118,11 @@ def identify_inputs() -> Inputs:
 
 def is_lookup(inputs: Mapping[str, Any]) -> bool:
     """Whether it only asks about the model or its tokenizer, and so needs no pass."""
-    identifies = (inputs.get("sampling_parameters") or {}).get(IDENTIFY)
-    return bool(identifies) or inputs.get("tokenize_request") is not None
+    asked = inputs.get("sampling_parameters") or {}
+    return (
+        bool(asked.get(IDENTIFY) or asked.get(LIST_ADAPTERS))
+        or inputs.get("tokenize_request") is not None
+    )
 
 
 def _common_inputs(parameters: Mapping[str, Any]) -> Inputs:

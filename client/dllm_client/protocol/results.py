@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+FIRST_WEIGHT_VERSION = "0"
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,8 @@ class TokenLogprob(TokenChoice):
     alternatives: list[TokenChoice]
     # In characters, from the start of the prompt's text.
     text_offset: int | None = field(default=None, kw_only=True, compare=False)
+    block: int | None = field(default=None, kw_only=True, compare=False)  # of the answer, from 0
+    entropy: float | None = field(default=None, kw_only=True, compare=False)  # in nats
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +46,7 @@ class Stats:
     total_s: float
     drafts_tried: int = 0
     drafts_accepted: int = 0
+    weight_version: str = FIRST_WEIGHT_VERSION
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,6 +27,7 @@ Outputs = dict[str, list[Any]]
 READY_TIMEOUT_S = 5
 REQUEST_ID = "id"
 JSON_INPUTS = ("messages", "tools", "embedding_request", "tokenize_request", "sampling_parameters")
+STATS_FIELDS = {field.name for field in fields(Stats)}
 ALWAYS_RETURNED = ("token_ids", "finish_reason", "num_input_tokens", "num_output_tokens", "stats")
 
 
@@ -91,8 +92,8 @@ def read_chunk(outputs: Outputs) -> Completion:
     ]
     stats = None
     if outputs.get("stats"):
-        figures = json.loads(outputs["stats"][0])  # a later server may send more
-        stats = Stats(**{field.name: figures[field.name] for field in fields(Stats)})
+        figures = json.loads(outputs["stats"][0])  # another release may send more, or fewer
+        stats = Stats(**{name: figures[name] for name in figures.keys() & STATS_FIELDS})
     canvas = _canvas(json.loads(outputs["canvas"][0])) if outputs.get("canvas") else None
     scores = [entry for part in outputs.get("prompt_logprobs", ()) for entry in _logprobs(part)]
     return Completion(samples, outputs["num_input_tokens"][0], stats, canvas, scores)
@@ -122,5 +123,12 @@ def _token(entry: dict[str, Any]) -> TokenChoice:
     own, spelling = (entry["token_id"], entry["token"], entry["logprob"]), entry["bytes"]
     if "alternatives" not in entry:
         return TokenChoice(*own, bytes=spelling)
-    step, others, offset = entry["step"], entry["alternatives"], entry["text_offset"]
-    return TokenLogprob(*own, step, others, bytes=spelling, text_offset=offset)
+    return TokenLogprob(
+        *own,
+        entry["step"],
+        entry["alternatives"],
+        bytes=spelling,
+        text_offset=entry["text_offset"],
+        block=entry.get("block"),
+        entropy=entry.get("entropy"),
+    )

@@ -16,6 +16,7 @@ TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 MATMULS = "amx_bfloat16", "amx_int8", "dequantizing", "exact", "int4", "int8"
 SIGNATURES = {
     **{f"{name}_matmul": "ppppii" for name in MATMULS},
+    "add_low_rank": "pppppppiiiii",
     "attend": "ppipippiiiiif",
     "experts": "ppppppi",
     "experts_scratch_bytes": "pi",

@@ -85,6 +85,9 @@ class Linear(Operation[Projection]):
         for matmul in self._holders:
             matmul.load(first, rows)
 
+    def tensors(self) -> list[Tensor]:
+        return [tensor for matmul in self._holders for tensor in matmul.tensors()]
+
     def candidates(self, max_rows: int) -> list[Candidate[Projection]]:
         spec, target = self._spec, self.target
         assert spec
@@ -203,6 +206,9 @@ class SoftEmbedding:
         for layer, piece in zip(self._layers, dequantize(table).split(self._size), strict=True):
             layer.load(0, piece.T)
 
+    def tensors(self) -> list[Tensor]:
+        return [tensor for layer in self._layers for tensor in layer.tensors()]
+
 
 class SideBySide(Matmul):
     """The parts of a fused layer whose formats differ."""
@@ -215,3 +221,6 @@ class SideBySide(Matmul):
 
     def load(self, first: int, rows: Matrix) -> None:
         self._parts[first].load(0, rows)
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for part in self._parts.values() for tensor in part.tensors()]

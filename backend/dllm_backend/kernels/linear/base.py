@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dllm_backend.kernels.linear.quantized import Matrix, copy_rows, dequantize
+from dllm_backend.kernels.linear.quantized import Matrix, copy_rows, dequantize, tensors_of
 from dllm_backend.kernels.operation import Candidate
 from dllm_backend.kernels.rowwise import Gate, RmsNorm
 
@@ -40,6 +40,10 @@ class Matmul(ABC):
     def load(self, first: int, rows: Matrix) -> None:  # noqa: B027
         """Replaces rows of the weights, if it keeps them in any form of its own."""
 
+    def tensors(self) -> list[Tensor]:
+        """Those that hold its weights on a GPU."""
+        return []
+
 
 @dataclass(frozen=True, slots=True)
 class Unfused:
@@ -59,6 +63,9 @@ class Unfused:
 
     def load(self, first: int, rows: Matrix) -> None:
         self.matmul.load(first, rows)
+
+    def tensors(self) -> list[Tensor]:
+        return self.matmul.tensors()
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,3 +130,6 @@ class PlainMatmul(Matmul):
 
     def load(self, first: int, rows: Matrix) -> None:
         copy_rows(self._weight, first, rows)
+
+    def tensors(self) -> list[Tensor]:
+        return tensors_of(self._weight)

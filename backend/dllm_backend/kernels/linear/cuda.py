@@ -113,6 +113,9 @@ class Int4PackMatmul(Matmul):
         for held, new in zip((self._packed, self._scales_and_zeros), self._pack(), strict=True):
             held.copy_(new)
 
+    def tensors(self) -> list[Tensor]:
+        return [self._packed, self._scales_and_zeros]
+
     def _pack(self) -> tuple[Tensor, Tensor]:
         weight = self._weight
         scales = (weight.scales * weight.row_scales[:, None]).bfloat16().T

@@ -132,7 +132,7 @@ def dequantize(matrix: Matrix) -> Tensor:
 def copy_rows(matrix: Matrix, first: int, rows: Matrix) -> None:
     """In place. Both have the same format."""
     own = matrix[first : first + len(rows)]
-    for target, source in zip(_tensors(own), _tensors(rows), strict=True):
+    for target, source in zip(tensors_of(own), tensors_of(rows), strict=True):
         target.copy_(source)
 
 
@@ -141,7 +141,7 @@ def empty_like(matrix: Matrix) -> Matrix:
     return matrix.to(torch.device("meta"))
 
 
-def _tensors(matrix: Matrix) -> list[Tensor]:
+def tensors_of(matrix: Matrix) -> list[Tensor]:
     if isinstance(matrix, Tensor):
         return [matrix]
     zeros = [] if matrix.zeros is None else [matrix.zeros]

@@ -16,6 +16,7 @@ from dllm_backend.kernels.linear.quantized import (
     describe,
     join_rows,
     stack,
+    tensors_of,
 )
 from dllm_backend.kernels.linear.rounding import Converter
 from dllm_backend.kernels.selection import Kernels
@@ -51,6 +52,9 @@ class SeparateMatrices:
     def load(self, expert: int, first: int, rows: Matrix) -> None:
         self._layers[expert].load(first, rows)
 
+    def tensors(self) -> list[Tensor]:
+        return [tensor for layer in self._layers for tensor in layer.tensors()]
+
 
 def _join(parts: Parts, spare: Matrix | None) -> Matrix | None:
     """Into the last expert's memory if it can, since faulting in more takes longer than a copy."""
@@ -83,6 +87,9 @@ class StackedMatrices:
         starts = accumulate((own.shape[-2] for own in self.stacks), initial=0)
         start, own = [p for p in zip(starts, self.stacks, strict=False) if p[0] <= first][-1]
         copy_rows(own[expert], first - start, self._convert.like(rows, own[expert]))
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for own in self.stacks for tensor in tensors_of(own)]
 
     def _stack(self, matrices: Sequence[Matrix]) -> Matrix:
         """One kernel reads one format, so experts that differ in theirs are dequantized."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dllm_backend.layout import Layout
 from dllm_backend.models.config import Config, ModelConfig, require
 from dllm_backend.models.family import Family, ImageProcessor, Piece
-from dllm_backend.models.gemma import GemmaDecoder
+from dllm_backend.models.gemma import DECODER, ENCODER, GemmaDecoder
 from dllm_backend.models.weights import Weights
 
 
@@ -24,6 +24,7 @@ class DiffusionGemma(Family):
     algorithm = "renoise"
     stop_token_ids = (1, 106, 50)
     headers = {"<|channel>": "thought\n"}  # an answer opens with a thought, even an empty one
+    context_modules = {ENCODER: DECODER}
 
     @classmethod
     def read_config(cls, config: Config) -> ModelConfig:

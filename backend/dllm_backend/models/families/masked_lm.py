@@ -33,7 +33,10 @@ class Encoder(Network):
         spare = [k for k in report["unexpected_keys"] if "pooler" not in k and "seq_rel" not in k]
         if spare:
             raise StartupError(f"the checkpoint has the unexpected tensor {min(spare)}")
+        weights.skip(*report["unexpected_keys"])
         weights.adopt(model.to(precision.device))
+        if weights.adapters:
+            weights.adapters.hook(model)
         self._body, self.head = model.base_model, getattr(model, head)
         self._padding = model.config.pad_token_id or 0
 
@@ -47,6 +50,10 @@ class Encoder(Network):
         tokens[sequence, positions], is_real[sequence, positions] = inputs.tokens, 1
         hidden: Tensor = self._body(tokens, attention_mask=is_real).last_hidden_state
         return hidden[sequence, positions]
+
+    def rows_in_layers(self, inputs: ModelInput) -> Tensor:
+        (firsts,) = (inputs.positions == 0).nonzero(as_tuple=True)
+        return firsts.repeat_interleave(int(inputs.positions.max()) + 1)
 
 
 class Roberta(Family):

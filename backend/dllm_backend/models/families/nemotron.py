@@ -17,6 +17,7 @@ class Nemotron(Family):
     algorithm = "fast_diffuser"
     mask_token_id = 100
     renames = {"model.": "encoder.", "lm_head": "diffusion_head"}
+    drafting_adapter = "linear_spec_lora"
 
     @classmethod
     def read_config(cls, config: Config) -> ModelConfig:

@@ -10,7 +10,7 @@ from typing import Any
 
 from dllm_client.commands.batch.lines import Line
 from dllm_client.protocol.errors import InvalidRequest, nearest
-from dllm_client.protocol.requests import Inputs, Prompt, embedding_inputs, own_inputs
+from dllm_client.protocol.requests import PROMPT_KEYS, Inputs, Prompt, embedding_inputs, own_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -20,11 +20,16 @@ CLIENTS_PARAMETERS = ("images", "tools", "request_id")
 MIN_TYPO_SIMILARITY = 0.8  # stricter than for a hint, since `topic` and `step` are no typos
 USUAL_IN_DATA_SETS = ("label", "choices", "num_tokens")  # though each is near one of ours
 
-PROMPT_KEYS = {"prompt": str, "text_input": str, "messages": list, "input_ids": list}
 ID_KEYS = ("id", "custom_id")
 # A sheet's other columns are its user's own, even if one is headed `priority` or `choice`.
 PARAMETER_COLUMNS = ("max_tokens", "temperature", "top_p", "seed")
-EMBEDDING_PARAMETERS = ("priority", "timeout_s", "cache_salt", "truncate_prompt_tokens")
+EMBEDDING_PARAMETERS = (
+    "priority",
+    "timeout_s",
+    "cache_salt",
+    "truncate_prompt_tokens",
+    "lora_name",
+)
 PARAMETERS_KEY = "sampling_parameters"
 
 Json = dict[str, Any]
@@ -160,6 +165,8 @@ class Task:
                 f"url is {url!r:.80}: a batch takes {', '.join(chats)}, /v1/completions and "
                 "/v1/embeddings"
             )
+        if getattr(body, "return_token_ids", False):
+            raise InvalidRequest("return_token_ids is for the gateway; here, ask for logprobs")
         self.model = body.model
 
 
