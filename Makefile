@@ -62,6 +62,12 @@ lint: install
 	$@.partial/litellm/bin/pip install --quiet --no-compile litellm==1.115.1
 	mv $@.partial $@
 
+# The router of deploy/router.sh. Its Python part only starts it.
+.venv/router: .venv/.installed
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --target $@.partial smg==1.13.0 setproctitle==1.3.7
+	mv $@.partial $@
+
 test: lint .venv/trl
 	$(PYTEST) $(BY_FILE) tests/clients tests/engine tests/unit
 
@@ -82,7 +88,7 @@ test-kernels: install
 test-agents: .venv/agents .venv/trl
 	unshare --map-root-user --net $(BIN)/pytest tests/agents
 
-test-shipping: install
+test-shipping: .venv/router
 	tests/install-programs.sh
 	$(PYTEST) $(BY_FILE) tests/shipping
 
@@ -96,7 +102,8 @@ test-sglang: install-sglang
 	  --no-binary llama-cpp-python llama-cpp-python==0.3.38 gguf==0.19.0
 	touch $@
 
-bench: install install-sglang .venv/.peer
+bench: install-sglang .venv/.peer .venv/router
+	tests/install-programs.sh
 	$(BIN)/python -m load.bench $(ARGS)
 
 load: install

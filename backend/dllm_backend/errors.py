@@ -1,7 +1,8 @@
 """The errors that reach users: one for starting up, and one for each way a request can fail."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future, InvalidStateError
+from contextlib import contextmanager, suppress
 
 from dllm_client.protocol.errors import TOO_LONG
 
@@ -84,3 +85,9 @@ def queue_full(limit: int) -> Unavailable:
 
 def deadline(allowed_s: float) -> Unavailable:
     return Unavailable("deadline", f"not finished within {allowed_s:.4g} s")
+
+
+def report_death(death: Future[str], cause: str) -> None:
+    """For a worker's `death`. The first cause stands."""
+    with suppress(InvalidStateError):
+        death.set_result(cause)

@@ -8,7 +8,12 @@ import shutil
 from pathlib import Path
 
 from dllm_backend.errors import StartupError
-from dllm_backend.settings import PATH_SETTINGS, Settings, anchored, load_settings, read_file
+from dllm_backend.settings import (
+    Settings,
+    load_settings,
+    read_file,
+    with_whole_paths,
+)
 from dllm_backend.validation import brief
 
 logger = logging.getLogger(__name__)
@@ -66,13 +71,8 @@ def write_repository(folder: Path, settings: Settings, name: str = DEFAULT_NAME)
             f"--name is {brief(name)}: it must be up to 128 letters, digits, dots, hyphens and "
             f"underscores, start with a letter or a digit, and not end in {SYNC_SUFFIX}"
         )
-    values = settings.model_dump(exclude_unset=True)
-    for key, exists in PATH_SETTINGS.items():
-        # tritonserver may run from anywhere.
-        if values.get(key) and exists(path := Path(values[key]).expanduser()):
-            values[key] = str(path.absolute())
-    if settings.lora_modules:
-        values["lora_modules"] = anchored(settings.lora_modules, Path())
+    # tritonserver may run from anywhere.
+    values = with_whole_paths(settings).model_dump(exclude_unset=True)
     copies = {TEMPLATE / (DEFAULT_NAME + end): folder / (name + end) for end in ("", SYNC_SUFFIX)}
     try:
         for copy in filter(Path.exists, copies.values()):

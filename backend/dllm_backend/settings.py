@@ -172,9 +172,8 @@ class Settings(Fields):
 
     @model_validator(mode="after")
     def _check_worker(self) -> "Settings":
-        if self.worker != "sglang" and (self.tensor_parallel_size > 1 or self.sglang_args):
-            name = "sglang_args" if self.sglang_args else "tensor_parallel_size above 1"
-            raise ValueError(f"setting {name} needs the sglang worker")
+        if self.worker != "sglang" and self.sglang_args:
+            raise ValueError("setting sglang_args needs the sglang worker")
         return self
 
 
@@ -213,18 +212,29 @@ def read_file(file: Path) -> dict[str, Any]:
         if isinstance(name, str) and name and exists(file.parent / name):
             values[key] = str(file.parent / name)
     if isinstance(modules := values.get("lora_modules"), dict):
-        values["lora_modules"] = anchored(modules, file.parent)
+        values["lora_modules"] = _anchored(modules, file.parent)
     return values
 
 
-def anchored(modules: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def with_whole_paths(settings: Settings) -> Settings:
+    """For a process that starts in another folder."""
+    paths: dict[str, object] = {}
+    for key, exists in PATH_SETTINGS.items():
+        if (name := getattr(settings, key)) and exists(path := Path(name).expanduser()):
+            paths[key] = str(path.absolute())
+    if settings.lora_modules:
+        paths["lora_modules"] = _anchored(settings.lora_modules, Path())
+    return settings.model_copy(update=paths)
+
+
+def _anchored(modules: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """With the whole path of each adapter that is a folder as seen from there."""
     paths = {k: folder / Path(v).expanduser() for k, v in modules.items() if v and type(v) is str}
     return {**modules, **{k: str(path.absolute()) for k, path in paths.items() if path.is_dir()}}
 
 
 def _read_adapters(file: Path) -> dict[str, Any]:
-    return anchored(_read_object(file), file.parent) if file.exists() else {}
+    return _anchored(_read_object(file), file.parent) if file.exists() else {}
 
 
 def _read_object(file: Path) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from load.bench import (
     release,
     report,
     sampler,
+    scaling,
     scheduling,
     speed,
     step,
@@ -68,6 +69,9 @@ def main() -> None:
         "isolation": isolation.measure,
         "offline": partial(offline.measure, args.repeats),
         "training": partial(training.measure, args.repeats),
+        "ranks": scaling.ranks,
+        "actors": partial(scaling.actors, args.repeats),
+        "routing": partial(scaling.routing, args.repeats),
         "overload": partial(overload.goodput, args.repeats),
     }
     for name in set(args.parts) - parts.keys():

@@ -102,6 +102,7 @@ def test_ranks_get_the_slices_that_transformers_plans(tmp_path):
     with Engine(folder, **SMALL) as engine:
         named = engine.worker.runner.weights.named
     plan = transformers.Qwen3Config.base_model_tp_plan
+    plan = plan | {"lm_head": "colwise", "embed_tokens": "colwise"}  # both by token
     axes = {"colwise": 0, "rowwise": 1}
     divided = set()
     for name, whole in tensors_of(folder).items():
@@ -140,5 +141,7 @@ def test_quantized_slices_have_the_values_of_plain_ones(format_name, tmp_path):
         whole = stored.take_matrix(name)
         slices = [dequantize(named[name].slice(whole, rank, 2)) for rank in (0, 1)]
         assert all(map(torch.equal, slices, dequantize(whole).chunk(2, axis)))
+    eighths = [dequantize(named[name].slice(whole, rank, 8)) for rank in range(8)]
+    assert torch.equal(torch.cat(eighths, 1), dequantize(whole))  # inside its groups
     with pytest.raises(ValueError, match="only be cut at multiples of"):
         named[name].slice(whole, 1, 16)

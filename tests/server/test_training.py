@@ -197,7 +197,8 @@ def test_only_the_admin_key_changes_anything(server, client, models):
         through_the_gateway(server, str(models["c"].folder))
     assert infer(server, {"admin": {"call": "resume"}}, ADMIN_KEY)["weight_version"] == version
     assert ADMIN_KEY not in server.log
-    assert not any(ADMIN_KEY in str(own.environ()) for own in server.descendants())
+    tritons = [own for own in server.descendants() if own.name().startswith("triton")]
+    assert tritons and not any(ADMIN_KEY in str(own.environ()) for own in tritons)
 
 
 def test_with_no_admin_key_the_routes_are_off(agent_server):

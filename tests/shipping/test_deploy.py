@@ -2,20 +2,23 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing
 from pathlib import Path
 
+import anthropic
+import openai as sdk
 import pytest
 from packaging.requirements import Requirement
 
 from dllm_client import Client
 from dllm_client.protocol import limits
 from load.faulty_plugin import ENDLESS
+from load.fleet import cached_share, haproxy, router
+from load.manifests import MANIFESTS, documents
 from load.server import running
 from support import pictures
 from support.engine import user
@@ -66,29 +69,10 @@ def test_the_health_check(server):
         assert (result.returncode == 0) == is_healthy
 
 
-@contextmanager
-def haproxy(*replicas):
-    """Yields the proxy's HTTP and gRPC addresses, and its port for the gateways."""
-    program, (http, grpc, openai) = shutil.which("haproxy") or "/usr/sbin/haproxy", free_ports(3)
-    environment = {"HTTP_BIND": f"127.0.0.1:{http}", "GRPC_BIND": f"127.0.0.1:{grpc}"}
-    environment["OPENAI_BIND"] = f"127.0.0.1:{openai}"
-    for number, replica in enumerate(replicas, 1):
-        environment[f"HOST_{number}"] = "127.0.0.1"
-        environment |= {
-            f"{e.upper()}_PORT_{number}": str(replica.ports[e]) for e in ("http", "grpc", "openai")
-        }
-    proxy = subprocess.Popen([program, "-db", "-f", DEPLOY / "haproxy.cfg"], env=environment)
-    try:
-        yield [f"http://127.0.0.1:{http}", f"grpc://127.0.0.1:{grpc}"], openai
-    finally:
-        proxy.terminate()
-        proxy.wait()
-
-
 def test_two_replicas_behind_haproxy(server):
     with (
         Server("--plugins=load.faulty_plugin", "--shutdown-delay=3", openai=True) as second,
-        haproxy(server, second) as (urls, openai),
+        haproxy(server.ports, second.ports) as (urls, openai),
     ):
         for url in urls:
             check_balance_and_streaming(url, [server, second])
@@ -100,13 +84,58 @@ def test_two_replicas_behind_haproxy(server):
         check_that_a_stop_loses_nothing(urls, second)
 
 
+def test_the_router_sends_a_conversation_back_to_its_cache():
+    with (
+        Server(openai=True) as one,
+        Server(openai=True) as other,
+        router(one.ports, other.ports) as port,
+    ):
+        assert cached_share(port, seed=0) >= 0.85
+        eventually(lambda: all(own.metric("requests_total", '"ok"') >= 64 for own in (one, other)))
+        client = sdk.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused")
+        asked = {"model": "dllm", "messages": user("spell 123456"), "max_tokens": 32}
+        chunks = client.chat.completions.create(stream=True, **asked)
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        assert text.endswith("four hundred fifty six")
+        with pytest.raises(sdk.BadRequestError, match="threshold"):  # so our parameters pass
+            client.chat.completions.create(extra_body={"threshold": "high"}, **asked)
+        assert client.responses.create(model="dllm", input="spell 7").output_text == "seven"
+        claude = anthropic.Anthropic(base_url=f"http://127.0.0.1:{port}", api_key="unused")
+        assert claude.messages.create(**asked).content[0].text == text
+        other.stop()
+        assert cached_share(port, seed=1, conversations=4, turns=2) > 0
+
+
+def test_the_manifests_name_the_gateways_port_and_its_metrics(server):
+    files = [DEPLOY / "kubernetes/deployment.yaml", DEPLOY / "inference-extension/picker.yaml"]
+    deployment, picker, pool, _, runtime, _ = documents([*files, *MANIFESTS])
+    pod = deployment["spec"]["template"]
+    assert pool["spec"]["selector"]["matchLabels"] == pod["metadata"]["labels"]
+    for own, port in (
+        (pod["spec"], pool["spec"]["targetPorts"][0]["number"]),
+        (runtime["spec"], runtime["spec"]["containers"][0]["ports"][0]["containerPort"]),
+    ):
+        assert own["containers"][0]["args"][-2:] == ["--openai-port", str(port)]
+
+    def gauges():
+        text = WEB.get(server.openai.replace("/v1", "/metrics")).text
+        return [float(re.search(rf"^{engine[key]}{{.*}} (\S+)$", text, re.M)[1]) for key in keys]
+
+    (engine,) = picker["plugins"][-1]["parameters"]["engineConfigs"]
+    keys = "queuedRequestsSpec", "runningRequestsSpec", "kvUsageSpec"
+    with Client(server.grpc) as client, closing(client.stream("x", **ENDLESS)) as stream:
+        next(stream)
+        eventually(lambda: (found := gauges())[:2] == [0, 1] and 0 < found[2] < 1)
+    eventually(lambda: gauges() == [0, 0, 0])
+
+
 def test_photos_pass_through_haproxy(tmp_path):
     photo = pictures.saved(pictures.noise(4032, 3024), "JPEG", quality=96)
     assert len(photo) > limits.INPUT_BYTES
     options = {"max_tokens": 1, "steps": 1}
     with (
         Server("--model", pictures.gemma(tmp_path).folder, openai=True) as server,
-        haproxy(server, server) as (urls, openai),
+        haproxy(server.ports, server.ports) as (urls, openai),
     ):
         for url in urls:
             with Client(url) as client:

@@ -25,6 +25,7 @@ def adapt(checkpoint, folder, seed=0, **config):
     model.config.model_type = "own"  # as in the authors' code. PEFT retargets transformers' MoE.
     adapted = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **config)).eval()
     fused = [k for k, own in names.items() if own.endswith("query_key_value")]
+    fused = [name for name in fused if hasattr(model.get_submodule(name), "lora_A")]
     for name in fused:  # one layer in the authors' code, so its three parts share a factor
         first = model.get_submodule(name.rpartition(".")[0]).q_proj
         model.get_submodule(name).lora_A.default.weight.data.copy_(first.lora_A.default.weight)

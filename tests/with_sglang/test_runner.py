@@ -108,7 +108,7 @@ def test_two_ranks_agree_listen_on_loopback_and_fail_together():
         assert all(c.laddr.ip.endswith("127.0.0.1") for c in listening)
         stream = client.stream("x", **ENDLESS)
         next(stream)
-        (rank,) = [p for p in processes if any("followers" in word for word in p.cmdline())]
+        (rank,) = [p for p in processes if any("follower" in word for word in p.cmdline())]
         rank.kill()
         with pytest.raises(Unavailable, match="engine_down"):
             list(stream)

@@ -14,6 +14,7 @@ GAUGES = {
     "kv_tokens_in_use": "KV pool tokens held by live requests.",
     "kv_tokens_cached": "KV pool tokens held only by the prefix cache.",
     "kv_tokens_total": "The KV pool's size in tokens.",
+    "kv_cache_usage_ratio": "The share of the KV pool that live requests hold, from 0 to 1.",
 }
 COUNTERS = {
     "prompt_tokens_total": "Prompt tokens of admitted requests.",

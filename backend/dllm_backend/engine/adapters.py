@@ -19,6 +19,7 @@ from dllm_backend.models.stored import StoredTensors
 from dllm_backend.models.updates import TensorUpdate
 from dllm_backend.models.weights import Weights
 from dllm_backend.settings import Settings
+from dllm_backend.workers.torch_runner import TorchRunner
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +49,9 @@ class FirstAdapters:
         drafting = None if own else _drafting_adapter(base, family)
         return cls(own, named, drafting, _room(own, named, drafting, settings))
 
-    def fit(self, weights: Weights) -> None:
+    def fit(self, runner: TorchRunner) -> None:
         """On the worker's thread. Raises StartupError."""
+        weights = runner.weights
         for adapter in filter(None, [*self.named.values(), self.drafting]):
             check_adapter(adapter, weights)
         if self.own and (changed := _check_layers(self.own, weights)):
@@ -57,7 +59,7 @@ class FirstAdapters:
                 (update := TensorUpdate(changed)).check(weights)
             except ValueError as error:
                 raise self.own.refusal(str(error)) from None
-            update.apply(weights)
+            update.apply(weights, runner.load_weight)
 
 
 def check_adapter(adapter: Adapter, weights: Weights) -> None:

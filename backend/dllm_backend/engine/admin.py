@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Annotated, Any, Literal, cast
 
 from pydantic import BeforeValidator, Field
@@ -24,7 +23,6 @@ from dllm_backend.scheduler.pausing import PauseMode
 from dllm_backend.settings import AdapterName, Location
 from dllm_backend.validation import Fields, Integer, Text, brief, parse_fields
 from dllm_backend.workers.memory import is_out_of_memory
-from dllm_backend.workers.sleep import Sleeper
 from dllm_backend.workers.torch_runner import TorchRunner
 from dllm_backend.workers.worker import ThreadedWorker
 from dllm_client.protocol.results import FIRST_WEIGHT_VERSION
@@ -157,9 +155,9 @@ class Admin:
                     f"{kept} requests were kept for the old weights; wake up first"
                 )
             self._clear_caches()
-            self._worker.run_alone(self._sleeper.wake_weights)
+            self._worker.run_alone(runner.wake_weights)
             self._torn |= (names := set(update.targets.values()))
-            self._worker.run_alone(lambda: update.apply(weights))
+            self._worker.run_alone(lambda: update.apply(weights, runner.load_weight))
             synchronize(runner.device)
             self._torn -= names
             self._updates += 1
@@ -181,18 +179,19 @@ class Admin:
             self._clear_caches()
 
     def _sleep(self, options: Sleep) -> None:
-        sleeper = self._sleeper
+        runner = self._runner("call to sleep")
         with self._stopped(options.mode):
             self._clear_caches()
             self._is_asleep = True
             self._worker.run_alone(self._worker.executor.drop_graphs)
-            self._worker.run_alone(sleeper.sleep)
+            self._worker.run_alone(runner.sleep)
 
     def _wake_up(self, options: WakeUp) -> None:
+        runner = self._runner("call to wake up")
         if options.tags and "kv_cache" not in options.tags:
-            self._worker.run_alone(self._sleeper.wake_weights)
+            self._worker.run_alone(runner.wake_weights)
             return
-        self._worker.run_alone(self._sleeper.wake)
+        self._worker.run_alone(runner.wake)
         self._is_asleep = False
         self._go_on()
 
@@ -225,10 +224,6 @@ class Admin:
         if not isinstance(runner := self._worker.runner, TorchRunner):
             raise InvalidRequest(f"the sglang worker takes no {what}; use the torch worker")
         return runner
-
-    @cached_property
-    def _sleeper(self) -> Sleeper:
-        return Sleeper(self._runner("call to sleep or wake"))
 
 
 @contextmanager

@@ -112,6 +112,7 @@ def summary(
     lossy = "" if cache == "none" else f", with the lossy {cache} cache"
     precision = kernels.target
     dtype = str(precision.dtype).removeprefix("torch.")
+    ranks = f", {settings.tensor_parallel_size} ranks" * (settings.tensor_parallel_size > 1)
     given = [
         f"{key} {brief(getattr(settings, key))} ({settings._origins.get(key, 'argument')})"
         for key in sorted(settings.model_fields_set)
@@ -126,7 +127,7 @@ def summary(
         "images": f"none: {no_images}" if no_images else f"up to {settings.max_images} a prompt",
         "mask token": tokens([info.mask_token_id]),
         "stop tokens": tokens(info.stop_token_ids),
-        "worker": f"{settings.worker} on {precision.device} in {dtype}{quantized}",
+        "worker": f"{settings.worker} on {precision.device} in {dtype}{quantized}{ranks}",
         "kernels": f"\n  {'':15}".join(kernels.summary()),
         "context": f"{capacity.max_model_len} tokens, KV pool of {capacity.total_tokens} tokens",
         "settings": ", ".join(given) or "none given",

@@ -52,14 +52,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        values = {
-            name: os.fspath(value) if isinstance(value, os.PathLike) else value
-            for name, value in {"model": model, **settings}.items()
-        }
-        try:
-            parsed = parse_fields(Settings, values, "setting")
-        except ValueError as error:
-            raise StartupError(str(error)) from None
+        parsed = read_settings(model, settings)
         if parsed.model_fields_set & {"log_level", "log_requests"}:  # else the program's own rules
             start_logging(parsed.log_level, requests=parsed.log_requests)
         self._client: LocalClient | None = LocalClient(parsed)
@@ -174,6 +167,17 @@ class LLM:
                 "engine_down: this LLM came through a fork, which leaves its threads behind; "
                 "make the LLM in the child process"
             )
+
+
+def read_settings(model: str | os.PathLike[str] | None, settings: Mapping[str, Any]) -> Settings:
+    values = {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in {"model": model, **settings}.items()
+    }
+    try:
+        return parse_fields(Settings, values, "setting")
+    except ValueError as error:
+        raise StartupError(str(error)) from None
 
 
 def _stop_if_ours(engine: Engine, pid: int) -> None:

@@ -39,6 +39,7 @@ from dllm_backend.models.peft import Adapter, base_of, is_adapter
 from dllm_backend.request import Output
 from dllm_backend.settings import BUNDLED_MODELS, Settings
 from dllm_backend.workers.device import choose_precision
+from dllm_backend.workers.ranks.leader import Leader
 from dllm_backend.workers.runner import Runner
 from dllm_backend.workers.torch_runner import TorchRunner
 from dllm_backend.workers.worker import ThreadedWorker
@@ -53,6 +54,8 @@ def load_runner(
     precision: Precision,
     death: Future[str],
 ) -> Runner:
+    if settings.worker == "torch" and settings.tensor_parallel_size > 1:
+        return Leader(checkpoint, info, settings, precision, death)
     if settings.worker == "torch":
         return TorchRunner(checkpoint, info, settings, precision)
     from dllm_backend.workers.sglang.runner import SglangRunner
@@ -96,7 +99,7 @@ def load(settings: Settings) -> tuple[ThreadedWorker, RequestBuilder]:
     except torch.OutOfMemoryError as error:
         raise StartupError(f"{checkpoint.name} does not fit the device's memory") from error
     if adapters.room and isinstance(runner := worker.runner, TorchRunner):
-        worker.run_alone(partial(adapters.fit, runner.weights))
+        worker.run_alone(partial(adapters.fit, runner))
     capacity = worker.capacity
     encoder: ImageEncoder | str = (
         images if isinstance(images, str) else "the checkpoint has no tower"

@@ -56,6 +56,7 @@ class Operation(ABC, Generic[K]):
     kind: ClassVar[str]
     is_in_forward_pass: ClassVar[bool] = True  # or else in the decision that follows it
     is_tuned = True  # or else the first candidate that passes is used
+    is_sliced = False  # ranks divide its work, where otherwise each repeats it
     weight_bytes = 0  # that `with_copied_weights` copies
 
     def __init__(self, kernels: "Kernels", shape: str, row_bounds: Sequence[int] = ()) -> None:

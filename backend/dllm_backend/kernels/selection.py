@@ -174,7 +174,9 @@ class Kernels:
         is_large = rows == self.target.max_rows and len(operation.row_classes) > 1
         needs_graph = self.target.is_gpu and not is_large
         rivals = [own for own in candidates if own.can_be_captured or not needs_graph]
-        if self.mode == "untuned" or not operation.is_tuned or len(rivals) < 2:
+        # Ranks that repeat some work must round alike, or they could choose different experts.
+        is_repeated = self.target.ranks.size > 1 and not operation.is_sliced
+        if self.mode == "untuned" or not operation.is_tuned or is_repeated or len(rivals) < 2:
             return candidates, {}
         key = f"{operation.site}, up to {rows} rows: {', '.join(own.name for own in rivals)}"
         if key not in self._profile.timings:

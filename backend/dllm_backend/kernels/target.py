@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from dllm_backend.kernels.collectives import ALONE, Ranks
 from dllm_backend.kernels.cpu import library
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -28,6 +29,7 @@ class Target(Precision):
     max_rows: int = 4096  # of a pass
     page_size: int = 16  # of the KV pool
     may_copy_weights: bool = False  # there is room to hold them twice, for a second kernel
+    ranks: Ranks = ALONE
     c: CDLL | None = None  # the C kernels
     has_triton: bool = False
 

@@ -180,7 +180,8 @@ def _gateway(
     # Triton's HTTP port has no TLS, and these calls don't leave the machine.
     url = f"http://{addresses.local('http')}" if has_tls else addresses.local("grpc")
     os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), addresses.host]))
-    server = make_server(url, names, access, addresses.host, port, grace_s=1)
+    metrics = f"http://{addresses.local('metrics')}/metrics"
+    server = make_server(url, names, access, addresses.host, port, grace_s=1, metrics_url=metrics)
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     while not server.started:

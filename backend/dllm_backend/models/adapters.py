@@ -12,6 +12,7 @@ from dllm_backend.kernels.low_rank import AddLowRank, Factors, RowSlots
 from dllm_backend.kernels.selection import Kernels
 from dllm_backend.models.network import ModelInput
 from dllm_backend.models.peft import MERGE, Adapter
+from dllm_backend.models.slices import INPUTS, NamedWeight
 
 RANK_MULTIPLE = 8  # for a GPU's matmuls, and the C kernel's pairs
 
@@ -29,6 +30,7 @@ class Part(NamedTuple):
 
     factors: Factors
     number: int
+    weight: NamedWeight
 
 
 class AdapterSlots:
@@ -44,7 +46,7 @@ class AdapterSlots:
         self.factors: list[Factors] = []
         self._context_modules, self._halves = context_modules, 1 + bool(context_modules)
         self._parts: dict[str, Part] = {}
-        self._add = AddLowRank(kernels)
+        self._add, self._ranks = AddLowRank(kernels), kernels.target.ranks
         self._rows: RowSlots | None = None
         self._wanted = room.layers and {self._place(name)[0] for name in room.layers}
 
@@ -52,10 +54,10 @@ class AdapterSlots:
         return self._wanted is None or any(name in self._wanted for name in names)
 
     def wrap(
-        self, layer: Projection, sizes: Mapping[str, int], inputs: int, around: Neighbours
+        self, layer: Projection, stored: Mapping[str, NamedWeight], around: Neighbours
     ) -> Projection:
         """`layer` has no norm and no gate, which would hide the values that an adapter needs."""
-        factors, norm, gate = self._make_room(sizes, inputs), around.norm, around.gate
+        factors, norm, gate = self._make_room(stored), around.norm, around.gate
 
         def adapted(x: Tensor, residual: Tensor | None = None, /) -> Tensor:
             x = norm(x) if norm else x
@@ -75,7 +77,7 @@ class AdapterSlots:
 
         for name, layer in module.named_modules():
             if isinstance(layer, nn.Linear) and self.covers([name]):
-                factors = self._make_room({name: layer.out_features}, layer.in_features)
+                factors = self._make_room({name: NamedWeight(layer.weight.shape)})
                 layer.register_forward_hook(partial(add, factors))
 
     def select(self, inputs: ModelInput, rows: Tensor | None = None) -> None:
@@ -100,7 +102,7 @@ class AdapterSlots:
             if not (down.isfinite().all() and up.isfinite().all()):
                 raise adapter.refusal(f"the factors of {name:.200} hold NaN or infinity")
             if part := self._parts.get(own):
-                shape = [part.factors.sizes[part.number], part.factors.down.shape[3]]
+                shape = list(part.weight.shape)
                 if (found := [len(up), down.shape[1]]) != shape:
                     cause = f"it has {name} as {found}, and this model as {shape}"
                     raise adapter.refusal(f"{cause}, so it is for another model")
@@ -119,14 +121,23 @@ class AdapterSlots:
         for name, (down, up, scale) in adapter.layers.items():
             own, half = self._place(name)
             if part := self._parts.get(own):
+                down, up = self._slices(part.weight, down, up)
                 part.factors.write(part.number, first + half, down, up.float() * scale)
 
-    def _make_room(self, sizes: Mapping[str, int], inputs: int) -> Factors:
+    def _make_room(self, stored: Mapping[str, NamedWeight]) -> Factors:
         rank = self.room.rank + -self.room.rank % RANK_MULTIPLE
-        slots = self._halves * self.count
-        self.factors.append(own := Factors([*sizes.values()], inputs, slots, rank, self._add.like))
-        self._parts |= {name: Part(own, number) for number, name in enumerate(sizes)}
+        shapes = [own.slice_shape(self._ranks.rank, self._ranks.size) for own in stored.values()]
+        sizes, slots = [outputs for outputs, _ in shapes], self._halves * self.count
+        self.factors.append(own := Factors(sizes, shapes[0][1], slots, rank, self._add.like))
+        self._parts |= {name: Part(own, i, stored[name]) for i, name in enumerate(stored)}
         return own
+
+    def _slices(self, weight: NamedWeight, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        """The factor that has the layer's divided axis is divided with it."""
+        is_down = weight.axis == INPUTS
+        own = weight.slice(down if is_down else up, self._ranks.rank, self._ranks.size)
+        assert isinstance(own, Tensor)
+        return (own, up) if is_down else (down, own)
 
     def _place(self, name: str) -> tuple[str, int]:
         """The layer that runs this module, and the half of a slot that is its own."""

@@ -1,6 +1,6 @@
 """The shape of a decoder, read from config.json under transformers' usual names."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,11 @@ class ModelConfig:
     def position_limit(self) -> int:
         """What `max_model_len` may be raised to."""
         return self.max_positions
+
+    @property
+    def rank_counts(self) -> list[int]:
+        """The values of `tensor_parallel_size` that divide it."""
+        return [1]
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,10 @@ class DecoderConfig(ModelConfig):
         trained = self.rope.get("original_max_position_embeddings") or self.max_positions
         return max(self.max_positions, int(trained * (self.rope.get("factor") or 1)))
 
+    @property
+    def rank_counts(self) -> list[int]:
+        return counts_that_divide(self.heads, [self.kv_heads])
+
     @classmethod
     def read(cls, config: Config, **fixed: Any) -> "DecoderConfig":
         """`fixed` holds what a family's code decides, whatever its config says."""
@@ -69,6 +78,12 @@ class DecoderConfig(ModelConfig):
             "mlp_bias": config.get("mlp_bias", False),
         }
         return cls(config, **values | fixed)
+
+
+def counts_that_divide(heads: int, kv_heads: Sequence[int]) -> list[int]:
+    """A key head may be repeated on several ranks."""
+    counts = (count for count in range(1, heads + 1) if heads % count == 0)
+    return [n for n in counts if all(kv % n == 0 or n % kv == 0 for kv in kv_heads)]
 
 
 def _read_rope(config: Config) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from dllm_backend.kernels.rowwise import RmsNorm
 from dllm_backend.models.config import DecoderConfig
 from dllm_backend.models.layers import GatedMlp, Mixture, Rotary, qk_gain, rms_norm
 from dllm_backend.models.network import ModelInput, Network
-from dllm_backend.models.weights import Section, Weights
+from dllm_backend.models.slices import Section
+from dllm_backend.models.weights import Weights
 
 # (config, weights, name, layer) -> that layer's experts, or None for a dense layer
 MakeMixture = Callable[[DecoderConfig, Weights, str, int], Mixture | None]
@@ -22,7 +23,7 @@ class SelfAttention:
     ) -> None:
         name, hidden = f"model.layers.{layer}.self_attn", config.hidden_size
         heads, kv_heads, size = config.heads, config.kv_heads, config.head_dim
-        q, kv = Section(heads, size), Section(kv_heads, size, may_repeat=True)
+        q, kv = Section(heads, size), Section(kv_heads, size)
         parts = {f"{name}.q_proj": [q], f"{name}.k_proj": [kv], f"{name}.v_proj": [kv]}
         if weights.has(f"{name}.qkv_proj.weight"):
             parts = {f"{name}.qkv_proj": [q, kv, kv]}
@@ -32,6 +33,7 @@ class SelfAttention:
         self._out = weights.row_linear(
             f"{name}.o_proj", hidden, q, bias=config.output_bias, adds=True
         )
+        heads, kv_heads = weights.share(q).units, weights.share(kv).units
         gain = qk_gain(weights, name, heads, kv_heads, size) if config.qk_norm else None
         self.heads = Heads(
             heads, kv_heads, size, rotary.pairs, size**-0.5, gain=gain, eps=config.norm_eps

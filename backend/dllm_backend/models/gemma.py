@@ -15,7 +15,8 @@ from dllm_backend.kernels.rowwise import RmsNorm
 from dllm_backend.kernels.tempering import Softcap
 from dllm_backend.models.layers import GatedMlp, Rotary, qk_gain, rms_norm, router
 from dllm_backend.models.network import ModelInput, Network
-from dllm_backend.models.weights import Section, Weights
+from dllm_backend.models.slices import Section
+from dllm_backend.models.weights import Weights
 
 DECODER, ENCODER = "model.decoder", "model.encoder.language_model"
 
@@ -27,12 +28,13 @@ class SelfAttention:
         name, own = f"{DECODER}.layers.{layer}.self_attn", config.per_layer_config[layer]
         heads, kv_heads, size = config.num_attention_heads, own.num_key_value_heads, own.head_dim
         slides = config.layer_types[layer] == "sliding_attention"
-        q, kv = Section(heads, size), Section(kv_heads, size, may_repeat=True)
+        q, kv = Section(heads, size), Section(kv_heads, size)
         parts = {f"{name}.q_proj": [q], f"{name}.k_proj": [kv]}
         if slides:
             parts[f"{name}.v_proj"] = [kv]
         self._qkv = weights.column_linear(parts, config.hidden_size, neighbours=Neighbours(norm))
         self._out = weights.row_linear(f"{name}.o_proj", config.hidden_size, q)
+        heads, kv_heads = weights.share(q).units, weights.share(kv).units
         self.heads = Heads(
             heads,
             kv_heads,
@@ -82,13 +84,16 @@ class Layer:
             canvas=weights.tensor(f"{name}.layer_scalar", 1),
             context=weights.tensor(f"{ENCODER}.layers.{layer}.layer_scalar", 1),
         )
-        self._join = JoinBranches(kernels, after, scales, top_k)
+        self._ranks = weights.ranks
+        self._join = JoinBranches(kernels, after, scales, top_k if self._ranks.size == 1 else 1)
 
     def update_(self, x: Tensor, rotation: Rotation, inputs: ModelInput) -> None:
         assert inputs.in_canvas is not None
         attended = self.attention(x, rotation, inputs)
         for_mlp, for_experts, for_router = self._add_attention(x, attended)
         parts = self._experts(for_experts, self._route(for_router, inputs.positions))
+        if self._ranks.size > 1:
+            parts = self._ranks.sum_(parts.sum(1, keepdim=True))
         self._join(x, self._mlp(for_mlp), parts, inputs.in_canvas)
 
 

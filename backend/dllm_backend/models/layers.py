@@ -14,7 +14,8 @@ from dllm_backend.kernels.mixture.router import Router, RoutingRule
 from dllm_backend.kernels.residual import AddParts
 from dllm_backend.kernels.rowwise import Activation, Gate, RmsNorm
 from dllm_backend.kernels.target import Precision
-from dllm_backend.models.weights import Section, Weights
+from dllm_backend.models.slices import Section
+from dllm_backend.models.weights import Weights
 
 # The others change their frequencies with the sequence's length, which no cache can follow.
 SCALED_TYPES = ("linear", "llama3", "yarn")
@@ -35,11 +36,15 @@ class GatedMlp:
         activation: Activation = "silu",
         norm: RmsNorm | None = None,
         adds: bool = False,
+        sums: bool = True,
     ) -> None:
-        inner, around = Section(size), Neighbours(norm, Gate(weights.kernels, size, activation))
+        inner = Section(size)
+        around = Neighbours(norm, Gate(weights.kernels, weights.share(inner).size, activation))
         parts = {f"{name}.gate_proj": [inner], f"{name}.up_proj": [inner]}
         self._gate_up = weights.column_linear(parts, hidden, bias=bias, neighbours=around)
-        self._down = weights.row_linear(f"{name}.down_proj", hidden, inner, bias=bias, adds=adds)
+        self._down = weights.row_linear(
+            f"{name}.down_proj", hidden, inner, bias=bias, adds=adds, sums=sums
+        )
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """One that `adds` does so to `residual`, in place."""
@@ -55,15 +60,17 @@ class Mixture:
         self._route = router(weights, f"{name}.gate", sizes, rule)
         self._experts = weights.experts(f"{name}.experts", sizes, "silu")
         self._add = AddParts(weights.kernels, sizes.hidden, sizes.top_k)
-        self._shared = None
+        self._ranks, self._shared = weights.ranks, None
         if shared:
             name += ".shared_experts"
-            self._shared = GatedMlp(weights, name, sizes.hidden, shared, adds=True)
+            self._shared = GatedMlp(weights, name, sizes.hidden, shared, adds=True, sums=False)
 
     def add_to(self, residual: Tensor, x: Tensor, positions: Tensor) -> None:
+        self._ranks.keep_once_(residual)
         self._add(residual, self._experts(x, self._route(x, positions)))
         if self._shared:
             self._shared(x, residual)
+        self._ranks.sum_(residual)
 
 
 def router(weights: Weights, name: str, sizes: ExpertSizes, rule: RoutingRule) -> Router:

@@ -3,13 +3,14 @@
 import contextlib
 import ctypes
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.linear.quantized import Matrix, dequantize
+from dllm_backend.kernels.linear.quantized import Matrix, QuantizedWeight, dequantize
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.quantized import UNUSED, read_quantized, read_schemes
 
@@ -21,6 +22,17 @@ TRIM_EVERY_BYTES, TRIM_EVERY_SHARE = 16 << 20, 0.05
 MISMATCH = "see that config.json belongs to these safetensors files, and that the family is right"
 DERIVED = "rotary_emb.inv_freq", "embeddings.position_ids"
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+
+class Unread:
+    """A tensor in its file. Indexing reads only that part."""
+
+    def __init__(self, stored: Any, on_read: Callable[[Tensor], Tensor]) -> None:
+        self.shape = tuple(stored.get_shape())
+        self._stored, self._on_read = stored, on_read
+
+    def __getitem__(self, index: object) -> Tensor:
+        return self._on_read(self._stored[index])
 
 
 class StoredTensors:
@@ -43,15 +55,7 @@ class StoredTensors:
         return self.holds(name) or self.holds(f"{name}_packed")
 
     def take(self, name: str) -> Tensor:
-        if name not in self._unread:
-            raise StartupError(f"the checkpoint lacks the tensor {name}; {MISMATCH}")
-        tensor: Tensor = self._unread.pop(name).get_tensor(name)
-        self._report_progress()
-        self._read_bytes = read = self._read_bytes + tensor.nbytes
-        if read > self._trim_at:
-            self._trim_at = read + max(TRIM_EVERY_BYTES, int(TRIM_EVERY_SHARE * read))
-            return_freed_memory()
-        return tensor
+        return self._count(self._take_file(name).get_tensor(name))
 
     def take_matrix(self, name: str, inputs: int | None = None) -> Matrix:
         """With its scales, if it is quantized."""
@@ -59,6 +63,13 @@ class StoredTensors:
             layer = name.removesuffix(".weight")
             return read_quantized(self, layer, self._schemes.of(layer), inputs)
         return self.take(name)
+
+    def take_unread(self, name: str, inputs: int) -> QuantizedWeight | Unread:
+        """To take slices of. A quantized matrix is read whole."""
+        if self._schemes and self._is_quantized(name):
+            layer = name.removesuffix(".weight")
+            return read_quantized(self, layer, self._schemes.of(layer), inputs)
+        return Unread(self._take_file(name).get_slice(name), self._count)
 
     def take_outline(self, name: str, inputs: int | None) -> Matrix:
         """Its shape and its kind of type, without reading it unless it is quantized."""
@@ -99,6 +110,20 @@ class StoredTensors:
                 f"the checkpoint has {len(left)} unexpected tensors, such as {left[0]}; {MISMATCH}"
             )
         self._unread, self._all = {}, {}
+
+    def _take_file(self, name: str) -> Any:
+        if name not in self._unread:
+            raise StartupError(f"the checkpoint lacks the tensor {name}; {MISMATCH}")
+        file = self._unread.pop(name)
+        self._report_progress()
+        return file
+
+    def _count(self, tensor: Tensor) -> Tensor:
+        self._read_bytes = read = self._read_bytes + tensor.nbytes
+        if read > self._trim_at:
+            self._trim_at = read + max(TRIM_EVERY_BYTES, int(TRIM_EVERY_SHARE * read))
+            return_freed_memory()
+        return tensor
 
     def _is_quantized(self, name: str) -> bool:
         if name not in self._unread:

@@ -3,7 +3,7 @@
 import tempfile
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -42,10 +42,11 @@ class Update(ABC):
             if not torch.equal(one, other):
                 raise ValueError(f"{names[0]} and {names[1]} differ, and this model ties them")
 
-    def apply(self, weights: Weights) -> None:
+    def apply(self, weights: Weights, load: Callable[[str, Matrix], None]) -> None:
+        """`load` writes one weight, on every rank."""
         self._rewind()
         for name, target in self.targets.items():
-            weights.load(target, self._read(name, weights.named[target].shape))
+            load(target, self._read(name, weights.named[target].shape))
         return_freed_memory()
 
     @abstractmethod

@@ -1,14 +1,12 @@
 """A network's weights, under the checkpoint's names.
 
 A layer may fuse, pack or quantize what it reads. So each name keeps a way to write all the places
-that it went to, and says how tensor-parallel ranks would divide it.
+that it went to. With tensor parallelism, a layer is built from this rank's slice.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,13 +19,14 @@ from dllm_backend.kernels.linear.quantized import (
     QuantizedWeight,
     dequantize,
     describe,
-    join_rows,
 )
 from dllm_backend.kernels.mixture.experts import Experts, ExpertSizes
 from dllm_backend.kernels.mixture.matrices import ExpertMatrices, make_matrices
 from dllm_backend.kernels.rowwise import Activation, Gate
 from dllm_backend.kernels.selection import Kernels
+from dllm_backend.models import parallel
 from dllm_backend.models.adapters import AdapterSlots
+from dllm_backend.models.slices import INPUTS, OUTPUTS, NamedWeight, Section, Writer
 from dllm_backend.models.stored import MISMATCH, StoredTensors
 from dllm_backend.validation import unknown_name
 
@@ -35,48 +34,6 @@ HEAD = "lm_head.weight"
 META = torch.device("meta")
 
 Lookup = Callable[[Tensor], Tensor]  # token ids -> their rows
-Writer = Callable[[Matrix], object]
-
-
-class Section(NamedTuple):
-    """A run of a layer's outputs or inputs, which ranks divide in whole units, such as heads."""
-
-    units: int
-    unit_size: int = 1
-    may_repeat: bool = False  # with fewer units than ranks, several ranks get the same one
-
-    @property
-    def size(self) -> int:
-        return self.units * self.unit_size
-
-    def of_rank(self, rank: int, ranks: int) -> tuple[int, int]:
-        if self.units % ranks and not (self.may_repeat and ranks % self.units == 0):
-            raise ValueError(f"{ranks} ranks can't divide {self.units} evenly")
-        start = rank * self.units // ranks * self.unit_size
-        return start, start + max(1, self.units // ranks) * self.unit_size
-
-
-@dataclass(slots=True)
-class NamedWeight:
-    shape: tuple[int, ...]
-    quantized_as: QuantizedWeight | None = None  # its format in the checkpoint, with no values
-    axis: int = -1  # that the sections lie along
-    sections: Sequence[Section] = ()  # with none, every rank has all of it
-    writers: list[Writer] = field(default_factory=list)
-
-    def slice(self, whole: Matrix, rank: int, ranks: int) -> Matrix:
-        """One rank's part of a value of this weight. Raises ValueError if it does not divide."""
-        parts: list[Matrix] = []
-        offsets = accumulate((section.size for section in self.sections), initial=0)
-        for section, offset in zip(self.sections, offsets, strict=False):
-            start, end = (offset + bound for bound in section.of_rank(rank, ranks))
-            if isinstance(whole, Tensor):
-                parts.append(whole.narrow(self.axis, start, end - start))
-            else:
-                parts.append(whole.columns(start, end) if self.axis == -1 else whole[start:end])
-        joined = join_rows(parts or [whole], self.axis)
-        assert joined is not None
-        return joined
 
 
 class Weights:
@@ -90,7 +47,7 @@ class Weights:
         adapters: AdapterSlots | None = None,
     ) -> None:
         self.stored, self.kernels, self.precision = stored, kernels, kernels.target
-        self.adapters = adapters
+        self.adapters, self.ranks = adapters, kernels.target.ranks
         self.named: dict[str, NamedWeight] = {}  # by the checkpoint's names
         self.tensors: list[Tensor] = []  # that hold them on a GPU
         self._renames = renames
@@ -126,10 +83,21 @@ class Weights:
     def load(self, name: str, value: Matrix) -> None:
         """Replaces a weight in place, between passes. A ValueError means that nothing changed."""
         self.check(name, value)
+        self.load_slice(name, self.slice(name, value, self.ranks.rank))
+
+    def slice(self, name: str, value: Matrix, rank: int) -> Matrix:
         weight = self.named[name]
         value = dequantize(value) if weight.quantized_as is None else value
-        for write in weight.writers:
+        return weight.slice(value, rank, self.ranks.size)
+
+    def load_slice(self, name: str, value: Matrix) -> None:
+        for write in self.named[name].writers:
             write(value)
+
+    def share(self, section: Section) -> Section:
+        """This rank's part of it."""
+        size = len(section.of_rank(self.ranks.rank, self.ranks.size))
+        return section._replace(units=size // (section.head_size or 1))
 
     def has(self, name: str) -> bool:
         return self.stored.holds_matrix(self._own_name(name))
@@ -148,9 +116,7 @@ class Weights:
 
     def fill(self, target: Tensor, name: str, *shape: int, scale: float = 1.0) -> None:
         """Makes `target` hold this weight times `scale`, broadcast to its own shape."""
-        write = partial(_copy, target, scale=scale)
-        write(self._read(name, *shape))
-        self._register(name, write)
+        self._fill(target, name, NamedWeight(shape), scale)
 
     def column_linear(
         self,
@@ -161,54 +127,65 @@ class Weights:
         neighbours: Neighbours = linear.ALONE,
     ) -> Projection:
         """Several stored layers as one, each given with its outputs. Ranks divide the outputs."""
-        sizes = {name: sum(section.size for section in own) for name, own in parts.items()}
-        layer = self._linear(sizes, inputs, bias, neighbours)
-        for name, sections in parts.items():
-            self._divide(f"{name}.weight", -2, sections)
-            if bias:
-                self._divide(f"{name}.bias", -1, sections)
-        return layer
+        layers = {
+            name: NamedWeight((sum(section.size for section in own), inputs), OUTPUTS, own)
+            for name, own in parts.items()
+        }
+        return self._linear(layers, bias, neighbours)
 
     def row_linear(
-        self, name: str, outputs: int, inputs: Section, *, bias: bool = False, adds: bool = False
+        self,
+        name: str,
+        outputs: int,
+        inputs: Section,
+        *,
+        bias: bool = False,
+        adds: bool = False,
+        sums: bool = True,
     ) -> Projection:
-        """Ranks divide the inputs, so their outputs add up to the layer's."""
-        layer = self._linear({name: outputs}, inputs.size, bias, Neighbours(adds=adds))
-        self._divide(f"{name}.weight", -1, [inputs])
-        return layer
+        """Ranks divide the inputs. Unless it `sums` their outputs, the caller must."""
+        weight = NamedWeight((outputs, inputs.size), INPUTS, [inputs])
+        layer = self._linear({name: weight}, bias, Neighbours(adds=adds))
+        return parallel.summed(self.ranks, layer) if sums else layer
 
     def experts(self, name: str, sizes: ExpertSizes, activation: Activation) -> Experts:
+        """Each rank has a slice of every expert, so the caller must sum their outputs."""
         count, _, hidden, size = sizes
         inner = Section(size)
         parts = {"gate_proj": [inner], "up_proj": [inner]}
         if self.has(f"{name}.gate_up_proj"):
             parts = {"gate_up_proj": [inner, inner]}
-        gate_up = self._experts(name, parts, (count, 2 * size // len(parts), hidden), -2)
-        down = self._experts(name, {"down_proj": [inner]}, (count, hidden, size), -1)
-        return Experts(self.kernels, sizes, gate_up, Gate(self.kernels, size, activation), down)
+        gate_up = self._experts(name, parts, (count, 2 * size // len(parts), hidden), OUTPUTS)
+        down = self._experts(name, {"down_proj": [inner]}, (count, hidden, size), INPUTS)
+        own = sizes._replace(inner=self.share(inner).size)
+        return Experts(self.kernels, own, gate_up, Gate(self.kernels, own.inner, activation), down)
 
-    def embedding(self, name: str, *shape: int) -> Lookup:
+    def embedding(self, name: str, vocab: int, hidden: int) -> Lookup:
         """It stays in its stored type, since a pass reads only a few of its rows."""
-        return self._lookup(name, self._table(name, *shape))
+        lookup = self._lookup(name, self._table(name, vocab, hidden))
+        return parallel.whole_lookup(self.ranks, Section(vocab), lookup, self.precision.dtype)
 
-    def head(self, name: str, *shape: int) -> Projection:
-        head = linear.make_head(self.kernels, self._read(name, *shape))
+    def head(self, name: str, vocab: int, hidden: int) -> parallel.Function:
+        head = linear.make_head(self.kernels, self._read(name, _by_token(vocab, hidden)))
         self._register(name, partial(head.load, 0))
-        return self._as_head(head, name, *shape)
+        return self._as_head(head, name, vocab, hidden)
 
     def tied(
-        self, name: str, *shape: int, soft: bool = False
-    ) -> tuple[Lookup, Projection, linear.SoftEmbedding | None]:
+        self, name: str, vocab: int, hidden: int, *, soft: bool = False
+    ) -> tuple[Lookup, parallel.Function, parallel.Function | None]:
         """An embedding, and the layers that share it: the head, and if `soft` its transpose."""
-        table = self._table(name, *shape)
-        head = linear.make_head(self.kernels, table)
+        table, ranks, tokens = self._table(name, vocab, hidden), self.ranks, Section(vocab)
+        head, mix = linear.make_head(self.kernels, table), None
         self._register(name, lambda new: head.load(0, dequantize(new)))
-        if transpose := linear.SoftEmbedding(self.kernels, table) if soft else None:
+        if soft:
+            transpose = linear.SoftEmbedding(self.kernels, table)
             self._register(name, transpose.load)
             self.tensors += transpose.tensors()
+            mix = parallel.whole_soft_embedding(ranks, tokens, transpose)
         self.tie(self._own_name(HEAD), self._own_name(name))
         lookup = linear.lookup_in(head) or self._lookup(name, table)
-        return lookup, self._as_head(head, HEAD, *shape), transpose
+        lookup = parallel.whole_lookup(ranks, tokens, lookup, self.precision.dtype)
+        return lookup, self._as_head(head, HEAD, vocab, hidden), mix
 
     def adopt(self, module: nn.Module, prefix: str = "") -> None:
         """Names the weights of one of transformers' modules, which has loaded them itself."""
@@ -216,32 +193,45 @@ class Weights:
             self.named[prefix + name] = NamedWeight(own.shape, writers=[partial(_copy, own)])
             self.tensors.append(own)
 
-    def _as_head(self, head: linear.Linear, name: str, outputs: int, inputs: int) -> Projection:
+    def _as_head(
+        self, head: linear.Linear, name: str, vocab: int, hidden: int
+    ) -> parallel.Function:
         self.tensors += head.tensors()
-        sizes = {self._own_name(name).removesuffix(".weight"): outputs}
-        if self.adapters and self.adapters.covers(sizes):
-            return self.adapters.wrap(head, sizes, inputs, linear.ALONE)
-        return head
+        layers = {self._own_name(name).removesuffix(".weight"): _by_token(vocab, hidden)}
+        own: Projection = head
+        if self.adapters and self.adapters.covers(layers):
+            own = self.adapters.wrap(head, layers, linear.ALONE)
+        return parallel.whole_head(self.ranks, Section(vocab), own)
 
     def _linear(
-        self, sizes: Mapping[str, int], inputs: int, has_bias: bool, neighbours: Neighbours
+        self, layers: Mapping[str, NamedWeight], has_bias: bool, neighbours: Neighbours
     ) -> Projection:
-        matrices = [self._read(f"{name}.weight", size, inputs) for name, size in sizes.items()]
-        firsts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
-        bias = None
+        matrices = [self._read(f"{name}.weight", weight) for name, weight in layers.items()]
+        sizes, bias = list(map(len, matrices)), None
         if has_bias:
             precision = self.precision
-            bias = torch.empty(sum(sizes.values()), dtype=precision.dtype, device=precision.device)
-            for name, size in sizes.items():
-                self.fill(bias[firsts[name] :][:size], f"{name}.bias", size)
-        stored_sizes = {self._own_name(name): size for name, size in sizes.items()}
-        adapters = self.adapters if self.adapters and self.adapters.covers(stored_sizes) else None
+            bias = torch.empty(sum(sizes), dtype=precision.dtype, device=precision.device)
+            for (name, weight), own in zip(layers.items(), bias.split(sizes), strict=True):
+                self._fill_bias(own, f"{name}.bias", weight)
+        stored = {self._own_name(name): weight for name, weight in layers.items()}
+        adapters = self.adapters if self.adapters and self.adapters.covers(stored) else None
         fused = Neighbours(adds=neighbours.adds) if adapters else neighbours
         layer = linear.make_fused(self.kernels, matrices, bias, fused)
         self.tensors += layer.tensors()
-        for name, first in firsts.items():
+        for name, first in zip(layers, accumulate(sizes, initial=0), strict=False):
             self._register(f"{name}.weight", partial(layer.load, first))
-        return adapters.wrap(layer, stored_sizes, inputs, neighbours) if adapters else layer
+        return adapters.wrap(layer, stored, neighbours) if adapters else layer
+
+    def _fill_bias(self, target: Tensor, name: str, matrix: NamedWeight) -> None:
+        if matrix.axis == OUTPUTS:
+            self._fill(target, name, NamedWeight(matrix.shape[:1], sections=matrix.sections))
+        else:  # the ranks' outputs are summed, so only one may add it
+            self._fill(target, name, NamedWeight(matrix.shape[:1]), float(self.ranks.rank == 0))
+
+    def _fill(self, target: Tensor, name: str, weight: NamedWeight, scale: float = 1.0) -> None:
+        write = partial(_copy, target, scale=scale)
+        write(self._read(name, weight))
+        self._register(name, write)
 
     def _experts(
         self,
@@ -251,13 +241,15 @@ class Weights:
         axis: int,
     ) -> ExpertMatrices:
         """Checkpoints store each part as a matrix per expert, or as one tensor of `shape`."""
-        count, outputs, inputs = shape
-        are_stacked = {part: self.has(f"{name}.{part}") for part in parts}
+        count, are_stacked = shape[0], {part: self.has(f"{name}.{part}") for part in parts}
 
         def matrices(part: str) -> Iterator[Matrix]:
+            weight = partial(NamedWeight, axis=axis, sections=parts[part])
             if are_stacked[part]:
-                return iter(dequantize(self._read(f"{name}.{part}", *shape)).unbind())
-            return (self._read(f"{name}.{i}.{part}.weight", outputs, inputs) for i in range(count))
+                return iter(dequantize(self._read(f"{name}.{part}", weight(shape))).unbind())
+            return (
+                self._read(f"{name}.{i}.{part}.weight", weight(shape[1:])) for i in range(count)
+            )
 
         layers = make_matrices(self.kernels, zip(*map(matrices, parts), strict=True))
         self.tensors += layers.tensors()
@@ -266,54 +258,60 @@ class Weights:
             for expert in range(count):
                 layers.load(expert, first, new[expert])
 
-        for first, part in zip(range(0, len(parts) * outputs, outputs), parts, strict=True):
-            writers: dict[str, Writer] = {f"{name}.{part}": partial(load_all, first)}
-            if not are_stacked[part]:
-                pattern = f"{name}.{{}}.{part}.weight"
-                writers = {pattern.format(i): partial(layers.load, i, first) for i in range(count)}
-            for stored_name, write in writers.items():
-                self._register(stored_name, write)
-                self._divide(stored_name, axis, parts[part])
+        first = 0
+        for part, sections in parts.items():
+            if are_stacked[part]:
+                self._register(f"{name}.{part}", partial(load_all, first))
+            for i in range(0 if are_stacked[part] else count):
+                self._register(f"{name}.{i}.{part}.weight", partial(layers.load, i, first))
+            first += sum(self.share(section).size for section in sections)
         return layers
 
-    def _table(self, name: str, *shape: int) -> Tensor:
-        return dequantize(self._read(name, *shape)).to(self.precision.device)
+    def _table(self, name: str, vocab: int, hidden: int) -> Tensor:
+        return dequantize(self._read(name, _by_token(vocab, hidden))).to(self.precision.device)
 
     def _lookup(self, name: str, table: Tensor) -> Lookup:
         self._register(name, partial(_copy, table))
         self.tensors.append(table)
         return partial(table.index_select, 0)
 
-    def _read(self, name: str, *shape: int) -> Matrix:
-        """As it is stored, which may be quantized."""
-        name = self._own_name(name)
-        matrix = self.stored.take_matrix(name, shape[-1])
+    def _read(self, name: str, weight: NamedWeight) -> Matrix:
+        """This rank's slice, as it is stored, which may be quantized."""
+        name, ranks = self._own_name(name), self.ranks
+        is_sliced = ranks.size > 1 and bool(weight.sections)
+        take = self.stored.take_unread if is_sliced else self.stored.take_matrix
+        whole = take(name, weight.shape[-1])
+        if whole.shape != weight.shape:
+            raise StartupError(
+                f"tensor {name} has shape {list(whole.shape)}, not the config's "
+                f"{list(weight.shape)}; {MISMATCH}"
+            )
+        try:
+            matrix = weight.slice(whole, ranks.rank, ranks.size)
+        except ValueError as error:
+            raise StartupError(f"{ranks.size} ranks can't divide {name}: {error}") from None
         if isinstance(matrix, Tensor) and not _is_plain(matrix):
             raise StartupError(
                 f"tensor {name} is {matrix.dtype}, but only the weight of a layer can be "
                 "quantized, and config.json must then have a quantization_config"
             )
-        if matrix.shape != shape:
-            raise StartupError(
-                f"tensor {name} has shape {list(matrix.shape)}, not the config's {list(shape)}; "
-                + MISMATCH
-            )
-        self.named[name] = NamedWeight(
-            shape, None if isinstance(matrix, Tensor) else matrix.to(META)
-        )
+        if isinstance(whole, QuantizedWeight):
+            weight.quantized_as = whole.to(META)
+            matrix = matrix.clone() if is_sliced else matrix  # which lets go of the whole
+        self.named[name] = weight
         return matrix
 
     def _register(self, name: str, write: Writer) -> None:
         self.named[self._own_name(name)].writers.append(write)
 
-    def _divide(self, name: str, axis: int, sections: Sequence[Section]) -> None:
-        weight = self.named[self._own_name(name)]
-        weight.axis, weight.sections = axis, sections
-
     def _own_name(self, name: str) -> str:
         for ours, theirs in self._renames.items():
             name = name.replace(ours, theirs)
         return name
+
+
+def _by_token(vocab: int, hidden: int) -> NamedWeight:
+    return NamedWeight((vocab, hidden), OUTPUTS, [Section(vocab)])
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from dllm_backend.batch import CanvasOutcome, PassResults, Segment, Worker
-from dllm_backend.errors import EngineDown, OutOfMemory, RequestError, internal_error
+from dllm_backend.errors import EngineDown, OutOfMemory, RequestError, internal_error, report_death
 from dllm_backend.scheduler.admission import Admission
 from dllm_backend.scheduler.batch_builder import BatchBuilder, Step
 from dllm_backend.scheduler.drafts import Drafter
@@ -132,7 +132,9 @@ class Pipeline:
         allowed = self._settings.stall_timeout
         is_late = self._clock() - self._last_progress > allowed
         if is_late and self.in_flight and not self.in_flight[-1][1].done():
-            raise EngineDown(f"a pass has not ended within stall_timeout, {allowed:g} s")
+            cause = f"a pass has not ended within stall_timeout, {allowed:g} s"
+            report_death(self._worker.death, cause)  # which ends any rank that hangs
+            raise EngineDown(cause)
 
     def wait_until_idle(self) -> None:
         futures.wait([future for _, future in self.in_flight], self._settings.shutdown_grace)

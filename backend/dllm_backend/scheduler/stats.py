@@ -23,6 +23,10 @@ class SchedulerStats:
     # (histogram, value) pairs for a reader to pop; bounded, in case there is none.
     observations: deque[tuple[str, float]] = field(default_factory=lambda: deque(maxlen=1 << 16))
 
+    @property
+    def kv_cache_usage_ratio(self) -> float:
+        return self.kv_tokens_in_use / self.kv_tokens_total
+
 
 @dataclass(slots=True)
 class Pace:

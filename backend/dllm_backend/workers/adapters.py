@@ -1,5 +1,7 @@
 """Which adapter is in which slot on the device, and so which slot each row of a pass uses."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from dllm_backend.batch import Segment
@@ -12,8 +14,8 @@ from dllm_backend.workers.plan import StepPlan
 class AdapterCache:
     """Admission sees to it that a pass's adapters fit. The least recently used makes room."""
 
-    def __init__(self, slots: AdapterSlots) -> None:
-        self._slots, self._drafting = slots, slots.room.drafting
+    def __init__(self, slots: AdapterSlots, write: Callable[[int, Adapter], None]) -> None:
+        self._slots, self._write, self._drafting = slots, write, slots.room.drafting
         self._held: dict[bytes, int] = {}  # by key, the least recently used first
 
     def slots_for(self, plan: StepPlan) -> Indices | None:
@@ -45,7 +47,7 @@ class AdapterCache:
         if len(self._held) == self._slots.count:
             del self._held[next(iter(self._held))]
         slot = min(set(range(1, self._slots.count + 1)) - set(self._held.values()))
-        self._slots.write(slot, adapter)
+        self._write(slot, adapter)
         self._held[adapter.key] = slot
 
 

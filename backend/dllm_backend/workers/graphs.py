@@ -15,7 +15,7 @@ from dllm_backend.batch import MAX_DRAFTS_PER_PASS
 from dllm_backend.kernels.attention import context as attention
 from dllm_backend.kernels.recorder import Recorder, Work
 from dllm_backend.kernels.transfer import staged
-from dllm_backend.models.network import ModelInput, conditioning_inputs
+from dllm_backend.models.network import ImageRows, ModelInput, conditioning_inputs
 from dllm_backend.workers.memory import is_out_of_memory
 from dllm_backend.workers.plan import Group, StepPlan
 from dllm_backend.workers.tables import CanvasTable
@@ -75,6 +75,7 @@ class InputBuffer:
         self._record_room = 2 * (self._max_segments * LONGEST_RECORD + 4 * rows)
         length = self._records_at(rows) + self._record_room + max_pages * len(self._tilings)
         self.whole = torch.zeros(length, dtype=torch.long, device=device)
+        self.used = 0  # by the last upload
         self._arrivals = attention.new_arrivals(device)
         self._extras = conditioning_inputs(self.whole[:rows], runner.vocabulary.conditioning_size)
 
@@ -119,11 +120,12 @@ class InputBuffer:
         for group, (table, n, _) in zip(groups, shape.groups, strict=True):
             group.write_padded(array[at : (at := at + n * table.records.shape[1])].reshape(n, -1))
 
+        self.used = len(array)
         self.whole[: len(array)].copy_(staged(array, self.whole.device), non_blocking=True)
         if self._extras:
             self._extras[0].zero_()
 
-    def model_input(self, plan: StepPlan, size: int) -> ModelInput:
+    def model_input(self, rows: attention.Rows, images: ImageRows, size: int) -> ModelInput:
         bounds = self._tile_bounds[size]
         fields = self.whole[: bounds[0]].view(-1, _even(size))[:, :size]
         tokens, positions, visible_until, window_end, *slots = fields.unbind()
@@ -140,10 +142,14 @@ class InputBuffer:
             )
             for index, tiling in enumerate(self._tilings)
         ]
-        context = attention.KVContext(plan.rows, self._pool, padded[0], padded[-1])
+        context = attention.KVContext(rows, self._pool, padded[0], padded[-1])
         extras = (own[:size] for own in self._extras)
-        inputs = ModelInput(tokens, positions, context, plan.images, *extras)
+        inputs = ModelInput(tokens, positions, context, images, *extras)
         return replace(inputs, adapter_slots=slots[-1]) if self._has_adapters else inputs
+
+    def parts(self, size: int, used: int) -> list[Tensor]:
+        """All that a pass of this size reads."""
+        return [self.whole[:used], *(own[:size] for own in self._extras)]
 
     def records(self, shape: Shape) -> list[Tensor]:
         at = self._records_at(shape.rows)

@@ -33,12 +33,14 @@ class PaddedExecutor(Executor):
     pays_by_the_row = False
     _runner: TorchRunner
 
-    def __init__(self, runner: TorchRunner, recorder: Recorder | None) -> None:
+    def __init__(
+        self, runner: TorchRunner, recorder: Recorder | None, buffer: InputBuffer | None = None
+    ) -> None:
         self.graphs = Graphs(recorder)
         self._runner = runner
         self._warm_up: StepPlan | None = None  # the first step, until the usual shapes are captured
         self._is_warm = False
-        self._buffer = InputBuffer(runner)
+        self._buffer = buffer or InputBuffer(runner)
         pool = runner.pool[0]
         self._hidden = pool.new_zeros(
             runner.capacity.max_batch_tokens, runner.vocabulary.hidden_size
@@ -59,11 +61,13 @@ class PaddedExecutor(Executor):
         outside = [group for group in plan.groups if group not in inside]
         steps = [group.start(to_device(group.records, self._runner.device)) for group in outside]
         for step in steps:
-            step.feed(self._buffer.model_input(plan, shape.rows))
+            step.feed(self._buffer.model_input(plan.rows, plan.images, shape.rows))
         replay = None if plan.images else self.graphs.replays.get(shape)  # no graph holds images
         reports = [*(replay() if replay else self._step(plan, shape, inside))]
         if steps:
-            reports += self._decide(self._buffer.model_input(plan, shape.rows), steps)
+            reports += self._decide(
+                self._buffer.model_input(plan.rows, plan.images, shape.rows), steps
+            )
         by_group = dict(zip(inside + outside, reports, strict=True))
         in_order = [by_group[group] for group in plan.groups]
         return StepOutput(in_order, self._hidden, was_captured=self.graphs.captures > captures)
@@ -96,7 +100,10 @@ class PaddedExecutor(Executor):
 
     def _step(self, plan: StepPlan, shape: Shape, groups: list[Group]) -> list[Tensor]:
         """What a graph holds. All that differs between two steps of one shape is in the buffer."""
-        inputs, records = self._buffer.model_input(plan, shape.rows), self._buffer.records(shape)
+        inputs, records = (
+            self._buffer.model_input(plan.rows, plan.images, shape.rows),
+            self._buffer.records(shape),
+        )
         steps = [group.start(own) for group, own in zip(groups, records, strict=True)]
         output = run_step(self._runner, inputs, steps, fixed_shape=True)
         assert output.hidden is not None

@@ -1,8 +1,6 @@
 """The part of a worker that owns the weights and the KV pool. The rest is shared."""
 
-import contextlib
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
 from dataclasses import replace
 from typing import Protocol
 
@@ -11,6 +9,7 @@ from torch import Tensor
 
 from dllm_backend.algorithms.scores import Vocabulary
 from dllm_backend.batch import Capacity
+from dllm_backend.kernels.collectives import ALONE, Ranks
 from dllm_backend.kernels.sampling import NoiseKeys, Sampler
 from dllm_backend.kernels.selection import Kernels
 from dllm_backend.kernels.target import Precision, Target
@@ -34,17 +33,16 @@ class Runner(Protocol):
         """float32 logits for the scored rows, and every row's final hidden state if it has them."""
 
 
-def report_death(death: Future[str], cause: str) -> None:
-    with contextlib.suppress(InvalidStateError):  # the first cause stands
-        death.set_result(cause)
-
-
 def make_kernels(
-    checkpoint: Checkpoint, settings: Settings, precision: Precision, limits: Capacity
+    checkpoint: Checkpoint,
+    settings: Settings,
+    precision: Precision,
+    limits: Capacity,
+    ranks: Ranks = ALONE,
 ) -> Kernels:
     # By the whole card and not by what is free, so that every start makes the same choices.
     has_room = precision.device.type != "cuda" or (
-        checkpoint.weight_files().nbytes
+        checkpoint.weight_files().nbytes / ranks.size
         <= ROOMY_SHARE * torch.cuda.get_device_properties(precision.device).total_memory
     )
     target = Target(
@@ -54,6 +52,7 @@ def make_kernels(
         max_rows=limits.max_batch_tokens,
         page_size=limits.page_size,
         may_copy_weights=has_room,
+        ranks=ranks,
     )
     return Kernels(target, settings.kernels)
 

@@ -6,30 +6,25 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from dllm_backend.models.stored import return_freed_memory
-from dllm_backend.workers.torch_runner import TorchRunner
 
 
 class Sleeper:
     """For the worker's thread, with no graph left. A call that fails can be repeated."""
 
-    def __init__(self, runner: TorchRunner) -> None:
-        self._runner = runner
+    def __init__(self) -> None:
         self._weights: list[tuple[UntypedStorage, UntypedStorage]] = []  # with the host's copy
         self._pools: list[tuple[UntypedStorage, int]] = []  # with its size
 
-    def sleep(self) -> None:
-        runner = self._runner
-        for storage in _storages(runner.pool):
+    def sleep(self, pools: Iterable[Tensor], weights: Iterable[Tensor]) -> None:
+        """The weights' values wait on the host, and the pools' are lost."""
+        for storage in _storages(pools):
             self._pools.append((storage, storage.nbytes()))
             storage.resize_(0)
-        if runner.kernels.target.is_gpu:
-            factors = runner.adapters.factors if runner.adapters else []
-            of_adapters = [tensor for own in factors for tensor in (own.down, own.up)]
-            for storage in _storages(runner.weights.tensors + of_adapters):
-                saved = UntypedStorage(storage.nbytes())
-                saved.copy_(storage)
-                self._weights.append((storage, saved))
-                storage.resize_(0)
+        for storage in _storages(weights):
+            saved = UntypedStorage(storage.nbytes())
+            saved.copy_(storage)
+            self._weights.append((storage, saved))
+            storage.resize_(0)
         torch.cuda.empty_cache()
         return_freed_memory()
 

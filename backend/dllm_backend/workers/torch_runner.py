@@ -16,6 +16,8 @@ from dllm_backend.kernels.attention.context import (
     sample_rows,
 )
 from dllm_backend.kernels.attention.layer import Heads
+from dllm_backend.kernels.collectives import ALONE, Ranks
+from dllm_backend.kernels.linear.quantized import Matrix
 from dllm_backend.kernels.operation import PLAIN
 from dllm_backend.kernels.target import Precision, is_gpu
 from dllm_backend.kernels.transfer import to_device
@@ -23,27 +25,35 @@ from dllm_backend.models.adapters import AdapterSlots
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.models.network import ModelInput, conditioning_inputs
+from dllm_backend.models.peft import Adapter
 from dllm_backend.models.stored import StoredTensors
 from dllm_backend.models.weights import Weights
 from dllm_backend.settings import Settings
 from dllm_backend.workers import memory, tables
 from dllm_backend.workers.memory import resolve_limits
 from dllm_backend.workers.runner import make_kernels, make_vocabulary
+from dllm_backend.workers.sleep import Sleeper
 from dllm_backend.workers.tower import Tower
 
 
 class TorchRunner:
     @torch.inference_mode()
     def __init__(
-        self, checkpoint: Checkpoint, info: ModelInfo, settings: Settings, precision: Precision
+        self,
+        checkpoint: Checkpoint,
+        info: ModelInfo,
+        settings: Settings,
+        precision: Precision,
+        ranks: Ranks = ALONE,
     ) -> None:
         self.device = device = precision.device
+        self.ranks, self._sleeper = ranks, Sleeper()
         if precision.quantization == "fp8" and not is_gpu(device):
             raise StartupError("setting quantization is 'fp8', which needs a GPU; use int8 or int4")
         if device.type == "cuda":
             torch.cuda.set_device(device)
         limits = resolve_limits(info, settings, device)
-        self.kernels = make_kernels(checkpoint, settings, precision, limits)
+        self.kernels = make_kernels(checkpoint, settings, precision, limits, ranks)
         self.kernels.build(partial(self._load, checkpoint, info))
         network = self.network
         if settings.approximate_cache != "none" and not network.heads:
@@ -71,9 +81,11 @@ class TorchRunner:
             per_token=sum(size for size, own in zip(sizes, layers, strict=True) if own.window),
             canvas_width=info.block_size,
         )
-        return memory.MemoryPlan(
-            self.device, memory.free_memory(self.device), step, per_token, sliding
-        )
+        # All ranks need the same pool. On a CPU they also share one memory.
+        ranks = self.ranks
+        step, per_token = ranks.most(step), ranks.most(per_token)
+        free = memory.free_memory(self.device) // (ranks.size if self.device.type == "cpu" else 1)
+        return memory.MemoryPlan(self.device, ranks.least(free), step, per_token, sliding)
 
     def _new_pool(self, slots: int, heads: Heads) -> Tensor:
         shape = slots, 2 * heads.kv_heads, heads.size
@@ -90,10 +102,13 @@ class TorchRunner:
         self.weights, self.tower, self.network = weights, tower, network
 
     def run(self, inputs: ModelInput, scored: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = self.forward(inputs)
+        return self.logits(inputs, hidden, scored), hidden
+
+    def forward(self, inputs: ModelInput) -> Tensor:
         if self.adapters:
             self.adapters.select(inputs, self.network.rows_in_layers(inputs))
-        hidden = self.network(inputs)
-        return self.logits(inputs, hidden, scored), hidden
+        return self.network(inputs)
 
     def logits(self, inputs: ModelInput, hidden: Tensor, scored: Tensor) -> Tensor:
         if not len(scored):
@@ -101,6 +116,24 @@ class TorchRunner:
         if self.adapters:
             self.adapters.select(inputs, scored)
         return self.network.head(hidden.index_select(0, scored)).float()
+
+    def load_weight(self, name: str, value: Matrix) -> None:
+        self.weights.load(name, value)
+
+    def write_adapter(self, slot: int, adapter: Adapter) -> None:
+        assert self.adapters
+        self.adapters.write(slot, adapter)
+
+    def sleep(self) -> None:
+        factors = self.adapters.factors if self.adapters else []
+        weights = self.weights.tensors + [x for own in factors for x in (own.down, own.up)]
+        self._sleeper.sleep(self.pool, weights if self.kernels.target.is_gpu else [])
+
+    def wake_weights(self) -> None:
+        self._sleeper.wake_weights()
+
+    def wake(self) -> None:
+        self._sleeper.wake()
 
     def _step_bytes(self, info: ModelInfo, limits: Capacity, settings: Settings) -> int:
         scored = memory.max_scored_rows(info, limits)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from dllm_backend.batch import PassResults, Segment
-from dllm_backend.errors import OutOfMemory, StartupError
+from dllm_backend.errors import OutOfMemory, StartupError, report_death
 from dllm_backend.kernels import recorder
 from dllm_backend.kernels.attention.context import Rows
 from dllm_backend.kernels.cpu.memory import scratch
@@ -30,7 +30,8 @@ from dllm_backend.workers.executor import Executor, join
 from dllm_backend.workers.memory import is_out_of_memory
 from dllm_backend.workers.padded import PaddedExecutor
 from dllm_backend.workers.plan import drop_unused_lookahead, plan_step
-from dllm_backend.workers.runner import Runner, report_death
+from dllm_backend.workers.ranks.leader import Leader, LeadingExecutor
+from dllm_backend.workers.runner import Runner
 from dllm_backend.workers.tables import CanvasTables
 from dllm_backend.workers.torch_runner import TorchRunner
 
@@ -95,6 +96,8 @@ class ThreadedWorker:
 
         def let_go() -> None:
             self.executor.close()
+            if isinstance(self.runner, Leader):
+                self.runner.close()
             del self.runner, self.executor, self.tables, self._adapters
             scratch.release()
             gc.collect()  # a model's layers and their kernels refer to each other
@@ -135,8 +138,9 @@ class ThreadedWorker:
         self.runner = runner = load_runner(self.death)
         self.capacity = runner.capacity
         self.executor = _choose_executor(runner, settings)
-        slots = runner.adapters if isinstance(runner, TorchRunner) else None
-        self._adapters = AdapterCache(slots) if slots else None
+        self._adapters = None
+        if isinstance(runner, TorchRunner) and runner.adapters:
+            self._adapters = AdapterCache(runner.adapters, runner.write_adapter)
         kernel = CanvasKernels(runner.kernels).kernel(1)
         self.tables = CanvasTables(
             runner.capacity, runner.vocabulary, runner.device, kernel, on_drop=self.executor.forget
@@ -185,6 +189,8 @@ class ThreadedWorker:
 
 
 def _choose_executor(runner: Runner, settings: Settings) -> Executor:
+    if isinstance(runner, Leader) and runner.buffer:
+        return LeadingExecutor(runner)
     if isinstance(runner, TorchRunner) and runner.pool and is_gpu(runner.device):
         graphs = recorder.recorder_for(runner.device) if settings.cuda_graphs else None
         return PaddedExecutor(runner, graphs)

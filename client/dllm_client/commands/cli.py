@@ -109,6 +109,7 @@ def add_gateway_command(commands: Commands) -> None:
     gateway.add_argument("--port", "--openai-port", type=port_number, default=8080, help="(8080)")
     name = os.environ.get("DLLM_SERVED_MODEL_NAME") or os.environ.get("DLLM_MODEL") or "dllm"
     gateway.add_argument("--served-model-name", default=name, help="What to call the model dllm.")
+    gateway.add_argument("--metrics-url", help="Triton's, as http://HOST:8002/metrics, to relay.")
     add_access_flags(gateway)
     add_tracing_flag(gateway)
 
@@ -140,7 +141,9 @@ def _gateway(args: argparse.Namespace) -> None:
     from dllm_client.gateway.app import make_server
 
     names = {DEFAULT_MODEL: args.served_model_name}
-    server = make_server(args.url, names, Access.of(args), args.host, args.port)
+    server = make_server(
+        args.url, names, Access.of(args), args.host, args.port, metrics_url=args.metrics_url
+    )
     # uvicorn drains on SIGTERM, and then raises the signal again for this handler.
     signal.signal(signal.SIGTERM, lambda *_: None)
     print(f"dllm-triton gateway: {args.host} port {args.port}, for {args.url}", flush=True)

@@ -31,6 +31,7 @@ from dllm_client.gateway.bodies import Body
 from dllm_client.gateway.connections import BoundedServer
 from dllm_client.gateway.errors import REQUEST_ID_KEY, ApiError
 from dllm_client.gateway.guard import API_KEY, Callers, Guard
+from dllm_client.gateway.metrics import MetricsRelay
 from dllm_client.gateway.responses.store import Stores
 from dllm_client.gateway.tracing import TRACEPARENT_KEY, Tracing
 from dllm_client.gateway.upstream import Catalog, Upstream
@@ -48,9 +49,10 @@ def make_server(
     host: str,
     port: int,
     grace_s: float = 30,
+    metrics_url: str | None = None,
 ) -> uvicorn.Server:
     catalog = Catalog(url, public_names, access.api_keys)
-    app: ASGIApp = Tracing(Guard(Gateway(catalog).app, Callers(access, host)))
+    app: ASGIApp = Tracing(Guard(Gateway(catalog, metrics_url).app, Callers(access, host)))
     if access.origins:
         # Outermost, so that a preflight needs no key and a refusal can be read too.
         exposed = ["Retry-After", "x-request-id"]
@@ -70,14 +72,15 @@ def make_server(
 
 
 class Gateway:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: Catalog, metrics_url: str | None = None) -> None:
+        self._catalog, self._metrics = catalog, MetricsRelay(metrics_url)
         self._started = int(time.time())
         self._stores = Stores()
         respond = partial(responses.answer, self._stores)
         self.app = Starlette(
             routes=[
                 Route("/health", self._health),
+                Route("/metrics", self._metrics.answer),
                 Route("/v1/models", self._models),
                 Route("/v1/models/{name:path}", self._model),
                 Route("/tokenizer_info", self._tokenizer_info),
@@ -102,7 +105,7 @@ class Gateway:
         # A full garbage collection stops every stream while it walks a large answer's objects.
         gc.freeze()
         gc.set_threshold(10_000, 10, 1000)
-        async with aclosing(self._catalog):
+        async with aclosing(self._catalog), aclosing(self._metrics):
             yield
 
     async def _health(self, request: Request) -> Response:

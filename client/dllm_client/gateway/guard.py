@@ -18,6 +18,8 @@ from dllm_client.transports.address import is_loopback
 API_KEY = "dllm.api_key"  # in the ASGI scope
 BODY_PAUSE_S = 30  # the longest between two parts of a body
 
+OPEN_PATHS = "/health", "/metrics"  # as on Triton's own ports
+
 
 class Callers:
     """Decides who may call.
@@ -87,7 +89,7 @@ class Guard:
         try:
             if scope["path"] in admin.PATHS:
                 scope[API_KEY] = self._callers.admit_admin(headers)
-            elif scope["path"] != "/health":
+            elif scope["path"] not in OPEN_PATHS:
                 scope[API_KEY] = self._callers.admit(headers)
             body = await _read_body(receive)
         except ApiError as error:

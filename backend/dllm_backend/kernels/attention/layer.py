@@ -75,6 +75,7 @@ class Heads:
 
 class Attention(Operation[AttentionKernel]):
     kind = "attention"
+    is_sliced = True
 
     def __init__(self, kernels: Kernels, layer: int, heads: Heads) -> None:
         self._layer, self._heads = layer, heads

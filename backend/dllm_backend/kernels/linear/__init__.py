@@ -41,6 +41,7 @@ CPU_VOCABULARY_PIECE = 2048
 
 class Linear(Operation[Projection]):
     kind = "matmul"
+    is_sliced = True
 
     def __init__(self, kernels: Kernels, spec: LinearSpec, convert: Converter) -> None:
         """`convert` is what made its weights, and will make any that replace them."""

@@ -1,5 +1,6 @@
 """A quantized matrix: codes and scales, read from any checkpoint or rounded from 16 bits."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -86,16 +87,16 @@ class QuantizedWeight:
         return values.mul_(self._by_column(scales)).mul_(self.row_scales[..., None])
 
     def columns(self, start: int, end: int) -> "QuantizedWeight":
-        """Raises ValueError if the cut would split a byte, or a group of a row that has several."""
+        """A cut inside a group makes the groups smaller. Raises ValueError if they can't be."""
+        if start % 8 or (end % 8 and end != self.inputs):
+            raise ValueError("its quantized inputs can only be cut at multiples of 8")
         is_per_row = self.scales.shape[-1] == 1
-        unit = 8 if is_per_row else self.group
-        if start % unit or (end % unit and end != self.inputs):
-            raise ValueError(f"its quantized inputs can only be cut at multiples of {unit}")
-        groups = slice(None) if is_per_row else slice(start // unit, -(-end // unit))
+        group = whole_row(end - start) if is_per_row else math.gcd(self.group, start)
+        groups = torch.arange(start, end, group) // self.group
         return replace(
             self,
             inputs=end - start,
-            group=whole_row(end - start) if is_per_row else self.group,
+            group=group,
             codes=self.codes[..., start * self.code.bits // 8 : -(-end * self.code.bits // 8)],
             scales=self.scales[..., groups],
             zeros=None if self.zeros is None else self.zeros[..., groups],

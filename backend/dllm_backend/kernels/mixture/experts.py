@@ -35,6 +35,7 @@ class ExpertSizes(NamedTuple):
 
 class Experts(Operation[ExpertsKernel]):
     kind = "experts"
+    is_sliced = True
 
     def __init__(
         self,

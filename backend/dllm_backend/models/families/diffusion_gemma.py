@@ -9,10 +9,19 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from dllm_backend.layout import Layout
-from dllm_backend.models.config import Config, ModelConfig, require
+from dllm_backend.models.config import Config, ModelConfig, counts_that_divide, require
 from dllm_backend.models.family import Family, ImageProcessor, Piece
 from dllm_backend.models.gemma import DECODER, ENCODER, GemmaDecoder
 from dllm_backend.models.weights import Weights
+
+
+class GemmaConfig(ModelConfig):
+    @property
+    def rank_counts(self) -> list[int]:
+        text = _text_config(self.raw)
+        layers = (text.per_layer_config[i] for i in range(text.num_hidden_layers))
+        kv_heads = [own.num_key_value_heads for own in layers]
+        return counts_that_divide(text.num_attention_heads, kv_heads)
 
 
 class DiffusionGemma(Family):
@@ -32,7 +41,7 @@ class DiffusionGemma(Family):
         require(text, "hidden_activation", "gelu_pytorch_tanh")
         require(text, "use_bidirectional_attention", "vision")
         text = _text_config(config)
-        return ModelConfig(config, text.vocab_size, text.hidden_size, text.max_position_embeddings)
+        return GemmaConfig(config, text.vocab_size, text.hidden_size, text.max_position_embeddings)
 
     @classmethod
     def read_algorithm_defaults(

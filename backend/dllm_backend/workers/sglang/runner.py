@@ -4,14 +4,13 @@ import logging
 import tempfile
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dllm_backend.errors import StartupError
+from dllm_backend.errors import StartupError, report_death
 from dllm_backend.kernels.target import Precision
 from dllm_backend.kernels.transfer import to_device
 from dllm_backend.models.checkpoint import Checkpoint
@@ -20,13 +19,14 @@ from dllm_backend.models.network import ModelInput
 from dllm_backend.settings import Settings
 from dllm_backend.workers import memory, tables
 from dllm_backend.workers.memory import resolve_limits
-from dllm_backend.workers.runner import make_kernels, make_vocabulary, report_death
-from dllm_backend.workers.sglang.followers import Followers
+from dllm_backend.workers.ranks.followers import Followers
+from dllm_backend.workers.runner import make_kernels, make_vocabulary
 from dllm_backend.workers.sglang.launch import check_support, max_entries, plan_launch
 from dllm_backend.workers.sglang.rank import Entries, Rank
 
 logger = logging.getLogger(__name__)
 
+FOLLOWER = "dllm_backend.workers.sglang.follower"
 CPU_POOL_TOKENS = 1 << 15  # SGLang fills its pool at the start, so all of it is resident
 
 
@@ -63,7 +63,8 @@ class SglangRunner:
 
         with tempfile.TemporaryDirectory(prefix="dllm_sglang_") as scratch:
             launch = plan_launch(checkpoint, info, settings, precision, plan, Path(scratch))
-            self._followers = Followers(launch, partial(report_death, death))
+            self._followers = Followers(FOLLOWER, settings.tensor_parallel_size, death)
+            self._followers.send(launch)
             try:
                 self._rank = Rank(launch, 0)
             except Exception as error:

@@ -55,7 +55,7 @@ class Keys:
 def _is_no_typo(key: str, parameters: frozenset[str]) -> bool:
     meant = None if key in USUAL_IN_DATA_SETS else nearest(key, parameters, MIN_TYPO_SIMILARITY)
     if meant in (None, "confidence"):
-        logger.warning("%.80a is no parameter, so it comes back under extra", key)
+        logger.warning("%.80a is no parameter, so it comes back as your data", key)
         return True
     return False
 
@@ -81,24 +81,26 @@ class Task:
 
     def read(self, line: Line, options: Options, keys: Keys) -> None:
         """Raises InvalidRequest, and then still has the ids that it could read."""
-        fields = line_fields(line)
+        self.read_fields(line_fields(line), options, keys, is_table=line.kind == "row")
+
+    def read_fields(self, fields: Json, options: Options, keys: Keys, *, is_table: bool) -> None:
         self.ids = {key: fields.pop(key) for key in ID_KEYS if key in fields}
         own = [key for key in fields if key in options.extra_keys and key not in PROMPT_KEYS]
         self.extra = {key: fields.pop(key) for key in own}
         if options.prompt_column:
             self._use_column(fields, options.prompt_column)
         given = [key for key in PROMPT_KEYS if key in fields]
-        if line.kind == "json" and "body" in fields and not given:
+        if not is_table and "body" in fields and not given:
             self._read_call(fields)
             return
-        if len(given) != 1 and line.kind != "row":  # a row's others are its user's own
+        if len(given) != 1 and not is_table:  # a row's others are its user's own
             raise InvalidRequest(
                 f"the line needs exactly one of {', '.join(PROMPT_KEYS)}, or a key that "
                 "--prompt-column names"
             )
         key = given[0]
         value = fields.pop(key)
-        if line.kind == "row":
+        if is_table:
             self.extra |= fields
             self.parameters = _row_parameters(fields)
             value = _cell(key, value)
