@@ -5,6 +5,7 @@ import gc
 import itertools
 import math
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -211,3 +212,17 @@ def test_sleep_gives_the_pools_pages_back_to_the_system(sdar):
         before = psutil.Process().memory_info().rss
         llm.sleep()
         assert before - psutil.Process().memory_info().rss > 0.9 * size > 1e8
+
+
+@pytest.mark.parametrize("path", [contextlib.nullcontext, cuda_path])
+@pytest.mark.parametrize("kernels", ["untuned", "plain"])
+@pytest.mark.parametrize("stored", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("make", [families.sdar_moe, families.diffusion_gemma])
+def test_no_weight_stays_mapped_from_its_file(tmp_path, make, stored, kernels, path):
+    """A trainer may write over it."""
+    source = make(tmp_path / "model").folder
+    folder = saved(source, "held", {k: v.to(stored) for k, v in tensors_of(source).items()})
+    with path(), start(folder, kernels=kernels, cuda_graphs=False) as llm:
+        llm.update_weights(folder)
+        gc.collect()
+        assert str(folder) not in Path("/proc/self/maps").read_text()

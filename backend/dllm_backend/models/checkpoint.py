@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +30,31 @@ WEIGHT_INDEX = "model.safetensors.index.json"
 SINGLE_WEIGHT_FILE = "model.safetensors"
 
 
+class TensorFile:
+    """It stays the file that was opened, even if another takes its name."""
+
+    def __init__(self, path: Path) -> None:
+        self._held = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._held)
+        # Read, not mapped, so that a tensor which is kept does not change with the file.
+        reader: Any = safe_open(f"/dev/fd/{self._held}", "pt", backend="pread")
+        self.keys, self.get_tensor, self.get_slice = (
+            reader.keys,
+            reader.get_tensor,
+            reader.get_slice,
+        )
+        self._mapped: Any = None
+
+    def borrow(self, name: str) -> Any:
+        """Spares a copy, for a caller that makes its own."""
+        self._mapped = self._mapped or safe_open(f"/dev/fd/{self._held}", "pt")
+        return self._mapped.get_tensor(name)
+
+    def unmap(self) -> None:
+        """Or the pages of borrowed tensors would stay resident."""
+        self._mapped = None
+
+
 @dataclass(frozen=True)
 class WeightFiles:
     folder: Path
@@ -43,9 +69,9 @@ class WeightFiles:
     def nbytes(self) -> int:
         return sum(path.stat().st_size for path in self.paths)
 
-    def open(self) -> dict[str, Any]:
+    def open(self) -> dict[str, TensorFile]:
         """Each tensor's name, with the open file to read it from."""
-        found: dict[str, Any] = {}
+        found: dict[str, TensorFile] = {}
         stored: set[str] = set()
         for file, shard in self._shards().items():
             stored.update(names := shard.keys())
@@ -71,12 +97,11 @@ class WeightFiles:
                     return f"{name} in {file}"
         return None
 
-    def _shards(self) -> dict[str, Any]:
+    def _shards(self) -> dict[str, TensorFile]:
         shards = {}
         for name in self.names:
             try:
-                # Read, not mapped: mapped pages would stay resident beside the packed copies.
-                shards[name] = safe_open(self.folder / name, "pt", backend="pread")
+                shards[name] = TensorFile(self.folder / name)
             except (SafetensorError, OSError) as error:
                 raise StartupError(
                     f"{name} is damaged or truncated, so fetch it again: {error}"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dllm_backend.errors import StartupError
 from dllm_backend.kernels.linear.quantized import Matrix, QuantizedWeight, dequantize
-from dllm_backend.models.checkpoint import Checkpoint
+from dllm_backend.models.checkpoint import Checkpoint, TensorFile
 from dllm_backend.models.quantized import UNUSED, read_quantized, read_schemes
 
 logger = logging.getLogger(__name__)
@@ -45,6 +45,7 @@ class StoredTensors:
                 k: v for k, v in self._unread.items() if k.rpartition(".")[2] not in UNUSED
             }
         self._all, self._total = self._unread.copy(), len(self._unread)
+        self._files = set(self._all.values())
         self._skipped: tuple[str, ...] = ()
         self._read_bytes, self._trim_at = 0, TRIM_EVERY_BYTES
 
@@ -63,6 +64,12 @@ class StoredTensors:
             layer = name.removesuffix(".weight")
             return read_quantized(self, layer, self._schemes.of(layer), inputs)
         return self.take(name)
+
+    def borrow_matrix(self, name: str, inputs: int | None) -> Matrix:
+        """For a caller that copies it at once, and keeps nothing of it."""
+        if self._schemes and self._is_quantized(name):
+            return self.take_matrix(name, inputs)
+        return self._count(self._take_file(name).borrow(name))
 
     def take_unread(self, name: str, inputs: int) -> QuantizedWeight | Unread:
         """To take slices of. A quantized matrix is read whole."""
@@ -101,17 +108,22 @@ class StoredTensors:
         """Old checkpoints also store rotary frequencies and positions, which the config fixes."""
         return name.startswith(self._skipped) or name.endswith(DERIVED)
 
+    def return_memory(self) -> None:
+        for file in self._files:
+            file.unmap()
+        return_freed_memory()
+
     def check_all_read(self) -> None:
         """It also lets go of the files."""
-        return_freed_memory()
+        self.return_memory()
         left = sorted(name for name in self._unread if not self.is_unused(name))
         if left:
             raise StartupError(
                 f"the checkpoint has {len(left)} unexpected tensors, such as {left[0]}; {MISMATCH}"
             )
-        self._unread, self._all = {}, {}
+        self._unread, self._all, self._files = {}, {}, set()
 
-    def _take_file(self, name: str) -> Any:
+    def _take_file(self, name: str) -> TensorFile:
         if name not in self._unread:
             raise StartupError(f"the checkpoint lacks the tensor {name}; {MISMATCH}")
         file = self._unread.pop(name)
@@ -122,7 +134,7 @@ class StoredTensors:
         self._read_bytes = read = self._read_bytes + tensor.nbytes
         if read > self._trim_at:
             self._trim_at = read + max(TRIM_EVERY_BYTES, int(TRIM_EVERY_SHARE * read))
-            return_freed_memory()
+            self.return_memory()
         return tensor
 
     def _is_quantized(self, name: str) -> bool:

@@ -74,7 +74,7 @@ class FolderUpdate(Update):
         return self._stored.take_outline(name, shape[-1] if shape else None)
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Matrix:
-        return self._stored.take_matrix(name, shape[-1] if shape else None)
+        return self._stored.borrow_matrix(name, shape[-1] if shape else None)
 
     def _rewind(self) -> None:
         self._stored.rewind()

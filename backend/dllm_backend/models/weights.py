@@ -244,12 +244,11 @@ class Weights:
         count, are_stacked = shape[0], {part: self.has(f"{name}.{part}") for part in parts}
 
         def matrices(part: str) -> Iterator[Matrix]:
+            read = partial(self._read, is_copied=True)
             weight = partial(NamedWeight, axis=axis, sections=parts[part])
             if are_stacked[part]:
-                return iter(dequantize(self._read(f"{name}.{part}", weight(shape))).unbind())
-            return (
-                self._read(f"{name}.{i}.{part}.weight", weight(shape[1:])) for i in range(count)
-            )
+                return iter(dequantize(read(f"{name}.{part}", weight(shape))).unbind())
+            return (read(f"{name}.{i}.{part}.weight", weight(shape[1:])) for i in range(count))
 
         layers = make_matrices(self.kernels, zip(*map(matrices, parts), strict=True))
         self.tensors += layers.tensors()
@@ -275,12 +274,12 @@ class Weights:
         self.tensors.append(table)
         return partial(table.index_select, 0)
 
-    def _read(self, name: str, weight: NamedWeight) -> Matrix:
+    def _read(self, name: str, weight: NamedWeight, *, is_copied: bool = False) -> Matrix:
         """This rank's slice, as it is stored, which may be quantized."""
         name, ranks = self._own_name(name), self.ranks
         is_sliced = ranks.size > 1 and bool(weight.sections)
-        take = self.stored.take_unread if is_sliced else self.stored.take_matrix
-        whole = take(name, weight.shape[-1])
+        take = self.stored.borrow_matrix if is_copied else self.stored.take_matrix
+        whole = (self.stored.take_unread if is_sliced else take)(name, weight.shape[-1])
         if whole.shape != weight.shape:
             raise StartupError(
                 f"tensor {name} has shape {list(whole.shape)}, not the config's "

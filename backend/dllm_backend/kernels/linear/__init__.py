@@ -96,9 +96,13 @@ class Linear(Operation[Projection]):
             fast = cuda.gpu_candidates(spec, target, max_rows)
         else:
             fast = cpu_candidates(spec, target)
-        plain: Matmul = PlainMatmul(spec.weight, spec.bias)
-        plain = plain if spec.out_dtype == target.dtype else InFloat32(plain)
-        return [*fast, spec.unfused(PLAIN, lambda: plain)]
+
+        def plain() -> Matmul:
+            # An expert's matrix may be only borrowed, and the other kernels pack a copy.
+            own = PlainMatmul(spec.weight.clone() if spec.is_expert else spec.weight, spec.bias)
+            return own if spec.out_dtype == target.dtype else InFloat32(own)
+
+        return [*fast, spec.unfused(PLAIN, plain)]
 
     def trials(self, max_rows: int) -> list[Trial[Projection]]:
         assert self._spec
