@@ -20,6 +20,7 @@ from dllm_client.protocol.results import Completion, join
 
 # Each is a quarter of what an engine keeps in flight, so it stays full while one of them ends.
 BATCHES_AT_ONCE = 4
+BLOCKS_PER_TASK = 16
 # Every block has them all, so that the blocks can be joined.
 COLUMNS = {
     "text": pa.string(),
@@ -56,7 +57,12 @@ def generate(
         enable_true_multi_threading=True,
     )
     rows = -(-2 * parsed.max_running_requests // BATCHES_AT_ONCE)
-    return dataset.repartition(target_num_rows_per_block=rows).map_batches(
+    # A block is one call to one actor. Small ones are joined first, since Ray starts tasks slowly.
+    # The odd share of a core keeps Ray from fusing that into the actors, with its large blocks.
+    joined = dataset.map_batches(
+        lambda own: own, batch_size=BLOCKS_PER_TASK * rows, batch_format="pyarrow", num_cpus=0.01
+    )
+    return joined.repartition(target_num_rows_per_block=rows).map_batches(
         Replica,
         fn_constructor_args=(parsed, as_python(dict(parameters or {}))),
         batch_format="pyarrow",

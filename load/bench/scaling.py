@@ -1,6 +1,7 @@
 """Ranks' memory, Ray actors' speed, and how often a router finds a conversation's cache."""
 
 import contextlib
+import itertools
 import json
 import subprocess
 import sys
@@ -8,14 +9,14 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 from load import fleet
 from load.bench.report import spread
-from load.checkpoints import SDAR_1_7B, write
+from load.checkpoints import BENCH, SDAR_1_7B, write
 from load.server import free_ports, serve
 from training.tasks import unseen_examples
 
-ROWS, WARM_UP_ROWS = 12_000, 2_000
 PEAKS = """
 import json, pathlib, re, sys, psutil
 from dllm_backend import LLM
@@ -44,26 +45,31 @@ def ranks() -> dict[str, object]:
 
 def actors(repeats: int) -> dict[str, str]:
     figures = defaultdict(list)
-    with fleet.ray_cluster([2, 1]):
-        for _ in range(repeats):
-            one, two = _rows_per_s(1), _rows_per_s(2)
+    with fleet.ray_cluster([2, 1]), tempfile.TemporaryDirectory() as folder:
+        larger = {"model": write(BENCH, Path(folder)), "max_running_requests": 16}
+        cases: dict[str, tuple[int, dict[str, Any]]] = {
+            "bundled": (12_000, {}),
+            "160M": (240, larger | {"parameters": {"max_tokens": 4}}),
+        }
+        for _, (label, (rows, options)) in itertools.product(range(repeats), cases.items()):
+            one, two = (_rows_per_s(replicas, rows, options) for replicas in (1, 2))
             for name, value in {"one": one, "two": two, "ratio": two / one}.items():
-                figures[name].append(value)
+                figures[f"{label}: {name}"].append(value)
     return {name: spread(values) for name, values in figures.items()}
 
 
-def _rows_per_s(replicas: int) -> float:
-    """From when the actors have started."""
+def _rows_per_s(replicas: int, total: int, options: dict[str, Any]) -> float:
+    """From when a fifth are done, so that all actors have started."""
     import ray.data
 
     from dllm_backend.ray import generate
 
-    rows = ray.data.from_items([{"prompt": own} for own in unseen_examples(ROWS)])
-    answers = generate(rows, replicas=replicas, ray_options={"num_cpus": 1}, prefix_cache=False)
+    rows = ray.data.from_items([{"prompt": own} for own in unseen_examples(total)])
+    answers = generate(rows, replicas=replicas, ray_options={"num_cpus": 1}, **options)
     count, marks = 0, []
     for block in answers.iter_internal_ref_bundles():
         count += block.num_rows() or 0
-        if count >= WARM_UP_ROWS:
+        if count >= total / 5:
             marks.append((count, time.perf_counter()))
     return (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1])
 
