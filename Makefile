@@ -30,7 +30,7 @@ install-sglang: .venv-sglang/.installed
 	touch $@
 
 serve: .venv/.serves
-	@exec $(BIN)/dllm-triton serve $(ARGS)
+	@exec $(BIN)/dllm-triton serve --openai-port any $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# The tests run deploy/haproxy.cfg and deploy/monitoring/ for real, and make certificates.
+# The tests run deploy/haproxy.cfg and deploy/monitoring/ for real, make certificates, and open the page.
 set -euo pipefail
 PATH=$PATH:/usr/sbin
 missing=()
-for program in haproxy prometheus openssl; do
+for program in haproxy prometheus openssl chromium; do
   command -v "$program" >/dev/null || missing+=("$program")
 done
 ((${#missing[@]})) || exit 0

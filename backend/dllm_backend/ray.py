@@ -15,7 +15,7 @@ from dllm_backend.settings import Settings, with_whole_paths
 from dllm_client.commands.batch.results import Record, answer_fields, embedding_fields
 from dllm_client.commands.batch.tasks import PARAMETERS_KEY, Keys, Options, Task
 from dllm_client.protocol.errors import DllmError, code_of
-from dllm_client.protocol.requests import Inputs, as_python, identify_inputs
+from dllm_client.protocol.requests import Inputs, as_python
 from dllm_client.protocol.results import Completion, join
 
 # Each is a quarter of what an engine keeps in flight, so it stays full while one of them ends.
@@ -87,8 +87,7 @@ class Replica:
     def __init__(self, settings: Settings, parameters: dict[str, Any]) -> None:
         self._client = LocalClient(settings)
         self._options = Options(lambda text: [{"role": "user", "content": text}], parameters)
-        facts = json.loads(asyncio.run(self._send(identify_inputs())).text)
-        self._keys = Keys(facts["parameters"])
+        self._keys = Keys(self._client.describe()["parameters"])
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         async def answer_all() -> list[Record]:

@@ -125,6 +125,9 @@ class Settings(Fields):
     prefix_cache: bool = Field(True, description="Reuse the keys and values of known prefixes.")
     max_model_len: Count | None = Field(None, description="The longest prompt plus answer.")
     max_total_tokens: Count | None = Field(None, description="The KV pool's size, in tokens.")
+    gpu_memory_utilization: Number | None = Field(
+        None, gt=0, le=1, description="The share of a card that this model may take in all."
+    )
     max_batch_tokens: Count | None = Field(None, description="Rows in one pass.")
     chunked_prefill_size: Count | None = Field(None, description="Prompt rows in one pass.")
     max_running_requests: Count = Field(128, description="Sequences that run at once.")

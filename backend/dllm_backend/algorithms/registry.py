@@ -35,6 +35,19 @@ class AlgorithmRegistry:
             return self.default
         return self._build(type(self.default) if name is None else self._find(name), parameters)
 
+    def describe(self) -> dict[str, dict[str, Any]]:
+        """Each one's parameters, as JSON schemas with this server's defaults. Its own is first."""
+        described = {}
+        for cls in dict.fromkeys([type(self.default), *self._defaults]):
+            schemas, values = (
+                cls.model_json_schema()["properties"],
+                self._build(cls, {}).model_dump(),
+            )
+            described[cls.name] = {
+                k: _with_bounds(schemas[k]) | {"default": values[k]} for k in values
+            }
+        return described
+
     def _find(self, name: object) -> type[Algorithm]:
         for cls in self._defaults:
             if name in (cls.name, cls.__name__, *cls.aliases):  # SGLang's spellings among them
@@ -44,6 +57,12 @@ class AlgorithmRegistry:
 
     def _build(self, cls: type[Algorithm], parameters: Mapping[str, Any]) -> Algorithm:
         return parse_fields(cls, {**self._defaults[cls], **parameters}, f"{cls.name} parameter")
+
+
+def _with_bounds(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """pydantic leaves its own names on the bounds of a type that has a validator."""
+    names = {"ge": "minimum", "gt": "minimum", "le": "maximum", "lt": "maximum"}
+    return {names.get(key, key): value for key, value in schema.items()}
 
 
 def _required(cls: type[Algorithm]) -> set[str]:

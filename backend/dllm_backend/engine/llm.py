@@ -1,6 +1,7 @@
 """`LLM`: the engine in this process, with the client's calls and results."""
 
 import asyncio
+import json
 import os
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping
@@ -25,6 +26,7 @@ from dllm_client.commands.terminal import progress_bar
 from dllm_client.protocol import errors
 from dllm_client.protocol.limits import EMBEDDING_INPUTS
 from dllm_client.protocol.requests import (
+    DESCRIBE,
     Inputs,
     OwnPrompt,
     as_python,
@@ -219,6 +221,11 @@ class LocalClient:
     def admin(self) -> "Admin":
         self.engine.start()  # its calls wait for the scheduler
         return self._admin
+
+    def describe(self) -> dict[str, Any]:
+        """The model's algorithms and parameters, and what it takes."""
+        (sample,) = self._builder.look_up({"sampling_parameters": {DESCRIBE: True}}).samples
+        return dict(json.loads(sample.text))
 
     def check(self, inputs: Inputs) -> "PromptContext | None":
         """Raises what `prepare` would. Returns the tokenized prompt, unless it has images."""

@@ -23,6 +23,7 @@ from dllm_backend.engine.describe import (
 )
 from dllm_backend.engine.discovery import PluginCatalog
 from dllm_backend.engine.engine import Engine
+from dllm_backend.engine.planning import refuse_if_too_large
 from dllm_backend.errors import InvalidRequest, RequestError, StartupError
 from dllm_backend.images.encoder import ImageEncoder
 from dllm_backend.inputs.adapters import AdapterRegistry
@@ -93,6 +94,7 @@ def load(settings: Settings) -> tuple[ThreadedWorker, RequestBuilder]:
     precision = choose_precision(settings)
     try:
         with naming_missing_keys(checkpoint):
+            refuse_if_too_large(checkpoint, info, settings, precision.device)
             worker = ThreadedWorker(
                 partial(load_runner, checkpoint, info, settings, precision), settings
             )

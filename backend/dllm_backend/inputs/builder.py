@@ -37,12 +37,12 @@ from dllm_backend.request import (
     Scoring,
     SequenceSpec,
 )
-from dllm_backend.settings import Settings
+from dllm_backend.settings import BUNDLED_MODELS, Settings
 from dllm_backend.tools.choice import ToolUse, read_tools
 from dllm_backend.tools.markers import Place
 from dllm_backend.validation import brief, checked_ids, parse_fields, unknown_name
 from dllm_client.protocol import limits
-from dllm_client.protocol.requests import IDENTIFY, LIST_ADAPTERS, is_lookup
+from dllm_client.protocol.requests import DESCRIBE, IDENTIFY, LIST_ADAPTERS, is_lookup
 from dllm_client.protocol.results import Stats
 
 PROMPT_FIELDS = ("text_input", "messages", "input_ids", "embedding_request")
@@ -127,7 +127,20 @@ class RequestBuilder:
             return as_output({**self.identity.describe(), "parameters": self._parameters.names})
         if asked.get(LIST_ADAPTERS):
             return as_output({"adapters": sorted(self.adapters.named)})
+        if asked.get(DESCRIBE):
+            return as_output(self._offer())
         return as_output(self._token_facts(inputs))
+
+    def _offer(self) -> dict[str, Any]:
+        return {
+            "algorithms": self._parameters.algorithms.describe(),
+            "parameters": self._parameters.names,
+            "block_size": self.info.block_size,
+            "stop_token_ids": sorted(self.info.stop_token_ids),
+            "chats": self.tokenizer.template.exists,
+            "takes_images": self.info.images is not None,
+            "is_bundled": self._settings.model in BUNDLED_MODELS,
+        }
 
     def _raw_parameters(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         return self.identity.check(inputs.get("sampling_parameters") or {})

@@ -1,19 +1,24 @@
 """The `dllm-triton` command."""
 
 import argparse
+import gc
 import importlib.metadata
 import logging
 import shlex
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
+
+from pydantic import ByteSize, TypeAdapter
 
 from dllm_backend.collector import collect_seldom, collector_paused
 from dllm_backend.engine.llm import LocalClient
 from dllm_backend.errors import StartupError
-from dllm_backend.launch.endpoints import CLOSED_APIS, Addresses
+from dllm_backend.launch.endpoints import CLOSED_APIS, Addresses, first_free_port
+from dllm_backend.launch.vllm_flags import ALIASES, add_pointers
 from dllm_backend.logs import start_logging
 from dllm_backend.repository import (
     DEFAULT_NAME,
@@ -25,6 +30,7 @@ from dllm_backend.repository import (
 )
 from dllm_backend.settings import Settings, load_settings
 from dllm_client.commands import cli
+from dllm_client.commands.batch.tasks import Options
 from dllm_client.commands.target import Target, remote_target
 from dllm_client.commands.terminal import harmless
 from dllm_client.gateway.access import Access, add_access_flags, add_repeated
@@ -64,7 +70,8 @@ def _build_parser() -> "tuple[argparse.ArgumentParser, cli.Commands]":
         serving.add_argument(
             f"--{endpoint}-port", type=cli.port_number, default=port, help=f"({port})"
         )
-    serving.add_argument("--openai-port", type=cli.port_number, help="(off)")
+    text = "For OpenAI's API and the page. `any` takes the first free one from 8080 (off)."
+    serving.add_argument("--openai-port", "--port", type=_port_or_any, help=text)
     text = "Open one of Triton's administrative APIs"
     add_repeated(serving, "--open-api", text, choices=CLOSED_APIS)
     add_access_flags(serving)
@@ -91,6 +98,26 @@ def _build_parser() -> "tuple[argparse.ArgumentParser, cli.Commands]":
     gsm8k.add_argument("--max-tokens", type=int, help="(1024; 256 under full attention)")
     _add_setting_flags(gsm8k)
 
+    plan = cli.add_command(commands, "plan", "say whether and how a model fits", _plan)
+    plan.add_argument("checked", metavar="MODEL", help="Hub id or folder.")
+    text = "Of each card, such as 24GB (what is free here)."
+    plan.add_argument("--device-memory", type=_byte_size, metavar="SIZE", help=text)
+    plan.add_argument("--length", type=_count, help="A request's tokens, in and out (4096).")
+    plan.add_argument("--json", action="store_true", help="Print JSON.")
+    _add_setting_flags(plan)
+
+    sweep = cli.add_command(
+        commands, "sweep", "find the fastest setting that loses nothing", _sweep
+    )
+    sweep.add_argument("checked", metavar="MODEL", help="Hub id or folder.")
+    text = "Prompts, as for generate. A column `expected` holds right answers."
+    sweep.add_argument("--input", required=True, metavar="FILE", help=text)
+    sweep.add_argument("--prompt-column", metavar="KEY", help="(prompt)")
+    sweep.add_argument("--plot", type=Path, metavar="FILE.png", help="Draw the results there.")
+    add_repeated(sweep, "--try", "Only this algorithm", metavar="ALGORITHM", dest="tried")
+    cli.add_prompt_flags(sweep)
+    _add_setting_flags(sweep)
+
     for client in cli.add_client_commands(commands):
         _add_setting_flags(client, "With --model, it runs in this process. ")
         client.set_defaults(open_target=_open_target)
@@ -111,7 +138,8 @@ def _add_setting_flags(parser: argparse.ArgumentParser, lead: str = "") -> None:
             group.add_argument(flag, nargs="+", action="extend", metavar="NAME=PATH", help=text)
         else:
             choices = "|".join(kind for kind in kinds if isinstance(kind, str))
-            group.add_argument(flag, metavar=choices or "VALUE", help=text)
+            group.add_argument(flag, *ALIASES.get(name, ()), metavar=choices or "VALUE", help=text)
+    add_pointers(parser)
 
 
 def _setting_flags(args: argparse.Namespace) -> dict[str, Any]:
@@ -141,7 +169,10 @@ def _serve(args: argparse.Namespace) -> None:
 
     ports = {endpoint: getattr(args, f"{endpoint}_port") for endpoint in DEFAULT_PORTS}
     if args.openai_port:
-        ports["openai"] = args.openai_port
+        is_any = args.openai_port == "any"
+        ports["openai"] = (
+            first_free_port(Addresses(args.host, ports)) if is_any else args.openai_port
+        )
     for name in ("cors_origin", "allowed_host", "openai_tls_cert", "openai_tls_key"):
         if getattr(args, name) and not args.openai_port:
             flag = "--" + name.replace("_", "-")
@@ -186,6 +217,44 @@ def _gsm8k(args: argparse.Namespace) -> None:
     args.model = args.checked
     settings = _settings_for_here(args, "info")  # a score is of these settings, so they are shown
     score(settings, args.questions, args.limit, args.max_tokens)
+
+
+def _plan(args: argparse.Namespace) -> None:
+    args.model = args.checked
+    settings = _settings_for_here(args, "warning")
+    with collector_paused():  # nearly all of its time goes to imports
+        from dllm_backend.engine import loading, planning
+
+        checkpoint, _ = loading.open_model(settings)
+        print(planning.plan(checkpoint, settings, args.device_memory, args.length, args.json))
+        gc.freeze()  # or the exit would walk them all
+
+
+def _sweep(args: argparse.Namespace) -> None:
+    with collector_paused():
+        from dllm_backend.check.sweep import EXPECTED, sweep  # imports torch
+
+    args.model = args.checked
+    to_prompt, parameters = partial(cli.as_chat, args), cli.read_parameters(args)
+    options = Options(to_prompt, parameters, frozenset([EXPECTED]), args.prompt_column)
+    sweep(_settings_for_here(args, "warning"), args.input, options, args.tried, args.plot)
+
+
+def _port_or_any(text: str) -> int | str:
+    return text if text == "any" else cli.port_number(text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _byte_size(text: str) -> int:
+    with suppress(ValueError):
+        if text.strip()[-1:].isalpha():  # a bare 24 would be bytes
+            return int(TypeAdapter(ByteSize).validate_python(text))
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size with its unit, such as 24GB or 80GiB")
 
 
 def _export(args: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import secrets
 import socket
 from collections.abc import Collection, Iterator, Sequence
@@ -13,6 +14,7 @@ from dllm_client.protocol.keys import DIGEST_HEADER, KEY_HEADERS, digest
 # These APIs change the server for everyone, and any web page could post to them.
 CLOSED_APIS = ("logging", "trace", "shared-memory")
 CLOSED_HEADER = "closed-unless-serve-has-open-api"  # Triton's refusal shows this name
+GATEWAY_PORTS = range(8080, 8180)
 FLAGS = ("--http-restricted-api", "--grpc-restricted-protocol")
 
 
@@ -27,6 +29,11 @@ class Addresses:
         return f"{f'[{host}]' if ':' in host else host}:{self.ports[endpoint]}"
 
     def check_free(self) -> None:
+        for one, other in itertools.combinations(self.ports, 2):
+            if self.ports[one] == self.ports[other]:
+                raise StartupError(
+                    f"--{one}-port and --{other}-port are both {self.ports[one]}; change one"
+                )
         with contextlib.ExitStack() as held:
             for endpoint, port in self.ports.items():
                 family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
@@ -37,6 +44,15 @@ class Addresses:
                     raise StartupError(
                         f"can't listen on {self.host} port {port} (--{endpoint}-port): {reason}"
                     ) from None
+
+
+def first_free_port(taken: Addresses) -> int:
+    for port in GATEWAY_PORTS:
+        with contextlib.suppress(StartupError):
+            Addresses(taken.host, {"openai": port}).check_free()
+            if port not in taken.ports.values():
+                return port
+    return GATEWAY_PORTS[0]  # whose check will say what is wrong
 
 
 def access_arguments(

@@ -210,6 +210,7 @@ def _ready_message(models: Models, addresses: Addresses, access: Access, has_tls
     ]
     if "openai" in addresses.ports:
         scheme = "https" if access.tls_cert else "http"
+        lines.append(f"Watch it write at {scheme}://{addresses.local('openai')}/")
         lines.append(f"OpenAI's API is at {scheme}://{addresses.local('openai')}/v1")
     if is_toy and is_usual:
         lines += [

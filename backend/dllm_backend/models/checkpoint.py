@@ -15,6 +15,7 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
 from dllm_backend.errors import StartupError
+from dllm_backend.models.progress import LoggedProgress
 from dllm_backend.validation import brief
 
 logger = logging.getLogger(__name__)
@@ -222,7 +223,7 @@ class Checkpoint:
 
 def _download(name: str, revision: str | None, wanted: list[str], needed: list[str]) -> Path:
     """Where the hub can't be reached, a cache that has the `needed` files will do."""
-    download = partial(snapshot_download, name, revision=revision)
+    download = partial(snapshot_download, name, revision=revision, tqdm_class=LoggedProgress)
     try:
         try:
             return Path(download(allow_patterns=wanted))

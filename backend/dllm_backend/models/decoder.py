@@ -1,6 +1,6 @@
 """The Llama-like decoder that most families share."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -8,13 +8,10 @@ from dllm_backend.kernels.attention.layer import Attention, Heads, Rotation
 from dllm_backend.kernels.linear.base import Neighbours
 from dllm_backend.kernels.rowwise import RmsNorm
 from dllm_backend.models.config import DecoderConfig
-from dllm_backend.models.layers import GatedMlp, Mixture, Rotary, qk_gain, rms_norm
-from dllm_backend.models.network import ModelInput, Network
+from dllm_backend.models.layers import GatedMlp, Mixture, MixtureConfig, Rotary, qk_gain, rms_norm
+from dllm_backend.models.network import CachedLayer, ModelInput, Network, Sizes
 from dllm_backend.models.slices import Section
 from dllm_backend.models.weights import Weights
-
-# (config, weights, name, layer) -> that layer's experts, or None for a dense layer
-MakeMixture = Callable[[DecoderConfig, Weights, str, int], Mixture | None]
 
 
 class SelfAttention:
@@ -53,22 +50,21 @@ class Layer:
         weights: Weights,
         layer: int,
         rotary: Rotary,
-        mixture: MakeMixture,
+        mixture: MixtureConfig | None,
     ) -> None:
         name, hidden, eps = f"model.layers.{layer}", config.hidden_size, config.norm_eps
         attention_norm = rms_norm(weights, f"{name}.input_layernorm", hidden, eps)
         self.attention = SelfAttention(config, weights, layer, attention_norm, rotary)
         self._mlp_norm = rms_norm(weights, f"{name}.post_attention_layernorm", hidden, eps)
         name += ".mlp"
-        self._mlp = mixture(config, weights, name, layer) or GatedMlp(
-            weights,
-            name,
-            hidden,
-            config.mlp_size,
-            bias=config.mlp_bias,
-            norm=self._mlp_norm,
-            adds=True,
-        )
+        self._mlp: Mixture | GatedMlp
+        if mixture:
+            self._mlp = Mixture(weights, name, mixture)
+        else:
+            size, norm = config.mlp_size, self._mlp_norm
+            self._mlp = GatedMlp(
+                weights, name, hidden, size, bias=config.mlp_bias, norm=norm, adds=True
+            )
 
     def update_(self, x: Tensor, rotation: Rotation, inputs: ModelInput) -> None:
         self.attention.update_(x, rotation, inputs)
@@ -79,7 +75,10 @@ class Layer:
 
 
 class Decoder(Network):
-    def __init__(self, config: DecoderConfig, weights: Weights, mixture: MakeMixture) -> None:
+    def __init__(
+        self, config: DecoderConfig, weights: Weights, mixtures: Sequence[MixtureConfig | None]
+    ) -> None:
+        """`mixtures` has each layer's, or None for a dense one."""
         self._dtype = weights.precision.dtype
         self._rotary = Rotary(config.rope, config.head_dim, config.max_positions, weights.precision)
         shape = (config.vocab_size, config.hidden_size)
@@ -90,7 +89,7 @@ class Decoder(Network):
             self.head = weights.head("lm_head.weight", *shape)
             self._embed = weights.embedding("model.embed_tokens.weight", *shape)
         self._layers = [
-            Layer(config, weights, layer, self._rotary, mixture) for layer in range(config.layers)
+            Layer(config, weights, layer, self._rotary, own) for layer, own in enumerate(mixtures)
         ]
         self.heads = [layer.attention.heads for layer in self._layers]
         self._norm = rms_norm(weights, "model.norm", config.hidden_size, config.norm_eps)
@@ -101,3 +100,18 @@ class Decoder(Network):
         for layer in self._layers:
             layer.update_(x, rotation, inputs)
         return self._norm(x)
+
+
+def decoder_sizes(config: DecoderConfig, mixtures: Sequence[MixtureConfig | None]) -> Sizes:
+    hidden, head = config.hidden_size, config.head_dim
+    widths = (
+        own.sizes.experts * own.sizes.inner + own.shared if own else config.mlp_size
+        for own in mixtures
+    )
+    attention = 2 * (config.heads + config.kv_heads) * head
+    return Sizes(
+        matrices=hidden * sum(attention + 3 * width for width in widths),
+        others=hidden * sum(2 + (own.sizes.experts if own else 0) for own in mixtures),
+        is_tied=config.tied_head,
+        layers=[CachedLayer(config.kv_heads, head)] * config.layers,
+    )

@@ -10,13 +10,14 @@ from PIL.Image import Image
 from torch import nn
 
 from dllm_backend.algorithms.base import CanvasKind
+from dllm_backend.errors import StartupError
 from dllm_backend.layout import Layout
 from dllm_backend.models.adapters import AdapterRoom
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.config import Config, DecoderConfig, ModelConfig
-from dllm_backend.models.decoder import Decoder
-from dllm_backend.models.layers import Mixture
-from dllm_backend.models.network import Network
+from dllm_backend.models.decoder import Decoder, decoder_sizes
+from dllm_backend.models.layers import MixtureConfig
+from dllm_backend.models.network import Network, Sizes
 from dllm_backend.models.weights import Weights
 
 Piece = Mapping[str, NDArray[Any]]  # the keyword arguments of one call to a tower
@@ -99,15 +100,25 @@ class Family:
         return cls.algorithm_defaults
 
     @classmethod
-    def mixture(
-        cls, config: DecoderConfig, weights: Weights, name: str, layer: int
-    ) -> Mixture | None:
+    def mixture(cls, config: DecoderConfig, layer: int) -> MixtureConfig | None:
         return None
 
     @classmethod
     def build(cls, config: ModelConfig, weights: Weights) -> Network:
         assert isinstance(config, DecoderConfig)
-        return Decoder(config, weights, cls.mixture)
+        return Decoder(config, weights, [cls.mixture(config, i) for i in range(config.layers)])
+
+    @classmethod
+    def sizes(cls, config: ModelConfig) -> Sizes | None:
+        """For planning memory before there are weights. None if it can't say."""
+        if not isinstance(config, DecoderConfig):
+            return None
+        return decoder_sizes(config, [cls.mixture(config, i) for i in range(config.layers)])
+
+    @classmethod
+    def tower_size(cls, config: Config) -> int:
+        """The number of weights that see images."""
+        return 0
 
 
 @dataclass(frozen=True)
@@ -124,3 +135,10 @@ class ModelInfo:
     @property
     def layout(self) -> Layout:
         return next(iter(self.family.layouts.values()))
+
+    def check_ranks(self, size: int) -> None:
+        if size not in (counts := self.config.rank_counts):
+            raise StartupError(
+                f"setting tensor_parallel_size is {size}, which does not divide this "
+                f"{self.family.name} model: it may be {', '.join(map(str, counts))}"
+            )

@@ -14,7 +14,7 @@ from dllm_backend.kernels.residual import BranchScales, JoinBranches, Sandwich
 from dllm_backend.kernels.rowwise import RmsNorm
 from dllm_backend.kernels.tempering import Softcap
 from dllm_backend.models.layers import GatedMlp, Rotary, qk_gain, rms_norm, router
-from dllm_backend.models.network import ModelInput, Network
+from dllm_backend.models.network import CachedLayer, ModelInput, Network, Sizes
 from dllm_backend.models.slices import Section
 from dllm_backend.models.weights import Weights
 
@@ -141,3 +141,19 @@ class GemmaDecoder(Network):
         for layer in self._layers:
             layer.update_(x, rotations[layer.kind], inputs)
         return self._norm(x)
+
+
+def gemma_sizes(config: Any) -> Sizes:
+    hidden, dense = config.hidden_size, 3 * config.intermediate_size
+    widths, layers = dense, []  # the first is the MLP for self-conditioning
+    for index, kind in enumerate(config.layer_types):
+        own, slides = config.per_layer_config[index], kind == "sliding_attention"
+        heads = 2 * config.num_attention_heads + (1 + slides) * own.num_key_value_heads
+        widths += (
+            heads * own.head_dim + dense + 3 * config.num_experts * config.moe_intermediate_size
+        )
+        layers.append(
+            CachedLayer(own.num_key_value_heads, own.head_dim, config.sliding_window * slides)
+        )
+    others = len(layers) * hidden * (8 + config.num_experts)
+    return Sizes(hidden * widths, others, is_tied=True, layers=layers, has_soft_embedding=True)

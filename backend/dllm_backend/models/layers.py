@@ -1,7 +1,8 @@
 """The layers that decoders share: norms, rotary embeddings, gated MLPs and mixtures of them."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,12 +52,21 @@ class GatedMlp:
         return self._down(self._gate_up(x), residual)
 
 
-class Mixture:
-    """A router and its experts, and perhaps a shared expert that every row goes to."""
+class MixtureConfig(NamedTuple):
+    sizes: ExpertSizes
+    rule: RoutingRule
+    shared: int = 0  # the width of an expert that every row goes to
+    has_bias: bool = False  # on the router's choice
 
-    def __init__(
-        self, weights: Weights, name: str, sizes: ExpertSizes, rule: RoutingRule, shared: int = 0
-    ) -> None:
+
+class Mixture:
+    """A router and its experts, and perhaps a shared expert."""
+
+    def __init__(self, weights: Weights, name: str, config: MixtureConfig) -> None:
+        sizes, rule, shared, has_bias = config
+        if has_bias:
+            bias = weights.tensor(f"{name}.gate.expert_bias", sizes.experts, dtype=torch.float32)
+            rule = replace(rule, bias=bias)
         self._route = router(weights, f"{name}.gate", sizes, rule)
         self._experts = weights.experts(f"{name}.experts", sizes, "silu")
         self._add = AddParts(weights.kernels, sizes.hidden, sizes.top_k)

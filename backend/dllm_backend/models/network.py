@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +38,22 @@ def conditioning_inputs(tokens: Tensor, size: int) -> tuple[Tensor, ...]:
         return ()
     in_canvas = tokens.new_zeros(len(tokens), 1, dtype=torch.bool)
     return in_canvas, tokens.new_zeros(len(tokens), size, dtype=torch.float32)
+
+
+class CachedLayer(NamedTuple):
+    kv_heads: int
+    size: int
+    window: int = 0
+
+
+class Sizes(NamedTuple):
+    """A network's counts of weights, as its config tells them."""
+
+    matrices: int  # of the layers, which can be quantized, and which ranks divide
+    others: int  # such as norms and routers, which are held in the type of the activations
+    is_tied: bool | None  # None if its embedding and head count among the others
+    layers: Sequence[CachedLayer] = ()
+    has_soft_embedding: bool = False
 
 
 class Network:

@@ -49,6 +49,12 @@ class Scheme:
     global_scale: str | None = None
     global_scale_divides: bool = False
 
+    @property
+    def bytes_per_weight(self) -> float:
+        """Each row holds its own copy of a block's scale."""
+        scale = 1 if self.global_scale else 2 + (not self.is_symmetric)
+        return self.code.bits / 8 + (scale / self.block[1] if self.block[1] else 0)
+
 
 @dataclass(frozen=True, slots=True)
 class Schemes:

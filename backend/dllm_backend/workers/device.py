@@ -21,6 +21,12 @@ INSTALLING = "https://pytorch.org/get-started/locally/ has the command"
 
 def choose_precision(settings: Settings) -> Precision:
     device = _choose_device(settings.device)
+    if settings.gpu_memory_utilization and device.type == "cpu":
+        logger.warning("gpu_memory_utilization does not apply to a CPU; use max_total_tokens")
+    return precision_on(device, settings)
+
+
+def precision_on(device: torch.device, settings: Settings) -> Precision:
     automatic = "float32" if device.type == "cpu" else "bfloat16"
     dtype = getattr(torch, automatic if settings.dtype == "auto" else settings.dtype)
     return Precision(device, dtype, settings.quantization)

@@ -3,17 +3,19 @@
 import errno
 import logging
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 
 from dllm_backend.algorithms.scores import LOGITS_AT_ONCE
 from dllm_backend.batch import Capacity
 from dllm_backend.errors import StartupError
+from dllm_backend.kernels.target import Precision
 from dllm_backend.models.family import ModelInfo
+from dllm_backend.models.network import CachedLayer
 from dllm_backend.settings import Settings
 
 PAGE_TOKENS = 16
@@ -22,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 # Of the memory that a step leaves. A CPU's is shared with everything else.
 CPU_POOL_SHARE, GPU_POOL_SHARE = 0.5, 0.9
+CUDA_CONTEXT_BYTES = 600 << 20  # which torch does not count. It is an estimate.
 DECISION_TEMPORARIES = 6  # each of LOGITS_AT_ONCE floats at most
 ACTIVATIONS_PER_ROW = 16  # in float32, as multiples of the hidden size
 CGROUP_FILES = [  # a folder, its files for the limit and the usage, and the reclaimable counter
@@ -103,12 +106,34 @@ class MemoryPlan:
     per_token: int  # of the KV pool, if every layer keeps it
     sliding: SlidingLayers = SlidingLayers()  # noqa: RUF009
 
+    @classmethod
+    def of(
+        cls,
+        precision: Precision,
+        free: int,
+        step: int,
+        layers: Sequence[CachedLayer],
+        canvas_width: int,
+        *,
+        gathers: bool = False,
+    ) -> Self:
+        """torch's attention `gathers` one layer's keys and values, padded to twice their size."""
+        sizes = [2 * own.kv_heads * own.size * precision.dtype.itemsize for own in layers]
+        per_token = sum(sizes) + 2 * max(sizes, default=1) * (gathers or not sizes)
+        sliding = SlidingLayers(
+            window=max((own.window for own in layers), default=0),
+            per_token=sum(size for size, own in zip(sizes, layers, strict=True) if own.window),
+            canvas_width=canvas_width,
+        )
+        return cls(precision.device, free, step, per_token, sliding)
+
     def fit_pool(self, limits: Capacity, settings: Settings) -> Capacity:
         """`limits` with the pool that fits."""
         room = self.free - self.step
         sizes = f"{self.free >> 20} MiB are free, and a step needs {self.step >> 20} MiB"
         if settings.max_total_tokens is None:
-            share = CPU_POOL_SHARE if self.device.type == "cpu" else GPU_POOL_SHARE
+            share = 1 if settings.gpu_memory_utilization else GPU_POOL_SHARE
+            share = CPU_POOL_SHARE if self.device.type == "cpu" else share
             limits = limits.within(self._tokens_in(int(room * share), limits))
             if limits.num_pages < 1:
                 raise StartupError(
@@ -120,7 +145,7 @@ class MemoryPlan:
                 f"setting max_total_tokens is {settings.max_total_tokens}: free memory holds "
                 f"{fitting} ({sizes})"
             )
-        pool = self._bytes_for(limits.total_tokens, limits) >> 20
+        pool = self.bytes_for(limits.total_tokens, limits) >> 20
         logger.info("memory plan: %s; the KV pool gets %d MiB", sizes, pool)
         pages = -(-self._window_tokens(limits.total_tokens, limits) // limits.page_size)
         if pages < limits.num_pages:
@@ -129,9 +154,9 @@ class MemoryPlan:
 
     def _tokens_in(self, room: int, limits: Capacity) -> int:
         counts = range(1, limits.total_tokens + 1)
-        return bisect_right(counts, room, key=lambda tokens: self._bytes_for(tokens, limits))
+        return bisect_right(counts, room, key=lambda tokens: self.bytes_for(tokens, limits))
 
-    def _bytes_for(self, tokens: int, limits: Capacity) -> int:
+    def bytes_for(self, tokens: int, limits: Capacity) -> int:
         dropped = tokens - self._window_tokens(tokens, limits)
         return tokens * self.per_token - dropped * self.sliding.per_token
 
@@ -159,10 +184,12 @@ def decision_bytes(info: ModelInfo, limits: Capacity) -> int:
     return 4 * DECISION_TEMPORARIES * min(LOGITS_AT_ONCE, logits)
 
 
-def estimate_step(info: ModelInfo, limits: Capacity, logit_rows: int) -> int:
+def estimate_step(info: ModelInfo, limits: Capacity, logit_rows: int, soft_bytes: int = 0) -> int:
     """Where a step can't be measured, or would take too long."""
     activations = limits.max_batch_tokens * ACTIVATIONS_PER_ROW * info.config.hidden_size
-    return 4 * (activations + logit_rows * info.config.vocab_size) + decision_bytes(info, limits)
+    # A model that conditions on its last step holds a probability beside each logit.
+    logits = logit_rows * info.config.vocab_size * (4 + soft_bytes)
+    return 4 * activations + logits + decision_bytes(info, limits)
 
 
 def measure_peak(device: torch.device, work: Callable[[], object]) -> int:
@@ -178,6 +205,15 @@ def is_out_of_memory(error: BaseException) -> bool:
     is_named = any(name in str(error) for name in ("DefaultCPUAllocator", "STATUS_ALLOC_FAILED"))
     is_mapping = isinstance(error, OSError) and error.errno == errno.ENOMEM
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or is_named or is_mapping
+
+
+def usable_memory(device: torch.device, settings: Settings) -> int:
+    """What is free, within the share of a card that this model may take in all."""
+    free = free_memory(device)
+    if device.type != "cuda" or not (share := settings.gpu_memory_utilization):
+        return free
+    taken = torch.cuda.memory_reserved(device) + CUDA_CONTEXT_BYTES
+    return min(free, int(share * torch.cuda.mem_get_info(device)[1]) - taken)
 
 
 def free_memory(device: torch.device, cgroup: Path = Path("/sys/fs/cgroup")) -> int:

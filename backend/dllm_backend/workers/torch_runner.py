@@ -24,7 +24,7 @@ from dllm_backend.kernels.transfer import to_device
 from dllm_backend.models.adapters import AdapterSlots
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import ModelInfo
-from dllm_backend.models.network import ModelInput, conditioning_inputs
+from dllm_backend.models.network import CachedLayer, ModelInput, conditioning_inputs
 from dllm_backend.models.peft import Adapter
 from dllm_backend.models.stored import StoredTensors
 from dllm_backend.models.weights import Weights
@@ -64,28 +64,21 @@ class TorchRunner:
 
         step = self._step_bytes(info, limits, settings)
         step += tables.planned_bytes(limits, self.vocabulary)
-        self.capacity = self._plan_memory(info, step).fit_pool(limits, settings)
+        self.capacity = self._plan_memory(info, settings, step).fit_pool(limits, settings)
         # The last slot is scratch, which padding rows write.
         self.pool = [
             self._new_pool(self.capacity.slots_of(own.window) + 1, own) for own in network.heads
         ]
 
-    def _plan_memory(self, info: ModelInfo, step: int) -> memory.MemoryPlan:
-        itemsize, layers = self.kernels.target.dtype.itemsize, self.network.heads
-        sizes = [2 * own.kv_heads * own.size * itemsize for own in layers]
-        # torch's attention gathers one layer's keys and values, padded to twice their size.
+    def _plan_memory(self, info: ModelInfo, settings: Settings, step: int) -> memory.MemoryPlan:
+        layers = [CachedLayer(own.kv_heads, own.size, own.window) for own in self.network.heads]
         gathers = any((c.kind, c.name) == ("attention", PLAIN) for c in self.kernels.choices)
-        per_token = sum(sizes) + 2 * max(sizes, default=1) * (gathers or not sizes)
-        sliding = memory.SlidingLayers(
-            window=max((own.window for own in layers), default=0),
-            per_token=sum(size for size, own in zip(sizes, layers, strict=True) if own.window),
-            canvas_width=info.block_size,
-        )
         # All ranks need the same pool. On a CPU they also share one memory.
-        ranks = self.ranks
-        step, per_token = ranks.most(step), ranks.most(per_token)
-        free = memory.free_memory(self.device) // (ranks.size if self.device.type == "cpu" else 1)
-        return memory.MemoryPlan(self.device, ranks.least(free), step, per_token, sliding)
+        ranks, precision = self.ranks, self.kernels.target
+        step, gathers = ranks.most(step), not ranks.agree(not gathers)
+        free = memory.usable_memory(self.device, settings)
+        free = ranks.least(free // ranks.size if self.device.type == "cpu" else free)
+        return memory.MemoryPlan.of(precision, free, step, layers, info.block_size, gathers=gathers)
 
     def _new_pool(self, slots: int, heads: Heads) -> Tensor:
         shape = slots, 2 * heads.kv_heads, heads.size
@@ -137,10 +130,9 @@ class TorchRunner:
 
     def _step_bytes(self, info: ModelInfo, limits: Capacity, settings: Settings) -> int:
         scored = memory.max_scored_rows(info, limits)
-        # A model that conditions on its last step holds a probability beside each logit.
         soft = scored * self.vocabulary.size * bool(self.vocabulary.soft_embed)
         if self.device.type != "cuda":
-            return memory.estimate_step(info, limits, scored) + 4 * soft
+            return memory.estimate_step(info, limits, scored, 4 * bool(soft))
         peak = memory.measure_peak(self.device, lambda: self.run_largest_pass(limits, scored))
         peak += soft * self.kernels.target.dtype.itemsize
         # Graphs keep memory of their own, which the steps that run outside them can't use.

@@ -2,12 +2,12 @@
 
 import argparse
 import contextlib
-import json
 import logging
 import os
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 from urllib.parse import urljoin, urlsplit
 
@@ -16,6 +16,7 @@ from dllm_client.commands.batch.lines import read_lines
 from dllm_client.commands.batch.results import ResultFile
 from dllm_client.commands.batch.run import Batch
 from dllm_client.commands.batch.tasks import Options
+from dllm_client.commands.chat import Chat, key_and_value
 from dllm_client.commands.target import Target, remote_target
 from dllm_client.commands.terminal import harmless, show
 from dllm_client.commands.watch import watch
@@ -93,13 +94,17 @@ def add_client_commands(commands: Commands) -> list[argparse.ArgumentParser]:
         parser.set_defaults(open_target=remote_target)
         parser.add_argument("--url", help=f"grpc:// or http:// ({DEFAULT_URL}).")
         parser.add_argument("--name", help=f"The model's name on that server ({DEFAULT_MODEL}).")
-        parser.add_argument("--system", help="A system message.")
-        for name, kind in FLAG_PARAMETERS.items():
-            parser.add_argument("--" + name.replace("_", "-"), type=kind)
-        parser.add_argument("--stop", action="append", help="A stop string; may be repeated.")
-        text = "Any other sampling parameter, whose value is JSON or else text"
-        add_repeated(parser, "-p --parameter", text, type=_key_and_value, metavar="KEY=VALUE")
+        add_prompt_flags(parser)
     return [generate, chat]
+
+
+def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", help="A system message.")
+    for name, kind in FLAG_PARAMETERS.items():
+        parser.add_argument("--" + name.replace("_", "-"), type=kind)
+    parser.add_argument("--stop", action="append", help="A stop string; may be repeated.")
+    text = "Any other sampling parameter, whose value is JSON or else text"
+    add_repeated(parser, "-p --parameter", text, type=key_and_value, metavar="KEY=VALUE")
 
 
 def add_gateway_command(commands: Commands) -> None:
@@ -162,9 +167,9 @@ def _generate(args: argparse.Namespace) -> int:
         raise InvalidRequest(f"--concurrency is {args.concurrency}: it must be at least 1")
 
     def to_prompt(text: str) -> Prompt:
-        return text if args.raw else [*_opening(args), {"role": "user", "content": text}]
+        return text if args.raw else as_chat(args, text)
 
-    parameters = _parameters(args) | ({"images": args.image} if args.image else {})
+    parameters = read_parameters(args) | ({"images": args.image} if args.image else {})
     if args.input:
         options = Options(to_prompt, parameters, frozenset(args.extra), args.prompt_column)
         with (results := ResultFile(args.output or "-")).locked():
@@ -178,29 +183,8 @@ def _generate(args: argparse.Namespace) -> int:
 
 
 def _chat(args: argparse.Namespace) -> int:
-    messages, interactive, failed = _opening(args), sys.stdin.isatty(), False
-    if interactive:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (gives input() editing and history)
-        print("Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D leaves.")
     with args.open_target(args) as target:
-        while True:
-            try:
-                line = input("> " if interactive else "").strip()
-            except EOFError:
-                return int(failed and not interactive)
-            if line == "/clear":
-                messages = _opening(args)
-            elif line:
-                question = {"role": "user", "content": line}
-                try:
-                    answer = _answer(target, [*messages, question], _parameters(args))
-                    messages += [question, {"role": "assistant", "content": answer}]
-                except KeyboardInterrupt:
-                    print()
-                except InvalidRequest as error:
-                    print(f"dllm-triton: {error}", file=sys.stderr)
-                    failed = True
+        return Chat(partial(_answer, target), _opening(args), read_parameters(args)).run()
 
 
 def _answer(
@@ -219,21 +203,15 @@ def _answer(
     return answer
 
 
+def as_chat(args: argparse.Namespace, text: str) -> Prompt:
+    return [*_opening(args), {"role": "user", "content": text}]
+
+
 def _opening(args: argparse.Namespace) -> list[dict[str, str]]:
     return [{"role": "system", "content": args.system}] if args.system else []
 
 
-def _parameters(args: argparse.Namespace) -> dict[str, Any]:
+def read_parameters(args: argparse.Namespace) -> dict[str, Any]:
     flags = {name: getattr(args, name) for name in [*FLAG_PARAMETERS, "stop"]}
     given = {name: value for name, value in flags.items() if value is not None}
     return dict(args.parameter) | given
-
-
-def _key_and_value(text: str) -> tuple[str, Any]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
-    try:
-        return key, json.loads(value)
-    except ValueError:
-        return key, value

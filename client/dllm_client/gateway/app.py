@@ -23,6 +23,7 @@ from dllm_client.gateway import (
     decisions,
     embeddings,
     messages,
+    page,
     responses,
     tokens,
 )
@@ -94,6 +95,10 @@ class Gateway:
                 self._post("/v1/messages/count_tokens", messages.MessagesBody, messages.count),
                 self._post("/tokenize", tokens.TokenizeBody, tokens.tokenize),
                 self._post("/detokenize", tokens.DetokenizeBody, tokens.detokenize),
+                *(Route(path, page.send_file) for path in page.FILES),
+                Route("/page/model", self._page_model),
+                self._post("/page/chat/completions", chat.ChatBody, page.answer),
+                self._post("/page/completions", completions.CompletionBody, page.answer),
                 *(Route(path, self._admin, methods=["POST"]) for path in admin.PATHS),
             ],
             exception_handlers=dict.fromkeys((DllmError, HTTPException, Exception), _refuse),
@@ -135,6 +140,10 @@ class Gateway:
     async def _tokenizer_info(self, request: Request) -> Response:
         model = request.query_params.get("model", "")
         return await tokens.describe(await self._upstream(request, model))
+
+    async def _page_model(self, request: Request) -> Response:
+        model = request.query_params.get("model", "")
+        return await page.describe(await self._upstream(request, model))
 
     async def _stored_response(self, request: Request) -> Response:
         act = responses.delete if request.method == "DELETE" else responses.retrieve

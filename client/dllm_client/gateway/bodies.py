@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from dllm_client.protocol import limits
 from dllm_client.protocol.errors import InvalidRequest
-from dllm_client.protocol.requests import ADMIN, LIST_ADAPTERS
+from dllm_client.protocol.requests import ADMIN, DESCRIBE, LIST_ADAPTERS
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -60,7 +60,7 @@ UNSUPPORTED = {
     "thread": Unsupported(WHOLE_HISTORY),
     # The model would answer these with no text.
     ADMIN: Unsupported("use that call's own route"),
-    LIST_ADAPTERS: Unsupported("use /v1/models"),
+    **dict.fromkeys((LIST_ADAPTERS, DESCRIBE), Unsupported("use /v1/models")),
 }
 
 

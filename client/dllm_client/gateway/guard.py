@@ -8,7 +8,7 @@ import uuid
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dllm_client.gateway import admin
+from dllm_client.gateway import admin, page
 from dllm_client.gateway.access import Access, host_name
 from dllm_client.gateway.errors import REQUEST_ID_KEY, ApiError
 from dllm_client.protocol import limits
@@ -18,7 +18,7 @@ from dllm_client.transports.address import is_loopback
 API_KEY = "dllm.api_key"  # in the ASGI scope
 BODY_PAUSE_S = 30  # the longest between two parts of a body
 
-OPEN_PATHS = "/health", "/metrics"  # as on Triton's own ports
+OPEN_PATHS = {"/health", "/metrics", *page.FILES}
 
 
 class Callers:

@@ -14,7 +14,8 @@ PROMPT_KEYS = {"prompt": str, "text_input": str, "messages": list, "input_ids": 
 
 # Sampling parameters of a batch. One asks which model this is, and the other insists on that one.
 IDENTIFY, EXPECTED_FINGERPRINT = "identify_model", "expected_model_fingerprint"
-LIST_ADAPTERS, ADMIN = "list_adapters", "admin"  # two more that ask for no answer of the model's
+# Three more that ask for no answer of the model's.
+LIST_ADAPTERS, DESCRIBE, ADMIN = "list_adapters", "describe_model", "admin"
 
 
 class Inputs(TypedDict, total=False):
@@ -120,7 +121,7 @@ def is_lookup(inputs: Mapping[str, Any]) -> bool:
     """Whether it only asks about the model or its tokenizer, and so needs no pass."""
     asked = inputs.get("sampling_parameters") or {}
     return (
-        bool(asked.get(IDENTIFY) or asked.get(LIST_ADAPTERS))
+        bool(asked.get(IDENTIFY) or asked.get(LIST_ADAPTERS) or asked.get(DESCRIBE))
         or inputs.get("tokenize_request") is not None
     )
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from dllm_backend.layout import Layout
 from dllm_backend.models.config import Config, ModelConfig, counts_that_divide, require
 from dllm_backend.models.family import Family, ImageProcessor, Piece
-from dllm_backend.models.gemma import DECODER, ENCODER, GemmaDecoder
+from dllm_backend.models.gemma import DECODER, ENCODER, GemmaDecoder, gemma_sizes
+from dllm_backend.models.network import Sizes
 from dllm_backend.models.weights import Weights
 
 
@@ -57,6 +58,18 @@ class DiffusionGemma(Family):
     @classmethod
     def build(cls, config: ModelConfig, weights: Weights) -> GemmaDecoder:
         return GemmaDecoder(_text_config(config.raw), weights)
+
+    @classmethod
+    def sizes(cls, config: ModelConfig) -> Sizes:
+        return gemma_sizes(_text_config(config.raw))
+
+    @classmethod
+    def tower_size(cls, config: Config) -> int:
+        if not (own := config.get("vision_config")):
+            return 0
+        layer = 4 * own["hidden_size"] + 3 * own["intermediate_size"]
+        widths = own["num_hidden_layers"] * layer + 2 * own["position_embedding_size"]
+        return int(own["hidden_size"] * widths)
 
 
 class GemmaImages(ImageProcessor):

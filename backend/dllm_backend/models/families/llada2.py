@@ -4,16 +4,13 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-import torch
-
 from dllm_backend.errors import StartupError
 from dllm_backend.kernels.mixture.experts import ExpertSizes
 from dllm_backend.kernels.mixture.router import RoutingRule
 from dllm_backend.layout import Layout
 from dllm_backend.models.config import Config, DecoderConfig, require
 from dllm_backend.models.family import Family
-from dllm_backend.models.layers import Mixture
-from dllm_backend.models.weights import Weights
+from dllm_backend.models.layers import MixtureConfig
 
 
 class Llada20(Family):
@@ -52,9 +49,7 @@ class Llada20(Family):
         )
 
     @classmethod
-    def mixture(
-        cls, config: DecoderConfig, weights: Weights, name: str, layer: int
-    ) -> Mixture | None:
+    def mixture(cls, config: DecoderConfig, layer: int) -> MixtureConfig | None:
         raw = config.raw
         if layer < raw["first_k_dense_replace"]:
             return None
@@ -68,11 +63,10 @@ class Llada20(Family):
             "sigmoid",
             normalizes=top_k > 1,
             scale=float(raw["routed_scaling_factor"]),
-            bias=weights.tensor(f"{name}.gate.expert_bias", count, dtype=torch.float32),
             **limits,
         )
         sizes = ExpertSizes(count, top_k, config.hidden_size, raw["moe_intermediate_size"])
-        return Mixture(weights, name, sizes, rule, shared=sizes.inner * raw["num_shared_experts"])
+        return MixtureConfig(sizes, rule, sizes.inner * raw["num_shared_experts"], has_bias=True)
 
 
 class Llada21(Llada20):

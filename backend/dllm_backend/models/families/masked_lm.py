@@ -7,7 +7,7 @@ from dllm_backend.errors import StartupError
 from dllm_backend.layout import Layout
 from dllm_backend.models.config import Config, ModelConfig, require, size
 from dllm_backend.models.family import Family
-from dllm_backend.models.network import ModelInput, Network
+from dllm_backend.models.network import ModelInput, Network, Sizes
 from dllm_backend.models.quantized import as_dequantized
 from dllm_backend.models.weights import Weights
 
@@ -80,6 +80,12 @@ class Roberta(Family):
     @classmethod
     def build(cls, config: ModelConfig, weights: Weights) -> Encoder:
         return Encoder(cls.model_class, config.raw, weights, cls.head_name)
+
+    @classmethod
+    def sizes(cls, config: ModelConfig) -> Sizes:
+        hidden, raw = config.hidden_size, config.raw
+        layers = size(raw, "num_hidden_layers") * (4 * hidden + 2 * size(raw, "intermediate_size"))
+        return Sizes(0, hidden * (layers + config.vocab_size + config.max_positions), is_tied=None)
 
 
 class Bert(Roberta):

@@ -8,8 +8,7 @@ from dllm_backend.layout import Layout
 from dllm_backend.models.config import DecoderConfig
 from dllm_backend.models.families.causal import QWEN3
 from dllm_backend.models.family import Family
-from dllm_backend.models.layers import Mixture
-from dllm_backend.models.weights import Weights
+from dllm_backend.models.layers import MixtureConfig
 
 
 class Sdar(Family):
@@ -33,9 +32,7 @@ class SdarMoe(Sdar):
     architectures = ("SDARMoeForCausalLM",)
 
     @classmethod
-    def mixture(
-        cls, config: DecoderConfig, weights: Weights, name: str, layer: int
-    ) -> Mixture | None:
+    def mixture(cls, config: DecoderConfig, layer: int) -> MixtureConfig | None:
         raw, hidden = config.raw, config.hidden_size
         if layer in (raw.get("mlp_only_layers") or ()):
             return None
@@ -44,4 +41,4 @@ class SdarMoe(Sdar):
         top_k = raw["num_experts_per_tok"]
         sizes = ExpertSizes(raw["num_experts"], top_k, hidden, raw["moe_intermediate_size"])
         rule = RoutingRule(top_k, normalizes=bool(raw.get("norm_topk_prob")))
-        return Mixture(weights, name, sizes, rule)
+        return MixtureConfig(sizes, rule)

@@ -34,6 +34,17 @@ class SmolVlm(Llama):
         weights.skip("model.vision_model.", "model.connector.")
         return super().build(config, weights)
 
+    @classmethod
+    def tower_size(cls, config: Config) -> int:
+        from transformers import Idefics3Config  # the file leaves out what is as its defaults
+
+        whole = cast(Any, Idefics3Config).from_dict(dict(config))
+        own = whole.vision_config
+        layers = own.num_hidden_layers * (4 * own.hidden_size + 2 * own.intermediate_size)
+        return int(
+            own.hidden_size * (layers + whole.scale_factor**2 * whole.text_config.hidden_size)
+        )
+
 
 class SmolVlmImages(ImageProcessor):
     """A picture is cut into tiles, and followed by one tile of the whole."""

@@ -49,7 +49,12 @@ class Leader(Shard):
         death: Future[str],
     ) -> None:
         size, device = settings.tensor_parallel_size, precision.device
-        _check_size(size, info, device)
+        info.check_ranks(size)
+        if device.type == "cuda" and (cards := torch.cuda.device_count() - device.index) < size:
+            raise StartupError(
+                f"setting tensor_parallel_size is {size}, but torch finds {cards} CUDA devices "
+                f"from {device} on"
+            )
         checkpoint.weight_files()  # so that they are fetched once
         self._death, self._is_leading, ranks = death, False, Ranks(0, size)
         self._followers = Followers(FOLLOWER, size, death)
@@ -142,14 +147,3 @@ class LeadingExecutor(PaddedExecutor):
         output = super().run(plan)
         output.was_captured = self._runner.graphs.captures > captures
         return output
-
-
-def _check_size(size: int, info: ModelInfo, device: torch.device) -> None:
-    setting = f"setting tensor_parallel_size is {size}"
-    if size not in (counts := info.config.rank_counts):
-        raise StartupError(
-            f"{setting}, which does not divide this {info.family.name} model: it may be "
-            + ", ".join(map(str, counts))
-        )
-    if device.type == "cuda" and (cards := torch.cuda.device_count() - device.index) < size:
-        raise StartupError(f"{setting}, but torch finds {cards} CUDA devices from {device} on")

@@ -55,7 +55,7 @@ class SglangRunner:
         if self.device.type == "cpu" and not settings.max_total_tokens:
             limits = limits.within(CPU_POOL_TOKENS)
         # SGLang loads the weights only once it knows the pool's size, and projects every row.
-        free = memory.free_memory(self.device) - _weight_bytes(checkpoint, settings)
+        free = memory.usable_memory(self.device, settings) - _weight_bytes(checkpoint, settings)
         logit_rows = self._max_entries * self._width + memory.max_scored_rows(info, limits)
         step = memory.estimate_step(info, limits, logit_rows)
         step += tables.planned_bytes(limits, self.vocabulary)
