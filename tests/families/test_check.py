@@ -14,7 +14,7 @@ from dllm_backend.models.families.dream import Dream
 from dllm_backend.models.families.sdar import Sdar
 from dllm_backend.settings import BUNDLED_MODEL
 from support import checkpoints, families, published
-from support.cases import FAMILIES
+from support.cases import FAMILIES, KIN
 from support.published import edit
 from support.server import run_cli
 
@@ -62,9 +62,11 @@ def test_without_the_flag_no_checkpoint_code_runs(with_own_code):
     assert check(Settings(model=str(with_own_code)), None, 9)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "mdlm"])
+@pytest.mark.parametrize("name", [*FAMILIES, *KIN, "mdlm"])
 def test_every_family_agrees_with_transformers(tmp_path, capsys, name):
-    folder = FAMILIES.get(name, families.a2d)(tmp_path / name.replace("a2d", "bd3lm")).folder
+    folder = (
+        (FAMILIES | KIN).get(name, families.a2d)(tmp_path / name.replace("a2d", "bd3lm")).folder
+    )
     assert check(Settings(model=str(folder)), ["a longer prompt, past the window", "hi"], 14)
     assert "against transformers' " in capsys.readouterr().out
 

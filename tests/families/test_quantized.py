@@ -14,7 +14,7 @@ from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.stored import StoredTensors
 from load.standin import cuda_path
 from support import checkpoints, families
-from support.cases import FAMILIES
+from support.cases import FAMILIES, KIN
 from support.engine import Engine, ask, user
 from support.oracle import random_prompt
 from support.published import edit
@@ -76,9 +76,9 @@ def test_a_misplaced_scale_would_break_the_tolerance(tmp_path, experts, name):
     assert distance(scores(quantized), right) > 10 * TOLERANCE
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | KIN)
 def test_every_family(tmp_path, family):
-    source = FAMILIES[family](tmp_path / "model").folder
+    source = (FAMILIES | KIN)[family](tmp_path / "model").folder
     quantized, dequantized = quantize(
         source, {f"{PROJECTIONS}|lm_head|.*mlp.gate$": "fp8 by block"}
     )

@@ -15,7 +15,7 @@ from dllm_client import Unavailable
 from load.standin import cuda_path
 from support import checkpoints, families, pictures
 from support.adapters import adapt
-from support.cases import FAMILIES, requests_for
+from support.cases import FAMILIES, KIN, requests_for
 from support.engine import Engine, ask
 from support.oracle import random_prompt
 from support.quantized import quantize
@@ -54,9 +54,9 @@ def check(folder, requests, size=2, **settings):
     return engine.stats
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "llada_moe2"])
 def test_every_family(tmp_path, family):
-    check(FAMILIES[family](tmp_path / "model").folder, requests_for(family))
+    check((FAMILIES | KIN)[family](tmp_path / "model").folder, requests_for(family))
 
 
 @pytest.mark.parametrize("family", ["llada2", "diffusion_gemma"])

@@ -13,7 +13,8 @@ from dllm_backend import Settings, StartupError
 from dllm_backend.repository import load_model_settings, write_repository
 from dllm_client import Client, InvalidRequest
 from load.server import running
-from support.engine import user
+from support.cases import KIN
+from support.engine import Engine, ask, user
 from support.server import COMMAND, ROOT, WEB, Server, eventually, free_ports, run_cli
 
 # Only the agent's vocabulary has this marker as one token.
@@ -209,3 +210,19 @@ def test_tls_on_and_behind_the_gateway(pem, monkeypatch):
 def test_mistakes_are_named_before_anything_starts(arguments, named):
     result = run_cli(*arguments)
     assert result.returncode == 1 and named in result.stderr
+
+
+def test_the_kindred_families_answer_with_no_flags(tmp_path):
+    expected = {}
+    for name, make in KIN.items():
+        folder = make(tmp_path / name).folder
+        write_repository(tmp_path / "models", Settings(model=str(folder)), name)
+        with Engine(folder) as engine:
+            (expected[name],) = engine.tokens([ask(user("hi"), max_tokens=9)])
+    with Server("--model-repository", tmp_path / "models") as server:
+        for name, tokens in expected.items():
+            with Client(server.grpc, model=name) as client:
+                eventually(client.is_ready, 120)
+                for drafts in (0, 3):
+                    answer = client.generate(user("hi"), max_tokens=9, draft_states=drafts)
+                    assert answer.token_ids == tokens

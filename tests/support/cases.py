@@ -10,6 +10,15 @@ from support.oracle import random_prompt
 MAKERS = [checkpoints.sdar, checkpoints.llama, families.sdar_moe, families.llada2, families.llada22]
 MAKERS += [families.a2d, families.fast_dllm, families.nemotron, families.dream, families.llada]
 FAMILIES = {make.__name__: make for make in [*MAKERS, families.diffusion_gemma]}
+# These differ from one of those only in their declarations, so fewer tests take them all.
+KIN = {
+    "llada_moe": families.llada_moe,
+    "llada_moe2": families.llada_moe2,
+    "illada": families.illada,
+    "stable_diffcoder": families.stable_diffcoder,
+    "qwen2-mdlm": families.a2d_qwen2,
+    "llama-bd3lm": families.a2d_llama,
+}
 MASK_RULES = [
     {"algorithm": "low_confidence", "threshold": 0.3},
     {"algorithm": "low_confidence", "threshold": 0},

@@ -10,9 +10,7 @@ from dllm_backend import DllmScheduler, IncomingMessage, Settings, load
 def unsaid_by(model):
     """The settings that a checkpoint needs because a test's folder has no telling name."""
     config = Path(str(model), "config.json")
-    is_a2d = (
-        config.exists() and "A2DQwen3" in config.read_text() and "mdlm" not in config.parent.name
-    )
+    is_a2d = config.exists() and '"A2D' in config.read_text() and "mdlm" not in config.parent.name
     return {"family": "a2d-bd3lm"} if is_a2d else {}
 
 

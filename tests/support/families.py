@@ -203,3 +203,47 @@ def diffusion_gemma(folder, positions=16, **more):
     model.save_pretrained(folder)
     copy_tokenizer(folder)
     return Random(folder, model)
+
+
+def llada_moe(folder, v2=False):
+    """The first layer is dense."""
+    config = own("LLaDAMoEModel", "llada", dense_intermediate_size=96, expert_intermediate_size=24)
+    config |= {"moe_layer_freq": [0, 1], "qk_layernorm": True, "block_size": 8}
+    config |= {"moe_router_score_function": "softmax", "shared_expert_intermediate_size": None}
+    shape = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+    shape |= {"mlp_only_layers": [0], "norm_topk_prob": v2}
+    if not v2:
+        return build(folder, "Qwen3Moe", config, rename=one_matrix_an_expert, **shape)
+    config |= {"architectures": ["LLaDAMoEv2ModelLM"], "routed_scaling_factor": 2.5}
+    config |= {"shared_expert_intermediate_size": 40}
+    sizes = transformers.Qwen3Config(hidden_size=64, intermediate_size=40)
+    shared = randomize(transformers.models.qwen3.modeling_qwen3.Qwen3MLP(sizes), seed=1)
+    more = {f"model.layers.1.shared_expert.{k}": v for k, v in shared.state_dict().items()}
+    checkpoint = build(
+        folder, "Qwen3Moe", config, rename=lambda own: one_matrix_an_expert(own) | more, **shape
+    )
+    layer = checkpoint.model.model.layers[1]
+    layer.shared_expert = shared
+    layer.mlp.register_forward_hook(lambda _, given, out: 2.5 * out + shared(*given))
+    return checkpoint
+
+
+def llada_moe2(folder):
+    return llada_moe(folder, v2=True)
+
+
+def illada(folder):
+    config = own("ILLaDAForCausalLM", "illada", block_size=8, layer_norm_eps=None)
+    return build(folder, "Llama", config, tie_word_embeddings=True)
+
+
+def stable_diffcoder(folder):
+    return build(folder, "Llama", own("StableDiffcoderForCausalLM", "llama"))
+
+
+def a2d_qwen2(folder):
+    return build(folder, "Qwen2", own("A2DQwen2LMHeadModel", "a2d-qwen2", block_size=8))
+
+
+def a2d_llama(folder):
+    return build(folder, "Llama", own("A2DLlamaLMHeadModel", "a2d-llama", block_size=8))

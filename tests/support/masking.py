@@ -61,6 +61,7 @@ def bd3lm(model, prompt):
     return laid_out(block=8, context="grid", offset=offset, choose=above(1))(model, prompt)
 
 
+in_three_steps = laid_out(block=8, context="full", choose=evenly(3))
 # The folder's name, its maker, the request's parameters, the oracle, and whether anything caches.
 CASES = [
     ("SDAR-MoE", families.sdar_moe, {"threshold": 0.5}, on_grid(threshold=0.5), True),
@@ -96,6 +97,12 @@ CASES = [
         laid_out(block=8, context="full", choose=evenly(3)),
         False,
     ),
+    ("LLaDA-MoE", families.llada_moe, {"steps": 3}, in_three_steps, False),
+    ("LLaDA-MoE-v2", families.llada_moe2, {"steps": 3}, in_three_steps, False),
+    ("iLLaDA", families.illada, {"steps": 3}, in_three_steps, False),
+    ("Stable-DiffCoder", families.stable_diffcoder, {}, on_grid(), True),
+    ("Qwen2-bd3lm", families.a2d_qwen2, {}, bd3lm, True),
+    ("Llama-mdlm", families.a2d_llama, {"steps": 3}, in_three_steps, False),
     (
         "Dream",
         families.dream,

@@ -15,7 +15,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from dllm_backend.check.reference import Reference
+from dllm_backend.check.reference import LLADA_MOE, Reference
 from dllm_backend.engine.describe import describe
 from dllm_backend.engine.discovery import PluginCatalog
 from dllm_backend.errors import StartupError
@@ -132,6 +132,11 @@ def load_twin(reference: Reference, dtype: torch.dtype) -> Any:
     assert recipe.twin
     values = {k: v for k, v in as_dequantized(raw).items() if k not in DROPPED_CONFIG_KEYS}
     values |= {new: raw[old] for new, old in recipe.config_keys.items() if raw.get(old) is not None}
+    if kinds := raw.get("moe_layer_freq") if recipe is LLADA_MOE else None:
+        is_v2 = "v2" in str(raw.get("architectures"))
+        values["mlp_only_layers"] = [index for index, kind in enumerate(kinds) if not kind]
+        values["norm_topk_prob"] = is_v2 and bool(raw.get("norm_topk_prob"))
+        values["routed_scaling_factor"] = raw.get("routed_scaling_factor", 1) if is_v2 else 1
     model_class = getattr(transformers, recipe.twin)
     config = model_class.config_class.from_dict({**recipe.config_defaults, **values})
 
@@ -140,6 +145,7 @@ def load_twin(reference: Reference, dtype: torch.dtype) -> Any:
         for pattern, replacement in recipe.renames.items():
             name = re.sub(pattern, replacement, name)
         tensors |= _split(name, tensor, config)
+    shared = {name: tensors.pop(name) for name in list(tensors) if ".shared_expert." in name}
     model, report = model_class.from_pretrained(
         None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True
     )
@@ -148,6 +154,10 @@ def load_twin(reference: Reference, dtype: torch.dtype) -> Any:
     if capacity := raw.get("expert_capacity"):
         for layer in model.model.layers[config.first_k_dense_replace :]:
             layer.mlp = RoutedByBlock(layer.mlp, config, capacity, reference.block_size)
+    for index, layer in enumerate(model.model.layers if kinds else ()):
+        if kinds and kinds[index]:
+            own = {k.split(".")[-2]: v.to(dtype) for k, v in shared.items() if f".{index}." in k}
+            layer.mlp = BesideSharedExpert(layer.mlp, config.routed_scaling_factor, own)
     return model
 
 
@@ -191,3 +201,18 @@ class RoutedByBlock(torch.nn.Module):
             routed = mixture.experts(block, chosen, shares * config.routed_scaling_factor)
             outputs.append(routed + mixture.shared_experts(block))
         return torch.cat(outputs)[None]
+
+
+class BesideSharedExpert(torch.nn.Module):
+    """What LLaDA-MoE has beyond transformers' mixture: a scale, and an expert with no gate."""
+
+    def __init__(self, mixture: Any, scale: float, shared: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.mixture, self.scale, self.shared = mixture, scale, torch.nn.ParameterDict(shared)
+
+    def forward(self, x: Tensor) -> Tensor:
+        routed: Tensor = self.scale * self.mixture(x)
+        if not self.shared:
+            return routed
+        gate, up, down = (self.shared[f"{part}_proj"].detach().T for part in ("gate", "up", "down"))
+        return routed + (torch.nn.functional.silu(x @ gate) * (x @ up)) @ down  # type: ignore[no-any-return]

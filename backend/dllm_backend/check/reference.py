@@ -67,19 +67,32 @@ QWEN_STOPS = (151643, 151645)
 SDAR = Recipe(
     "Qwen3ForCausalLM", GRID, block_size=4, mask_token_id=151669, stop_token_ids=QWEN_STOPS
 )
-RECIPES = {
-    **{
-        f"{base}ForCausalLM": Recipe(f"{base}ForCausalLM", CAUSAL, block_size=1)
-        for base in ("Llama", "Qwen2", "Qwen3")
+A2D = replace(
+    SDAR,
+    layout=Layout("grid", grid_ends_with_prompt=True),
+    block_size=32,
+    template_options={"enable_thinking": False},
+)
+LLADA_MOE = Recipe(
+    "Qwen3MoeForCausalLM",
+    FULL,
+    mask_token_id=156895,
+    stop_token_ids=(156892, 156900),
+    config_keys={
+        "intermediate_size": "dense_intermediate_size",
+        "moe_intermediate_size": "expert_intermediate_size",
     },
+    config_defaults={"rms_norm_eps": 1e-5},
+)
+BASES = "Llama", "Qwen2", "Qwen3"
+RECIPES = {
+    **{f"{base}ForCausalLM": Recipe(f"{base}ForCausalLM", CAUSAL, block_size=1) for base in BASES},
     "SDARForCausalLM": SDAR,
     "SDARMoeForCausalLM": replace(SDAR, twin="Qwen3MoeForCausalLM"),
-    "A2DQwen3LMHeadModel": replace(
-        SDAR,
-        layout=Layout("grid", grid_ends_with_prompt=True),
-        block_size=32,
-        template_options={"enable_thinking": False},
-    ),
+    **{f"A2D{base}LMHeadModel": replace(A2D, twin=f"{base}ForCausalLM") for base in BASES},
+    "StableDiffcoderForCausalLM": Recipe("LlamaForCausalLM", GRID, block_size=4, mask_token_id=5),
+    "ILLaDAForCausalLM": Recipe("LlamaForCausalLM", FULL, mask_token_id=5),
+    **dict.fromkeys(("LLaDAMoEModel", "LLaDAMoEModelLM", "LLaDAMoEv2ModelLM"), LLADA_MOE),
     "Fast_dLLM_QwenForCausalLM": Recipe(
         "Qwen2ForCausalLM",
         Layout("grid", shift=True, seeds_first_slot=True),
@@ -166,7 +179,7 @@ RECIPES = {
 
 def find_recipe(architectures: list[str], model_name: str) -> Recipe | None:
     name = next((name for name in architectures if name in RECIPES), None)
-    if name == "A2DQwen3LMHeadModel" and "mdlm" in model_name.lower():
+    if name and name.startswith("A2D") and "mdlm" in model_name.lower():
         return replace(RECIPES[name], layout=FULL)
     return RECIPES[name] if name else None
 

@@ -82,6 +82,9 @@ class Decoder(Network):
         self._dtype = weights.precision.dtype
         self._rotary = Rotary(config.rope, config.head_dim, config.max_positions, weights.precision)
         shape = (config.vocab_size, config.hidden_size)
+        if config.tied_head and not weights.has("model.embed_tokens.weight"):
+            head, table = map(weights.own_name, ("lm_head.", "model.embed_tokens."))
+            weights.stored.merge_ties(head, table)
         # A tied checkpoint may store the head as well. Then transformers uses that, and so do we.
         if config.tied_head and not weights.has("lm_head.weight"):
             self._embed, self.head, _ = weights.tied("model.embed_tokens.weight", *shape)

@@ -90,6 +90,11 @@ class Family:
         return None
 
     @classmethod
+    def usual_mask(cls, config: Config) -> int | None:
+        """For a checkpoint that names none."""
+        return cls.mask_token_id
+
+    @classmethod
     def read_config(cls, config: Config) -> ModelConfig:
         return DecoderConfig.read(config, **cls.fixed)
 

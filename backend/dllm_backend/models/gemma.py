@@ -102,6 +102,8 @@ class GemmaDecoder(Network):
         """`config` is transformers' DiffusionGemmaTextConfig."""
         hidden, precision = config.hidden_size, weights.precision
         self._dtype, self._eps = precision.dtype, config.rms_norm_eps
+        weights.stored.merge_ties(ENCODER, DECODER, keep=("layer_scalar",))
+        weights.stored.merge_ties("lm_head.", f"{DECODER}.embed_tokens.")
         self._embed, project, mix = weights.tied(
             f"{DECODER}.embed_tokens.weight", config.vocab_size, hidden, soft=True
         )

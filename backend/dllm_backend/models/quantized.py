@@ -36,7 +36,7 @@ UNQUANTIZED_SCALE_DTYPES = ("torch.float32", "torch.bfloat16", "torch.float16")
 
 # Scales for quantized activations or a quantized KV cache, which we don't use.
 UNUSED = {"input_scale", "input_global_scale", "input_zero_point", "output_scale"}
-UNUSED |= {"q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"}
+UNUSED |= {"q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "activation_scale"}
 SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn)
 
 
@@ -166,7 +166,6 @@ def _fp8(section: _Section) -> Schemes:
     section.choice("fmt", None, "e4m3")
     if section.values.get("weight_block_size") is None:
         return Schemes({"Linear": Scheme(FP8, (WHOLE, WHOLE))})
-    # Despite its name, this scale multiplies.
     block = section.block("weight_block_size")
     return Schemes({"Linear": Scheme(FP8, block, scale="weight_scale_inv")})
 
@@ -194,9 +193,12 @@ def read_quantized(
     def by_row(by_block: Tensor) -> Tensor:
         return by_block.repeat_interleave(rows, 0)[:outputs]
 
-    scales = _take(stored, f"{layer}.{scheme.scale}", grid, SCALE_TYPES)
+    # Despite its name, the second multiplies too.
+    names = [f"{layer}.weight_scale", f"{layer}.weight_scale_inv"]
+    scale = next(filter(stored.holds, names), f"{layer}.{scheme.scale}")
+    scales = _take(stored, scale, grid, SCALE_TYPES)
     if not scales.float().isfinite().all():
-        raise StartupError(f"the tensor {layer}.{scheme.scale} is damaged: it is not finite")
+        raise StartupError(f"the tensor {scale} is damaged: it is not finite")
     if scales.dtype == torch.float8_e4m3fn:
         scales = scales.view(torch.uint8)
     else:  # bfloat16 if that holds them exactly, else float32

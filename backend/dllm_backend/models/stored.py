@@ -46,6 +46,7 @@ class StoredTensors:
             }
         self._all, self._total = self._unread.copy(), len(self._unread)
         self._files = set(self._all.values())
+        self._stored_as: dict[str, str] = {}
         self._skipped: tuple[str, ...] = ()
         self._read_bytes, self._trim_at = 0, TRIM_EVERY_BYTES
 
@@ -56,7 +57,7 @@ class StoredTensors:
         return self.holds(name) or self.holds(f"{name}_packed")
 
     def take(self, name: str) -> Tensor:
-        return self._count(self._take_file(name).get_tensor(name))
+        return self._count(self._take_file(name).get_tensor(self._key(name)))
 
     def take_matrix(self, name: str, inputs: int | None = None) -> Matrix:
         """With its scales, if it is quantized."""
@@ -69,14 +70,14 @@ class StoredTensors:
         """For a caller that copies it at once, and keeps nothing of it."""
         if self._schemes and self._is_quantized(name):
             return self.take_matrix(name, inputs)
-        return self._count(self._take_file(name).borrow(name))
+        return self._count(self._take_file(name).borrow(self._key(name)))
 
     def take_unread(self, name: str, inputs: int) -> QuantizedWeight | Unread:
         """To take slices of. A quantized matrix is read whole."""
         if self._schemes and self._is_quantized(name):
             layer = name.removesuffix(".weight")
             return read_quantized(self, layer, self._schemes.of(layer), inputs)
-        return Unread(self._take_file(name).get_slice(name), self._count)
+        return Unread(self._take_file(name).get_slice(self._key(name)), self._count)
 
     def take_outline(self, name: str, inputs: int | None) -> Matrix:
         """Its shape and its kind of type, without reading it unless it is quantized."""
@@ -98,6 +99,18 @@ class StoredTensors:
     def take_all_dequantized(self) -> Iterator[tuple[str, Tensor]]:
         """For a network that does its own accounting."""
         return ((name, dequantize(self.take_matrix(name))) for name in self.names())
+
+    def merge_ties(self, prefix: str, own_prefix: str, keep: tuple[str, ...] = ()) -> None:
+        """A tied tensor may be stored under either name or both. Those ending in `keep` differ."""
+        for name in [k for k in self._unread if k.startswith(prefix) and not k.endswith(keep)]:
+            own, file = own_prefix + name.removeprefix(prefix), self._unread.pop(name)
+            if own not in self._unread:
+                self._unread[own], self._stored_as[own] = file, name
+            elif not _are_same(file.get_tensor(name), self._unread[own].get_tensor(self._key(own))):
+                raise StartupError(
+                    f"the tensors {name} and {own} differ, and this model ties them; save it again "
+                    "with the two tied, and quantized alike"
+                )
 
     def skip(self, *prefixes: str) -> None:
         """Accounts for tensors that we have no use for."""
@@ -123,6 +136,9 @@ class StoredTensors:
             )
         self._unread, self._all, self._files = {}, {}, set()
 
+    def _key(self, name: str) -> str:
+        return self._stored_as.get(name, name)
+
     def _take_file(self, name: str) -> TensorFile:
         if name not in self._unread:
             raise StartupError(f"the checkpoint lacks the tensor {name}; {MISMATCH}")
@@ -140,13 +156,17 @@ class StoredTensors:
     def _is_quantized(self, name: str) -> bool:
         if name not in self._unread:
             return self.holds(f"{name}_packed")
-        is_float = self._unread[name].get_slice(name).get_dtype() in FLOAT_TYPES
+        is_float = self._unread[name].get_slice(self._key(name)).get_dtype() in FLOAT_TYPES
         return name.endswith(".weight") and not is_float
 
     def _report_progress(self) -> None:
         done = self._total - len(self._unread)
         if self._total > 100 and done * 4 // self._total > (done - 1) * 4 // self._total:
             logger.info("loaded %d of %d tensors", done, self._total)
+
+
+def _are_same(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and torch.equal(one, other.to(one.dtype))
 
 
 def return_freed_memory() -> None:

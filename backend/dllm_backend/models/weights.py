@@ -99,8 +99,13 @@ class Weights:
         size = len(section.of_rank(self.ranks.rank, self.ranks.size))
         return section._replace(units=size // (section.head_size or 1))
 
+    def own_name(self, name: str) -> str:
+        for ours, theirs in self._renames.items():
+            name = name.replace(ours, theirs)
+        return name
+
     def has(self, name: str) -> bool:
-        return self.stored.holds_matrix(self._own_name(name))
+        return self.stored.holds_matrix(self.own_name(name))
 
     def skip(self, *prefixes: str) -> None:
         self.stored.skip(*prefixes)
@@ -182,7 +187,7 @@ class Weights:
             self._register(name, transpose.load)
             self.tensors += transpose.tensors()
             mix = parallel.whole_soft_embedding(ranks, tokens, transpose)
-        self.tie(self._own_name(HEAD), self._own_name(name))
+        self.tie(self.own_name(HEAD), self.own_name(name))
         lookup = linear.lookup_in(head) or self._lookup(name, table)
         lookup = parallel.whole_lookup(ranks, tokens, lookup, self.precision.dtype)
         return lookup, self._as_head(head, HEAD, vocab, hidden), mix
@@ -197,7 +202,7 @@ class Weights:
         self, head: linear.Linear, name: str, vocab: int, hidden: int
     ) -> parallel.Function:
         self.tensors += head.tensors()
-        layers = {self._own_name(name).removesuffix(".weight"): _by_token(vocab, hidden)}
+        layers = {self.own_name(name).removesuffix(".weight"): _by_token(vocab, hidden)}
         own: Projection = head
         if self.adapters and self.adapters.covers(layers):
             own = self.adapters.wrap(head, layers, linear.ALONE)
@@ -213,7 +218,7 @@ class Weights:
             bias = torch.empty(sum(sizes), dtype=precision.dtype, device=precision.device)
             for (name, weight), own in zip(layers.items(), bias.split(sizes), strict=True):
                 self._fill_bias(own, f"{name}.bias", weight)
-        stored = {self._own_name(name): weight for name, weight in layers.items()}
+        stored = {self.own_name(name): weight for name, weight in layers.items()}
         adapters = self.adapters if self.adapters and self.adapters.covers(stored) else None
         fused = Neighbours(adds=neighbours.adds) if adapters else neighbours
         layer = linear.make_fused(self.kernels, matrices, bias, fused)
@@ -276,7 +281,7 @@ class Weights:
 
     def _read(self, name: str, weight: NamedWeight, *, is_copied: bool = False) -> Matrix:
         """This rank's slice, as it is stored, which may be quantized."""
-        name, ranks = self._own_name(name), self.ranks
+        name, ranks = self.own_name(name), self.ranks
         is_sliced = ranks.size > 1 and bool(weight.sections)
         take = self.stored.borrow_matrix if is_copied else self.stored.take_matrix
         whole = (self.stored.take_unread if is_sliced else take)(name, weight.shape[-1])
@@ -301,12 +306,7 @@ class Weights:
         return matrix
 
     def _register(self, name: str, write: Writer) -> None:
-        self.named[self._own_name(name)].writers.append(write)
-
-    def _own_name(self, name: str) -> str:
-        for ours, theirs in self._renames.items():
-            name = name.replace(ours, theirs)
-        return name
+        self.named[self.own_name(name)].writers.append(write)
 
 
 def _by_token(vocab: int, hidden: int) -> NamedWeight:

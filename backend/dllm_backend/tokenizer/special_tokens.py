@@ -28,7 +28,8 @@ def find_mask(
         candidates[file] = next(iter(checkpoint.token_ids(file, "mask_token_id")), None)
     candidates["the tokenizer"] = tokenizer.pretrained.mask_token_id
     named = {source: token for source, token in candidates.items() if token is not None}
-    source, mask = next(iter(named.items()), (f"the family {family.name}", family.mask_token_id))
+    usual = family.usual_mask(checkpoint.read_json("config.json"))
+    source, mask = next(iter(named.items()), (f"the family {family.name}", usual))
     if mask is None or mask not in range(vocab_size):
         raise StartupError(
             f"mask_token_id is {mask} in {source}, outside the vocabulary of {vocab_size}; "

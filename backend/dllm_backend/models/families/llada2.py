@@ -38,7 +38,7 @@ class Llada20(Family):
                 f"the setting family names {cls.name}, but LLaDA2.2, and no other, "
                 "has expert_capacity in config.json; correct the setting or remove it"
             )
-        rotary = {}
+        rotary = {"partial_rotary_factor": 0.5}  # as its class has it
         if config.get("rotary_dim") and config.get("head_dim"):
             rotary = {"partial_rotary_factor": config["rotary_dim"] / config["head_dim"]}
         return DecoderConfig.read(
