@@ -64,6 +64,7 @@ def generate(
     )
     return joined.repartition(target_num_rows_per_block=rows).map_batches(
         Replica,
+        batch_size=rows,
         fn_constructor_args=(parsed, as_python(dict(parameters or {}))),
         batch_format="pyarrow",
         compute=pool,

@@ -28,6 +28,7 @@ from dllm_client.protocol.keys import ADMIN_KEY_VARIABLE, KEY_VARIABLE
 logger = logging.getLogger(__name__)
 
 VARIABLE_PREFIX = "DLLM_"
+USUAL_MAX_LORAS = 8
 ADAPTERS_FILE = "multi_lora.json"  # as in Triton's vLLM backend
 BUNDLED_MODEL = Path(__file__).parent / "bundled"
 # By the setting `model`. No hub id has a colon.
@@ -157,6 +158,10 @@ class Settings(Fields):
     @property
     def max_open_requests(self) -> int:
         return self.max_running_requests + self.max_waiting_requests
+
+    @property
+    def adapters_per_pass(self) -> int:
+        return self.max_loras or min(len(self.lora_modules), USUAL_MAX_LORAS) or 1
 
     @property
     def lora_settings(self) -> list[str]:

@@ -92,6 +92,9 @@ def test_an_adapter_that_is_the_model_may_replace_whole_weights(tmp_path):
         check(engine, {None: own.model})
     with pytest.raises(StartupError, match=r"replaces the whole of 'lm_head\.weight'"):
         Engine(tmp_path / "base", **modules(a=own))
+    tied = checkpoints.sdar(tmp_path / "tied", tie_word_embeddings=True).folder
+    with pytest.raises(StartupError, match=r"lm_head\.weight but not model\.embed_tokens"):
+        Engine(edit(own.folder, base_model_name_or_path=str(tied)))
 
 
 @pytest.mark.parametrize("path", PATHS)

@@ -12,7 +12,7 @@ from dllm_backend.engine import planning
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.workers import memory
 from load.checkpoints import BENCH, SDAR_1_7B, Shape, config, write
-from support import checkpoints
+from support import checkpoints, families
 from support.cases import FAMILIES
 from support.engine import Engine, unsaid_by
 from support.quantized import quantize
@@ -110,11 +110,11 @@ def test_what_would_fit_instead(tmp_path):
     assert taken + memory.CUDA_CONTEXT_BYTES == pytest.approx(24 * GB, rel=0.001)
 
 
-def test_gpu_memory_utilization_counts_what_is_taken_already(monkeypatch):
+def test_gpu_memory_utilization_counts_what_the_model_has_and_not_a_trainer(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (50 * GB, 80 * GB))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 10 * GB)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 17 * GB)
     usable = [
-        memory.usable_memory(torch.device("cuda"), Settings(gpu_memory_utilization=share))
+        memory.usable_memory(torch.device("cuda"), Settings(gpu_memory_utilization=share), 7 * GB)
         for share in (None, 0.5, 1)
     ]
     assert usable == [50 * GB, 30 * GB - memory.CUDA_CONTEXT_BYTES, 50 * GB]
@@ -125,6 +125,18 @@ def test_loading_makes_the_check_before_it_looks_for_weights(tmp_path, monkeypat
     monkeypatch.setattr(memory, "free_memory", lambda _: 3 * GB)
     with pytest.raises(StartupError, match=r"need 4.06 GB.* has 3.00 GB.* --quantization int4"):
         LLM(tmp_path)
+
+
+@pytest.mark.parametrize("make", [families.llada2, families.diffusion_gemma])
+def test_room_for_adapters_counts(tmp_path, make):
+    folder, room = make(tmp_path).folder, {"max_loras": 3, "max_lora_rank": 16}
+    with Engine(folder, **room) as engine:
+        held = sum(own.down.nbytes + own.up.nbytes for own in engine.worker.runner.adapters.factors)
+    added = (
+        plan(folder, device="cpu", **room)["weight_bytes"]
+        - plan(folder, device="cpu")["weight_bytes"]
+    )
+    assert added == pytest.approx(held, rel=0.2)
 
 
 def test_the_command(tmp_path):

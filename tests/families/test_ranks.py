@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from dllm_backend import LLM, StartupError
+from dllm_backend.settings import BUNDLED_MODEL
 from dllm_backend.workers.ranks import leader
 from dllm_client import Unavailable
 from load.standin import cuda_path
@@ -134,6 +135,14 @@ def test_when_a_rank_fails_so_do_requests_and_nothing_is_left(sent, seconds):
         eventually(lambda: not followers())
         closing = time.monotonic()
     assert time.monotonic() - closing < 9  # it has not given up on a stuck thread
+
+
+def test_a_rank_that_hangs_in_an_update_is_noticed():
+    with LLM(tensor_parallel_size=2, stall_timeout=3) as llm:
+        followers()[0].suspend()
+        with pytest.raises(Unavailable, match=r"engine_down.* stall_timeout"):
+            llm.update_weights(BUNDLED_MODEL)
+        eventually(lambda: not followers())
 
 
 def test_what_does_not_divide_or_load_is_refused(tmp_path):

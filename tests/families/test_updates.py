@@ -226,3 +226,13 @@ def test_no_weight_stays_mapped_from_its_file(tmp_path, make, stored, kernels, p
         llm.update_weights(folder)
         gc.collect()
         assert str(folder) not in Path("/proc/self/maps").read_text()
+
+
+def test_a_head_that_is_stored_beside_its_tied_embedding_changes_with_it(tmp_path):
+    tied = checkpoints.sdar(tmp_path / "model", tie_word_embeddings=True)
+    new = saved(tied.folder, "new", trained(tensors_of(tied.folder)))
+    with start(
+        saved(tied.folder, "both", {k: v.clone() for k, v in tied.model.state_dict().items()})
+    ) as llm:
+        llm.update_weights(new)
+        assert tokens(llm) == fresh_tokens(new)

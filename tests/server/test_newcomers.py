@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from dllm_backend import LLM
-from dllm_backend.check.sweep import is_right
+from dllm_backend.check.sweep import Trial, _verdict, is_right
 from support import checkpoints
 from support.server import run_cli
 from training.tasks import unseen_examples
@@ -67,6 +67,12 @@ def test_sweep_without_answers_and_with_too_few_prompts(tmp_path):
 )
 def test_what_counts_as_right(text, expected, verdict):
     assert is_right(text, expected) == verdict
+
+
+def test_answers_that_break_and_mend_widen_the_margin():
+    before, after = [True] * 150 + [False] * 50, [False] * 20 + [True] * 150 + [False] * 30
+    trials = (Trial({"algorithm": "a"}, own, 1, 1) for own in (after, before))
+    assert "200 prompts are too few to tell: a loss of 5%" in list(_verdict(*trials))[-1]
 
 
 def test_vllms_flags_work_or_point_to_ours(tmp_path):

@@ -42,12 +42,16 @@ def test_an_actor_dies_and_no_row_is_lost_or_doubled(ray):
     options = {"plugins": ["load.faulty_plugin"], "max_running_requests": 8}
     options["ray_options"] = {"runtime_env": {"env_vars": {"PYTHONPATH": str(ROOT)}}}
     found, killed = [], None
-    for row in ray.generate(rows, replicas=2, parameters=slow, **options).iter_rows():
+    answers = ray.generate(rows, replicas=2, parameters=slow, **options)
+    for row in answers.iter_rows():
         found.append(row)
         if len(found) == 100:
             killed, other = actors()
             assert killed.ppid() != other.ppid()  # each node has one
             killed.kill()
+    assert re.search(
+        r"Operator \d+ MapBatches\(Replica\): 150 tasks", answers.stats()
+    )  # small ones
     assert sorted(row["id"] for row in found) == list(range(600))
     assert all(row["text"] == " ".join(number_words(row["id"])) for row in found)
 
@@ -72,6 +76,12 @@ def test_rows_are_read_as_a_batch_files_and_a_bad_one_costs_no_other(ray):
     assert "top_p" in found[4]["error"] and "exactly one of" in found[5]["error"]
     with pytest.raises(StartupError, match="max_total_token"):
         ray.generate(dataset, max_total_token=5)
+
+
+def test_an_actor_takes_a_gpu_for_each_rank(ray, monkeypatch):
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": {"CPU": 8, "GPU": 4}}])
+    dataset = ray.generate(ray.data.range(1), tensor_parallel_size=2)
+    assert dataset._logical_plan.dag.ray_remote_args["num_gpus"] == 2
 
 
 def test_the_docs_example(ray):

@@ -33,14 +33,18 @@ REFERENCES: list[Json] = [
     {"algorithm": "renoise", "entropy_bound": 0},
 ]
 REPEATS = {"fast_diffuser": "low_confidence"}  # one rule, but for slots exactly at the threshold
-ENOUGH_PROMPTS = 100
+TELLING_MARGIN = 0.03  # which 100 prompts reach, if no answer changes
 
 
 class Trial(NamedTuple):
     parameters: Json
-    quality: float
+    scores: list[bool]  # of each answer
     tokens_per_pass: float
     tokens_per_s: float
+
+    @property
+    def quality(self) -> float:
+        return sum(self.scores) / len(self.scores)
 
     @property
     def flags(self) -> str:
@@ -82,7 +86,7 @@ def sweep(
             texts, *speeds = _run(client, tasks, options.parameters, parameters, advance)
             first = first or texts
             scores = map(is_right, texts, expected) if expected else map(str.__eq__, texts, first)
-            trials.append(own := Trial(parameters, sum(scores) / len(tasks), *speeds))
+            trials.append(own := Trial(parameters, list(scores), *speeds))
             figures = f"{own.quality:8.1%}{own.tokens_per_pass:13.2f}{own.tokens_per_s:10.0f}"
             print(harmless(f"{own.label:44}{figures}"), flush=True)
     reference = trials[0]
@@ -90,7 +94,7 @@ def sweep(
         (own for own in trials if own.quality >= reference.quality),
         key=lambda own: own.tokens_per_pass,
     )
-    print(harmless("\n".join(["", *_verdict(best, reference, len(tasks))])))
+    print(harmless("\n".join(["", *_verdict(best, reference)])))
     if plot:
         _plot(trials, best, "Right answers" if expected else "Same as the first setting", plot)
 
@@ -146,7 +150,7 @@ def _run(
     return texts, tokens / passes, tokens / (time.monotonic() - started)
 
 
-def _verdict(best: Trial, reference: Trial, count: int) -> Iterator[str]:
+def _verdict(best: Trial, reference: Trial) -> Iterator[str]:
     if not reference.quality:
         yield f"No answer of the first setting is right, so check the column {EXPECTED}."
         return
@@ -156,13 +160,18 @@ def _verdict(best: Trial, reference: Trial, count: int) -> Iterator[str]:
         gain = best.tokens_per_pass / reference.tokens_per_pass
         yield f"The fastest that loses nothing: {best.label}, with {gain:.1f}x the tokens per pass."
         yield f"  {best.flags}"
-    # The share of answers that could change, and yet once in 20 sweeps change none of these.
-    unseen = 1 - math.pow(0.05, 1 / count)
-    if count < ENOUGH_PROMPTS:
-        yield f"{count} prompts are too few to tell: a loss of {unseen:.0%} could go unseen."
-        yield f"Use {ENOUGH_PROMPTS} or more."
+    pairs, count = list(zip(reference.scores, best.scores, strict=True)), len(best.scores)
+    broken, mended = pairs.count((True, False)), pairs.count((False, True))
+    if broken:
+        yield f"It got {broken} answers wrong that were right, and {mended} the other way."
+    # At 95% confidence. The first bound is for no change at all.
+    margin = max(
+        1 - 0.05 ** (1 / count), (broken - mended + 1.645 * math.sqrt(broken + mended)) / count
+    )
+    if margin > TELLING_MARGIN:
+        yield f"{count} prompts are too few to tell: a loss of {margin:.0%} could go unseen."
     else:
-        yield f"With {count} prompts, a loss of about {unseen:.1%} could still go unseen."
+        yield f"With {count} prompts, a loss of about {margin:.1%} could still go unseen."
 
 
 def _plot(trials: list[Trial], best: Trial, measure: str, file: Path) -> None:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from dllm_backend.errors import StartupError
 from dllm_backend.kernels.linear.quantized import dequantize
-from dllm_backend.models.adapters import AdapterRoom
+from dllm_backend.models.adapters import USUAL_RANK, AdapterRoom
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family
-from dllm_backend.models.peft import CONFIG_FILE, WEIGHT_FILE, Adapter, read_adapter
+from dllm_backend.models.peft import CONFIG_FILE, MERGE, WEIGHT_FILE, Adapter, read_adapter
 from dllm_backend.models.stored import StoredTensors
 from dllm_backend.models.updates import TensorUpdate
 from dllm_backend.models.weights import Weights
@@ -22,8 +22,6 @@ from dllm_backend.settings import Settings
 from dllm_backend.workers.torch_runner import TorchRunner
 
 logger = logging.getLogger(__name__)
-
-USUAL_RANK, MOST_BY_DEFAULT = 64, 8
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class FirstAdapters:
                 "as the model, and name each adapter in lora_modules"
             )
         named = {k: read_adapter(Checkpoint.open(v)) for k, v in settings.lora_modules.items()}
-        drafting = None if own else _drafting_adapter(base, family)
+        drafting = None if own or settings.enable_lora is False else _drafting_adapter(base, family)
         return cls(own, named, drafting, _room(own, named, drafting, settings))
 
     def fit(self, runner: TorchRunner) -> None:
@@ -55,6 +53,10 @@ class FirstAdapters:
         for adapter in filter(None, [*self.named.values(), self.drafting]):
             check_adapter(adapter, weights)
         if self.own and (changed := _check_layers(self.own, weights)):
+            for name in changed:
+                for other in set(weights.names_of(weights.find(name) or name)) - changed.keys():
+                    cause = f"it replaces {name} but not {other}, and this model ties them"
+                    raise self.own.refusal(f"{cause}; {MERGE} with tie_word_embeddings false")
             try:
                 (update := TensorUpdate(changed)).check(weights)
             except ValueError as error:
@@ -113,7 +115,7 @@ def _room(
     if not settings.lora_settings:
         known = own or drafting
         return AdapterRoom(int(bool(own)), known.rank, known.layers, drafting) if known else None
-    count = settings.max_loras or min(len(named), MOST_BY_DEFAULT) or 1
+    count = settings.adapters_per_pass
     rank = settings.max_lora_rank or max((one.rank for one in named.values()), default=USUAL_RANK)
     for adapter in named.values():
         if adapter.rank > rank:  # said before the weights are fetched

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, cast
 from pydantic import BeforeValidator, Field
 
 from dllm_backend.engine.adapters import check_adapter
-from dllm_backend.errors import InvalidRequest, RequestError, StartupError, Unavailable
+from dllm_backend.errors import EngineDown, InvalidRequest, RequestError, StartupError, Unavailable
 from dllm_backend.inputs.builder import RequestBuilder, as_output
 from dllm_backend.kernels.target import synchronize
 from dllm_backend.models.checkpoint import Checkpoint
@@ -147,13 +147,14 @@ class Admin:
                 f"the update is refused, and nothing has changed: {error}"
             ) from None
 
-        # Now, or a batch's lines could be accepted for these weights and wait for the next.
-        self._build.identity.note_update()
+        if not self._is_asleep:  # or a batch's lines could be taken now, and wait for the update
+            self._build.identity.note_update()
         with self._stopped("abort" if options.abort_all_requests else "wait") as kept:
             if kept:
                 raise InvalidRequest(
                     f"{kept} requests were kept for the old weights; wake up first"
                 )
+            self._build.identity.note_update()
             self._clear_caches()
             self._worker.run_alone(runner.wake_weights)
             self._torn |= (names := set(update.targets.values()))
@@ -233,6 +234,8 @@ def _refusing() -> Iterator[None]:
     except StartupError as error:
         raise InvalidRequest(str(error)) from None
     except Exception as error:
+        if isinstance(error, EngineDown):
+            raise Unavailable("engine_down", str(error)) from None
         if isinstance(error, RequestError) or not is_out_of_memory(error):
             raise
         raise Unavailable("paused", "memory is short; free some, and call again") from None

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
 from dllm_backend.engine.describe import naming_missing_keys
 from dllm_backend.engine.discovery import PluginCatalog
 from dllm_backend.errors import StartupError
+from dllm_backend.models.adapters import USUAL_RANK, AdapterRoom
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family, ModelInfo
 from dllm_backend.models.identify import find_block_size, find_family
@@ -38,6 +40,9 @@ def plan(
         raise StartupError("only the torch worker's families that know their sizes can be planned")
     block_size = find_block_size(checkpoint, family, settings.block_size)
     info = ModelInfo(family, config, block_size, None, frozenset(), {})
+    if settings.lora_settings:
+        rank = settings.max_lora_rank or USUAL_RANK
+        info = replace(info, adapters=AdapterRoom(settings.adapters_per_pass, rank))
     info.check_ranks(settings.tensor_parallel_size)
     if device_memory is None:
         device = choose_precision(settings).device
@@ -100,6 +105,8 @@ def _lines(
     yield f"KV cache   {_gb(_pool_bytes(forecast)):>9}  for {_tokens(forecast):,} tokens"
     if requests:
         yield f"It fits, with room for {requests} x {length:,} tokens at once."
+        if forecast.is_full:
+            yield "Under full attention, max_batch_tokens limits that number."
     else:
         yield f"It does not fit, with a request of {length:,} tokens."
         yield from [f"It would with {own}" for own in ways_out] or [f"{NO_WAY}."]

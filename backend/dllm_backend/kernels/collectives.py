@@ -3,6 +3,7 @@
 import itertools
 import os
 import socket
+import threading
 from datetime import timedelta
 from typing import Any
 
@@ -52,7 +53,8 @@ class Ranks:
     def close(self) -> None:
         """On any thread. It ends a collective that waits for a rank which is gone."""
         if (group := _groups.pop(self._number, None)) and self._device.type == "cuda":
-            group.abort()
+            # It may wait for the CUDA graphs that hold its collectives, and our caller must not.
+            threading.Thread(target=group.abort, daemon=True).start()
         self._store = None
 
     def keep_once_(self, x: Tensor) -> None:

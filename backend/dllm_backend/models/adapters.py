@@ -14,6 +14,7 @@ from dllm_backend.models.network import ModelInput
 from dllm_backend.models.peft import MERGE, Adapter
 from dllm_backend.models.slices import INPUTS, NamedWeight
 
+USUAL_RANK = 64  # where none is known
 RANK_MULTIPLE = 8  # for a GPU's matmuls, and the C kernel's pairs
 
 

@@ -82,10 +82,10 @@ class Decoder(Network):
         self._dtype = weights.precision.dtype
         self._rotary = Rotary(config.rope, config.head_dim, config.max_positions, weights.precision)
         shape = (config.vocab_size, config.hidden_size)
-        if config.tied_head and not weights.has("model.embed_tokens.weight"):
-            head, table = map(weights.own_name, ("lm_head.", "model.embed_tokens."))
+        # A tied checkpoint may store either or both. If they differ, transformers keeps both.
+        head, table = map(weights.own_name, ("lm_head.", "model.embed_tokens."))
+        if config.tied_head and not weights.stored.differ(head, table):
             weights.stored.merge_ties(head, table)
-        # A tied checkpoint may store the head as well. Then transformers uses that, and so do we.
         if config.tied_head and not weights.has("lm_head.weight"):
             self._embed, self.head, _ = weights.tied("model.embed_tokens.weight", *shape)
         else:
@@ -111,10 +111,14 @@ def decoder_sizes(config: DecoderConfig, mixtures: Sequence[MixtureConfig | None
         own.sizes.experts * own.sizes.inner + own.shared if own else config.mlp_size
         for own in mixtures
     )
+    dense = (own.shared if own else config.mlp_size for own in mixtures)
     attention = 2 * (config.heads + config.kv_heads) * head
     return Sizes(
         matrices=hidden * sum(attention + 3 * width for width in widths),
         others=hidden * sum(2 + (own.sizes.experts if own else 0) for own in mixtures),
         is_tied=config.tied_head,
+        adapted=sum(4 * hidden + attention + 3 * (hidden + own) * bool(own) for own in dense)
+        + hidden
+        + config.vocab_size,
         layers=[CachedLayer(config.kv_heads, head)] * config.layers,
     )

@@ -158,4 +158,6 @@ def gemma_sizes(config: Any) -> Sizes:
             CachedLayer(own.num_key_value_heads, own.head_dim, config.sliding_window * slides)
         )
     others = len(layers) * hidden * (8 + config.num_experts)
-    return Sizes(hidden * widths, others, is_tied=True, layers=layers, has_soft_embedding=True)
+    experts = 3 * config.num_experts * config.moe_intermediate_size
+    adapted = widths + len(layers) * (7 * hidden - experts) + 4 * hidden + config.vocab_size
+    return Sizes(hidden * widths, others, True, layers, has_soft_embedding=True, adapted=adapted)

@@ -54,6 +54,7 @@ class Sizes(NamedTuple):
     is_tied: bool | None  # None if its embedding and head count among the others
     layers: Sequence[CachedLayer] = ()
     has_soft_embedding: bool = False
+    adapted: int = 0  # the inputs and outputs of all layers that take an adapter
 
 
 class Network:

@@ -102,15 +102,20 @@ class StoredTensors:
 
     def merge_ties(self, prefix: str, own_prefix: str, keep: tuple[str, ...] = ()) -> None:
         """A tied tensor may be stored under either name or both. Those ending in `keep` differ."""
-        for name in [k for k in self._unread if k.startswith(prefix) and not k.endswith(keep)]:
-            own, file = own_prefix + name.removeprefix(prefix), self._unread.pop(name)
+        for name, own in self._pairs(prefix, own_prefix, keep):
             if own not in self._unread:
-                self._unread[own], self._stored_as[own] = file, name
-            elif not _are_same(file.get_tensor(name), self._unread[own].get_tensor(self._key(own))):
+                self._unread[own], self._stored_as[own] = self._unread[name], name
+            elif not self._are_same(name, own):
                 raise StartupError(
                     f"the tensors {name} and {own} differ, and this model ties them; save it again "
                     "with the two tied, and quantized alike"
                 )
+            del self._unread[name]
+
+    def differ(self, prefix: str, other: str) -> bool:
+        """Whether both are stored, and are not the same."""
+        pairs = self._pairs(prefix, other)
+        return bool(self._pairs(other, prefix)) and not all(self._are_same(*own) for own in pairs)
 
     def skip(self, *prefixes: str) -> None:
         """Accounts for tensors that we have no use for."""
@@ -135,6 +140,18 @@ class StoredTensors:
                 f"the checkpoint has {len(left)} unexpected tensors, such as {left[0]}; {MISMATCH}"
             )
         self._unread, self._all, self._files = {}, {}, set()
+
+    def _pairs(self, prefix: str, other: str, keep: tuple[str, ...] = ()) -> list[tuple[str, str]]:
+        names = (k for k in self._unread if k.startswith(prefix) and not k.endswith(keep))
+        return [(name, other + name.removeprefix(prefix)) for name in names]
+
+    def _are_same(self, *names: str) -> bool:
+        if not all(map(self.holds, names)):
+            return False
+        one, other = (self._unread[name].borrow(self._key(name)) for name in names)
+        is_same = one.shape == other.shape and torch.equal(one, other.to(one.dtype))
+        self.return_memory()
+        return is_same
 
     def _key(self, name: str) -> str:
         return self._stored_as.get(name, name)
@@ -163,10 +180,6 @@ class StoredTensors:
         done = self._total - len(self._unread)
         if self._total > 100 and done * 4 // self._total > (done - 1) * 4 // self._total:
             logger.info("loaded %d of %d tensors", done, self._total)
-
-
-def _are_same(one: Tensor, other: Tensor) -> bool:
-    return one.shape == other.shape and torch.equal(one, other.to(one.dtype))
 
 
 def return_freed_memory() -> None:

@@ -64,6 +64,11 @@ class Weights:
             raise ValueError(unknown_name("weight", name, self.named))
         return found
 
+    def names_of(self, weight: str) -> list[str]:
+        """Its own, and those of the modules that are tied to it."""
+        tied = (k + weight[len(own) :] for k, own in self._tied.items() if weight.startswith(own))
+        return [weight, *(name for name in tied if name not in self.named)]
+
     def check(self, name: str, value: Matrix) -> None:
         """Raises ValueError unless `load` can take it. A tensor's values are not read."""
         if (weight := self.named.get(name)) is None:

@@ -107,6 +107,9 @@ class Forecaster:
             least = sizes.matrices * min(own.bytes_per_weight for own in schemes.targets.values())
             matrices = max(least, index.get("total_size", 0) - unquantized)
         whole = computed * (sizes.others + tower * bool(settings.max_images))
+        if (room := self.info.adapters) and room.layers is None:
+            slots = room.per_pass * (1 + bool(self.info.family.context_modules))
+            whole += slots * room.rank * sizes.adapted * (4 if is_cpu else computed)
         return int((matrices + table * per_entry) / settings.tensor_parallel_size + whole)
 
     def _step_bytes(self, limits: Capacity, settings: Settings, precision: Precision) -> int:

@@ -207,12 +207,20 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or is_named or is_mapping
 
 
-def usable_memory(device: torch.device, settings: Settings) -> int:
-    """What is free, within the share of a card that this model may take in all."""
+def reserved(device: torch.device) -> int:
+    """By all of this process, which may hold a trainer too."""
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
+
+
+def usable_memory(device: torch.device, settings: Settings, of_others: int | None = None) -> int:
+    """What is free, within the share of a card that this model may take in all.
+
+    `of_others` is what `reserved` gave before it loaded. Without it, the model has nothing yet.
+    """
     free = free_memory(device)
     if device.type != "cuda" or not (share := settings.gpu_memory_utilization):
         return free
-    taken = torch.cuda.memory_reserved(device) + CUDA_CONTEXT_BYTES
+    taken = CUDA_CONTEXT_BYTES + (0 if of_others is None else reserved(device) - of_others)
     return min(free, int(share * torch.cuda.mem_get_info(device)[1]) - taken)
 
 

@@ -52,6 +52,8 @@ class TorchRunner:
             raise StartupError("setting quantization is 'fp8', which needs a GPU; use int8 or int4")
         if device.type == "cuda":
             torch.cuda.set_device(device)
+        torch.cuda.empty_cache()
+        self._of_others = memory.reserved(device)
         limits = resolve_limits(info, settings, device)
         self.kernels = make_kernels(checkpoint, settings, precision, limits, ranks)
         self.kernels.build(partial(self._load, checkpoint, info))
@@ -76,7 +78,7 @@ class TorchRunner:
         # All ranks need the same pool. On a CPU they also share one memory.
         ranks, precision = self.ranks, self.kernels.target
         step, gathers = ranks.most(step), not ranks.agree(not gathers)
-        free = memory.usable_memory(self.device, settings)
+        free = memory.usable_memory(self.device, settings, self._of_others)
         free = ranks.least(free // ranks.size if self.device.type == "cpu" else free)
         return memory.MemoryPlan.of(precision, free, step, layers, info.block_size, gathers=gathers)
 

@@ -1,5 +1,6 @@
 """Rank 0. To its worker it is one runner, and it has the other ranks repeat each call."""
 
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from dllm_backend.errors import StartupError, report_death
+from dllm_backend.errors import EngineDown, StartupError, report_death
 from dllm_backend.kernels.collectives import Ranks
 from dllm_backend.kernels.linear.quantized import Matrix
 from dllm_backend.kernels.target import Precision
@@ -59,6 +60,7 @@ class Leader(Shard):
         self._death, self._is_leading, ranks = death, False, Ranks(0, size)
         self._followers = Followers(FOLLOWER, size, death)
         death.add_done_callback(lambda _: ranks.close())
+        self._stall_timeout = settings.stall_timeout
         self._all_threads = torch.get_num_threads()
         with self._in_step():
             threads = max(1, self._all_threads // size)
@@ -87,7 +89,7 @@ class Leader(Shard):
 
     def load_weight(self, name: str, value: Matrix) -> None:
         self.weights.check(name, value)
-        with self._in_step():
+        with self._in_time(), self._in_step():
             for rank in range(1, self.ranks.size):
                 own = self.weights.slice(name, value, rank).to(HOST).clone()
                 self._followers.send(("load_slice", (name, own)), rank)
@@ -97,13 +99,16 @@ class Leader(Shard):
         self._lead(Shard.write_adapter, slot, adapter)
 
     def sleep(self) -> None:
-        self._lead(Shard.sleep)
+        with self._in_time():
+            self._lead(Shard.sleep)
 
     def wake_weights(self) -> None:
-        self._lead(Shard.wake_weights)
+        with self._in_time():
+            self._lead(Shard.wake_weights)
 
     def wake(self) -> None:
-        self._lead(Shard.wake)
+        with self._in_time():
+            self._lead(Shard.wake)
 
     def close(self) -> None:
         self.graphs.close()
@@ -121,6 +126,17 @@ class Leader(Shard):
             return method(self, *given)
 
     @contextmanager
+    def _in_time(self) -> Iterator[None]:
+        """For work outside a pass, which the scheduler does not watch."""
+        cause = f"a rank has not answered within stall_timeout, {self._stall_timeout:g} s"
+        timer = threading.Timer(self._stall_timeout, report_death, (self._death, cause))
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    @contextmanager
     def _in_step(self) -> Iterator[None]:
         """After any failure in here the ranks are out of step, so nothing can be retried."""
         try:
@@ -130,7 +146,7 @@ class Leader(Shard):
                 wait([self._death], LAST_WORDS_S)
             failure = f"tensor-parallel rank 0 failed: {error!r}"
             report_death(self._death, str(error) if isinstance(error, StartupError) else failure)
-            kind = RuntimeError if self._is_leading else StartupError
+            kind = EngineDown if self._is_leading else StartupError
             raise kind(self._death.result()) from error
 
 

@@ -1,5 +1,6 @@
 """One rank's slice of the model, and what all ranks do together with theirs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -92,7 +93,19 @@ class Shard(TorchRunner):
         graphs, agree = self.graphs, self.ranks.agree
         if not agree(self.kernels.can_capture(shape.rows, with_decision=False)):
             return
-        graphs.capture(shape, work)
+        in_earnest: list[Exception] = []
+
+        def watched() -> Sequence[Tensor]:
+            try:
+                return work()
+            except Exception as error:
+                if self.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+                    in_earnest.append(error)
+                raise
+
+        graphs.capture(shape, watched)
+        for error in in_earnest:  # in the run before the capture, where the others wait for ours
+            raise error
         if agree(shape in graphs.replays):
             replayed, eager = (run()[0][:count].clone() for run in (graphs.replays[shape], work))
             if agree(not describe_difference(replayed, eager, TOLERANCES[eager.dtype])):
