@@ -45,7 +45,7 @@ def test_model_json_as_people_save_it(file, encoding):
         ('{"batching": "fifo"}', "batching is 'fifo': input should be 'fdfo' or 'sync'"),
         ('{"block_size": true}', "block_size is True"),
         ('{"request_timeout": NaN}', "request_timeout is nan"),
-        ('{"tensor_parallel_size": 2}', "needs the sglang worker"),
+        ('{"sglang_args": {"a": 1}}', "needs the sglang worker"),
         ('{"model": "a",}', "not valid JSON.*line 1"),
         ("[]", "must hold a JSON object"),
     ],
