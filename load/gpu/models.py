@@ -198,6 +198,11 @@ class _RandomFile:
         is_unscaled = "decoder" in name and "q_norm" in name  # DiffusionGemma's attention
         return values.mul_(shape[0] ** -0.5) if is_unscaled else values
 
+    borrow = get_tensor
+
+    def unmap(self) -> None:
+        pass
+
 
 @contextlib.contextmanager
 def random_checkpoint(model: Model, device: str) -> Iterator[Path]:
