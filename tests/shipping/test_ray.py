@@ -28,10 +28,9 @@ def ray():
 
 
 def actors():
-    own = psutil.Process().children(recursive=True)
-    return [
-        p for p in own if p.is_running() and re.search(r"ray::.*Replica", " ".join(p.cmdline()))
-    ]
+    ours = psutil.Process().children(recursive=True)
+    named = (own for own in psutil.process_iter(["cmdline"]) if own in ours)
+    return [own for own in named if re.search("ray::.*Replica", str(own.info["cmdline"]))]
 
 
 def test_an_actor_dies_and_no_row_is_lost_or_doubled(ray):
