@@ -1,7 +1,9 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub, and which holds each tensor."""
 
+import ctypes
 import json
 import logging
+import mmap
 import os
 import weakref
 from collections.abc import Mapping
@@ -20,6 +22,7 @@ from dllm_backend.validation import brief
 
 logger = logging.getLogger(__name__)
 
+LIBC, MADV_POPULATE_READ = ctypes.CDLL(None), 22
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 CONFIG_FILES = ["config.json", "generation_config.json"]
 TOKENIZER_SETTINGS = ["tokenizer_config.json", "chat_template.jinja"]
@@ -49,7 +52,12 @@ class TensorFile:
     def borrow(self, name: str) -> Any:
         """Spares a copy, for a caller that makes its own."""
         self._mapped = self._mapped or safe_open(f"/dev/fd/{self._held}", "pt")
-        return self._mapped.get_tensor(name)
+        tensor = self._mapped.get_tensor(name)
+        # One call maps its pages quicker than their faults would. An old kernel just refuses it.
+        start = tensor.data_ptr() - tensor.data_ptr() % mmap.PAGESIZE
+        length = tensor.data_ptr() + tensor.nbytes - start
+        LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), MADV_POPULATE_READ)
+        return tensor
 
     def unmap(self) -> None:
         """Or the pages of borrowed tensors would stay resident."""
