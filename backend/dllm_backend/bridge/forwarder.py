@@ -12,7 +12,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from dllm_backend.bridge.quirks import KeptResponses, prepare_process, traceparent_of
+from dllm_backend.bridge.quirks import KeptResponses, prepare_process, take_traceparent
 from dllm_backend.bridge.responder import FAILURE_TENSOR, Responder
 from dllm_backend.control import Control
 from dllm_backend.engine.engine import Router
@@ -59,6 +59,7 @@ class Forwarder:
         try:
             own = read_parameters(request)
             request_id = take_request_id(request, own)
+            traceparent = take_traceparent(request, own)
             api_key = self._keyring.take_key(own)
             call_key, abort_key = credentials.take_call_keys(own)
         except RequestError as error:
@@ -74,7 +75,7 @@ class Forwarder:
             ID_HEADER: request_id,
             CALLERS_PARAMETERS: json.dumps(own),
             FORWARDERS_SECRET: self._secret,
-            TRACE_HEADER: traceparent_of(request) or "",
+            TRACE_HEADER: traceparent or "",
         }
         # With no thread to be had, the call stays queued for the next that falls free.
         with contextlib.suppress(RuntimeError):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from dllm_backend.bridge.quirks import traceparent_of
+from dllm_backend.bridge.quirks import take_traceparent
 from dllm_backend.bridge.responder import Responder
 from dllm_backend.errors import Cancelled, InvalidRequest, RequestError, queue_full
 from dllm_backend.inputs.parameters import Urgency
@@ -38,7 +38,7 @@ from dllm_backend.wire.outputs import Renderer
 from dllm_client.protocol import limits
 from dllm_client.protocol.keys import digest
 from dllm_client.protocol.requests import ADMIN, is_lookup
-from dllm_client.protocol.tracing import TRACE_HEADER, Tracer
+from dllm_client.protocol.tracing import Tracer
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
@@ -139,9 +139,9 @@ class Intake:
         if abort_key:
             self._responder.abort_by_key(abort_key, request)
             return None
-        if self._tracer:
-            parent = parameters.get(TRACE_HEADER) if call.is_forwarded else traceparent_of(request)
-            call.span = self._tracer.start("llm_request", parent) if parent else None
+        parent = take_traceparent(request, parameters)
+        if self._tracer and parent:
+            call.span = self._tracer.start("llm_request", parent)
         call.in_parts = isinstance(parameters.get(IN_PARTS), bool) and parameters.pop(IN_PARTS)
         tensors = read_tensors({tensor.name(): tensor.as_numpy() for tensor in request.inputs()})
         call.requested = read_requested_outputs(tensors, request.requested_output_names())

@@ -17,6 +17,7 @@ import triton_python_backend_utils as pb_utils
 from dllm_backend.collector import collect_seldom
 from dllm_backend.errors import RequestError
 from dllm_backend.logs import start_logging
+from dllm_backend.wire.inputs import take_header
 from dllm_backend.wire.outputs import Arrays
 from dllm_client.protocol.tracing import TRACE_HEADER, valid_traceparent
 
@@ -48,10 +49,14 @@ def is_2_51() -> bool:
     return named.startswith("2.51") and not hasattr(pb_utils.InferenceResponse, "parameters")
 
 
-def traceparent_of(request: Any) -> str | None:
-    """Of Triton's span for the request, if it traces that one with OpenTelemetry."""
-    context = request.trace().get_context()
-    return valid_traceparent(json.loads(context).get(TRACE_HEADER)) if context else None
+def take_traceparent(request: Any, parameters: dict[str, Any]) -> str | None:
+    """Of Triton's span for the request, or else the caller's own, which it takes from `parameters`.
+
+    Over gRPC, Triton 2.51 now and then starts no span for a call that has a good header.
+    """
+    callers = take_header(parameters, TRACE_HEADER)
+    tritons = json.loads(request.trace().get_context() or "{}").get(TRACE_HEADER)
+    return next(filter(None, map(valid_traceparent, [tritons, *callers])), None)
 
 
 def reserve_shared_memory(arrays: Arrays, tensors: list[Any]) -> None:

@@ -62,7 +62,7 @@ def access_arguments(
 
     The models check the key of an inference themselves.
     """
-    forwarded = "|".join(["x-request-id", *(KEY_HEADERS if api_keys else ())])
+    forwarded = "|".join(["x-request-id", "traceparent", *(KEY_HEADERS if api_keys else ())])
     for protocol in ("http", "grpc"):
         yield f"--{protocol}-header-forward-pattern=(?i)^({forwarded})$"
     # No header can hold a line break, so not even someone who reads the command line gets in.

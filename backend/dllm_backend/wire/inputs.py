@@ -42,9 +42,14 @@ def read_parameters(request: Any) -> dict[str, Any]:
         raise InvalidRequest(f"the request's parameters can't be read: {error}") from None
 
 
+def take_header(parameters: dict[str, Any], header: str) -> list[Any]:
+    """Triton forwards a header as a parameter, in the caller's own case."""
+    return [parameters.pop(name) for name in list(parameters) if name.lower() == header]
+
+
 def take_request_id(request: Any, parameters: dict[str, Any]) -> str:
     """The caller's name for the request, or "". What carries it is taken out of `parameters`."""
-    headers = [parameters.pop(name) for name in list(parameters) if name.lower() == ID_HEADER]
+    headers = take_header(parameters, ID_HEADER)
     # The generate endpoint's own field, which Triton 2.51 passes on as a parameter.
     field = parameters.pop("id", None)
     return str(next(filter(None, [*headers, field]), None) or request.request_id())
