@@ -8,7 +8,7 @@ PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesse
 BY_FILE := --dist loadfile --no-loadscope-reorder
 
 .PHONY: install install-sglang serve lint test test-quick test-families test-server test-kernels \
-  test-agents test-shipping test-sglang bench load soak wheels gpu-check lock
+  test-agents test-quantizers test-shipping test-sglang bench load soak wheels gpu-check lock
 
 install: .venv/.installed
 install-sglang: .venv-sglang/.installed
@@ -68,6 +68,13 @@ lint: install
 	$(BIN)/pip install --quiet --no-deps --target $@.partial smg==1.13.0 setproctitle==1.3.7
 	mv $@.partial $@
 
+# Apart from the rest, since transformers would import some of them, and they need other versions.
+.venv/quantizers: .venv/.installed requirements/quantizers.txt
+	rm -rf $@ $@.partial
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@.partial \
+	  --requirement requirements/quantizers.txt
+	mv $@.partial $@
+
 test: lint .venv/trl
 	$(PYTEST) $(BY_FILE) tests/clients tests/engine tests/unit
 
@@ -88,11 +95,14 @@ test-kernels: install
 test-agents: .venv/agents .venv/trl
 	unshare --map-root-user --net $(BIN)/pytest tests/agents
 
+test-quantizers: .venv/quantizers
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest tests/quantizers
+
 test-shipping: .venv/router
 	tests/install-programs.sh
 	$(PYTEST) $(BY_FILE) tests/shipping
 
-test-sglang: install-sglang
+test-sglang: install install-sglang
 	$(SGLANG_BIN)/pytest --worker sglang tests/conformance tests/with_sglang
 
 # llama.cpp is built from source, for this machine's processor.

@@ -19,10 +19,14 @@ class Layout:
     speculates: bool = False  # a canvas's first pass looks both ways, and is not shifted
     approximate_cache: ApproximateCache = "none"  # the server's choice, for full attention
 
-    def pattern(self, width: int, prompt_length: int, output_length: int) -> "AttentionPattern":
-        offset = -prompt_length % width if self.grid_ends_with_prompt else 0
+    def pattern(
+        self, width: int, prompt_length: int, output_length: int, sealed: int = 0
+    ) -> "AttentionPattern":
+        """Under full attention, the first `sealed` tokens see only each other."""
         if self.context == "full":
-            return FullAttention(self, width, ENDLESS_BLOCK, offset, prompt_length + output_length)
+            offset, end = -sealed % ENDLESS_BLOCK, prompt_length + output_length
+            return FullAttention(self, width, ENDLESS_BLOCK, offset, end)
+        offset = -prompt_length % width if self.grid_ends_with_prompt else 0
         return AttentionPattern(self, width, width if self.context == "grid" else 1, offset)
 
     @property
@@ -51,6 +55,15 @@ class AttentionPattern:
 
     def ceil(self, position: int) -> int:
         return position + -(position + self.offset) % self.block
+
+    def chunk_end(self, start: int, rows: int) -> int:
+        """Of a prefill chunk that has a budget of so many rows."""
+        return self.floor(start + rows)
+
+    @property
+    def sealed(self) -> int:
+        """The length of a first block that is wider than a canvas, and can't be split."""
+        return 0
 
     def last_boundary(self, position: int) -> int:
         """The last place up to `position` where a canvas may start or end."""
@@ -91,11 +104,21 @@ class AttentionPattern:
 
 @dataclass(frozen=True, slots=True)
 class FullAttention(AttentionPattern):
-    """One block that never ends. Nothing can be kept, so every pass runs to the answer's end."""
+    """One block that never ends, so every pass runs to the answer's end.
+
+    Nothing can be kept, except a sealed block before it.
+    """
 
     keeps_context: ClassVar[bool] = False
 
     answer_end: int
+
+    def chunk_end(self, start: int, rows: int) -> int:
+        return self.sealed if rows else start
+
+    @property
+    def sealed(self) -> int:
+        return -self.offset % self.block
 
     def last_boundary(self, position: int) -> int:
         return position

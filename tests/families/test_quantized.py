@@ -1,6 +1,7 @@
 """Quantized checkpoints against the same ones as compressed-tensors widens them."""
 
 import contextlib
+import json
 import shutil
 
 import pytest
@@ -15,29 +16,20 @@ from dllm_backend.models.stored import StoredTensors
 from load.standin import cuda_path
 from support import checkpoints, families
 from support.cases import FAMILIES, KIN
-from support.engine import Engine, ask, user
-from support.oracle import random_prompt
+from support.engine import Engine, user
 from support.published import edit
-from support.quantized import FORMATS, PROJECTIONS, RENAMED, quantize
+from support.quantized import (
+    FORMATS,
+    FP8,
+    PROJECTIONS,
+    SMALL,
+    TOLERANCE,
+    distance,
+    quantize,
+    scores,
+)
 
-EVERY_FORMAT = [*FORMATS, *RENAMED]
-TOLERANCE = 0.005  # in log-probabilities
-SMALL = {"max_batch_tokens": 64, "max_running_requests": 2}
 Q = "model.layers.0.self_attn.q_proj"
-
-
-def scores(folder, **settings):
-    """Of some tokens at the first position, which depend on no choice."""
-    options = {"max_tokens": 1, "logprob_token_ids": list(range(5, 200)), "seed": 0}
-    with Engine(folder, **SMALL | settings) as engine:
-        if engine.build.info.family.algorithm != "jacobi":
-            options["diffusion_max_steps"] = 1
-        outputs = engine.run([ask(random_prompt(n, n), **options) for n in (3, 20)])
-    return torch.tensor([[v for _, v in o.samples[0].logprobs[0].alternatives] for o in outputs])
-
-
-def distance(first, second):
-    return float((first - second).abs().max())
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +42,7 @@ def experts(tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize("name", EVERY_FORMAT)
+@pytest.mark.parametrize("name", FORMATS)
 def test_each_format_loads_as_the_library_reads_it(tmp_path, experts, name):
     quantized, dequantized = experts(name, tmp_path)
     ours = dict(StoredTensors(Checkpoint.open(str(quantized))).take_all_dequantized())
@@ -120,12 +112,23 @@ def test_blocks_that_are_cut_short(tmp_path):
     assert check(Settings(model=str(folder)), ["hi"], 4)
 
 
-def test_modelopts_older_config_file(tmp_path, experts):
-    quantized, _ = experts("modelopt nvfp4", tmp_path)
-    expected = scores(quantized)
-    edit(quantized / "config.json", quantization_config=None)
-    edit(quantized / "hf_quant_config.json", quantization={"quant_algo": "NVFP4", "group_size": 16})
+def test_a_layer_that_no_target_names_gets_the_scheme_that_fits(tmp_path, experts):
+    quantized, _ = experts(MIXED, tmp_path)
+    expected, config = scores(quantized), json.loads((quantized / "config.json").read_text())
+    for number, group in enumerate(config["quantization_config"]["config_groups"].values()):
+        group["targets"] = [f"SomeClass{number}"]
+    edit(quantized / "config.json", **config)
     assert torch.equal(scores(quantized), expected)
+
+
+def test_a_bias_that_the_model_lacks_must_be_zero(tmp_path, experts):
+    quantized, _ = experts("int4", tmp_path)
+    expected = scores(quantized)
+    rewrite(quantized, {f"{Q}.bias": torch.zeros(64)})
+    assert torch.equal(scores(quantized), expected)
+    rewrite(quantized, {f"{Q}.bias": torch.ones(64)})
+    with pytest.raises(StartupError, match=f"unexpected tensors, such as {Q}.bias"):
+        scores(quantized)
 
 
 def test_a_masked_language_model(tmp_path):
@@ -163,7 +166,8 @@ def rewrite(folder, changes):
         ({f"{Q}.weight_scale": torch.full([64, 2], torch.nan)}, f"{Q}.weight_scale is damaged"),
         ({f"{Q}.weight_packed": torch.ones(64, 7).int()}, f"{Q}.weight_packed has shape"),
         ({f"{Q}.weight_packed": torch.ones(64, 8)}, f"{Q}.weight_packed is torch.float32"),
-        ({f"{Q}.weight_g_idx": torch.ones(64).int()}, f"{Q}.weight_g_idx"),
+        ({f"{Q}.weight_g_idx": torch.ones(64).int()}, f"{Q}.weight_g_idx does not make"),
+        ({f"{Q}.weight_global_scale": torch.ones(1)}, f"{Q}.weight_global_scale has no place"),
     ],
 )
 def test_a_bad_tensor_is_named(tmp_path, experts, changes, named):
@@ -182,14 +186,17 @@ def compressed(weights=None, **more):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ({"quant_method": "gptq"}, "quant_method to 'gptq'"),
-        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo to 'W4A8_AWQ'"),
+        ({"quant_method": "bitsandbytes"}, "quant_method to 'bitsandbytes'"),
+        ({"quant_method": "gptq", "bits": 3}, "bits to 3"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "checkpoint_format to 'marlin'"),
+        ({"quant_method": "awq", "bits": 4, "version": "gemv"}, "version to 'gemv'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_SVD"}, "quant_algo to 'NVFP4_SVD'"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt to 'e5m2'"),
         ("fp8", "must be a JSON object"),
-        (compressed(format="mxfp4-pack-quantized"), "format to 'mxfp4-pack-quantized'"),
+        (compressed(format="marlin-24"), "format to 'marlin-24'"),
         (compressed(transform_config={"config_groups": {}}), "transform_config"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config"),
-        (compressed({"actorder": "group"}), "actorder to 'group'"),
+        (compressed(config_groups={"a": {"weights": FP8, "targets": ["re:("]}}), "targets to"),
         (compressed({"num_bits": 3}), "num_bits to 3"),
         (compressed({"group_size": 20}), "group_size to 20"),
     ],

@@ -78,12 +78,22 @@ def test_gateway_bodies(server, route):
     assert min(seen["right"], seen["refused"]) > EXAMPLES / 10
 
 
-@pytest.mark.parametrize("route", ["embeddings", "decisions", "../tokenize", "../detokenize"])
+@pytest.mark.parametrize(
+    "route", ["embeddings", "decisions", "systemone", "../tokenize", "../detokenize"]
+)
 def test_the_other_routes_never_fail_by_their_own_fault(server, route):
     question = {"type": "choice", "instructions": "x", "choices": [{"value": "a"}, {"value": "b"}]}
     own = {
         "embeddings": {"input": ["a", "b"], "encoding_format": "float"},
         "decisions": {"input": turns("input_text"), "questions": [question]},
+        "systemone": {
+            "state": {"a": [1]},
+            "questions": {
+                "a": {"type": "noul", "instructions": "x", "criteria": {"true": "y"}},
+                "b": {"type": "score", "criteria": ["low", {"high": 1}]},
+                "c": {"type": "choice", "criteria": {"x": None, "y": "z"}},
+            },
+        },
         "../tokenize": {"messages": turns("text"), "add_generation_prompt": True},
         "../detokenize": {"tokens": [5, 6]},
     }[route]

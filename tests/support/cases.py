@@ -16,6 +16,7 @@ KIN = {
     "llada_moe2": families.llada_moe2,
     "illada": families.illada,
     "stable_diffcoder": families.stable_diffcoder,
+    "nemotron_decision": families.nemotron_decision,
     "qwen2-mdlm": families.a2d_qwen2,
     "llama-bd3lm": families.a2d_llama,
 }

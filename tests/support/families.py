@@ -9,6 +9,7 @@ import transformers
 from support.checkpoints import END, MASK, SHAPE, VOCAB, Random, build, copy_tokenizer, randomize
 
 DELETE, SPLIT = 2, 3
+STATE_END = 2
 
 
 def own(architecture, model_type, **more):
@@ -137,6 +138,25 @@ def nemotron(folder):
         rope_parameters=rope,
         max_position_embeddings=256,
     )
+
+
+def nemotron_decision(folder, **more):
+    checkpoint = nemotron(folder)
+    config = json.loads((folder / "config.json").read_text())
+    config |= own("NemotronForDecision", "ministral3", state_end_token_id=STATE_END)
+    config |= {"is_causal": False, "sliding_window": None, "max_position_embeddings": 512}
+    (folder / "config.json").write_text(json.dumps(config | more))
+    rules = {
+        "labels": {"choice": [*"ABCDEFGH"], "score": [*"01234"], "noul": ["N", "Y"]},
+        "temperature": {"choice": 1.7, "noul": 0.6},
+        "max_questions": 16,
+        "max_input_tokens": 500,
+        "max_candidates_per_read": 6,
+    }
+    (folder / "decision.json").write_text(json.dumps(rules))
+    template = "<|user|>{{ decision_content }}<|assistant|><|mask|>"
+    (folder / "decision_template.jinja").write_text(template)
+    return checkpoint
 
 
 def dream(folder):

@@ -11,6 +11,7 @@ from dllm_backend.errors import RequestError
 from dllm_backend.outputs.results import ResultWriter
 from dllm_backend.wire.inputs import RequestedOutputs, parse_tensors, read_tensors
 from dllm_client.gateway import chat, completions, embeddings, messages, responses
+from dllm_client.gateway.decisions import openai, system_one
 from dllm_client.gateway.responses.store import Stores
 from dllm_client.gateway.upstream import Upstream
 from dllm_client.protocol.errors import InvalidRequest
@@ -23,6 +24,8 @@ ROUTES = {
     "completions": (completions.CompletionBody, completions.answer),
     "embeddings": (embeddings.EmbeddingBody, embeddings.answer),
     "responses": (responses.ResponsesBody, partial(responses.answer, STORES)),
+    "decisions": (openai.DecisionBody, openai.answer),
+    "systemone": (system_one.SystemOneBody, system_one.answer),
     "messages": (messages.MessagesBody, messages.answer),
 }
 

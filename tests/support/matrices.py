@@ -12,6 +12,7 @@ LAYOUTS = {
     "int8 by row": (INT8, 0, False, torch.float32),
     "fp8 by block": (FP8, 128, False, torch.float32),
     "fp8 by row": (FP8, 0, False, torch.bfloat16),
+    "mxfp4": (FP4, 32, False, torch.bfloat16),
     "fp4": (FP4, 16, False, torch.float8_e4m3fn),
 }
 

@@ -1,7 +1,4 @@
-"""Quantizes a checkpoint's files with compressed-tensors, which also says what they stand for.
-
-ModelOpt's and block FP8's files are its codes and scales under the names of those formats.
-"""
+"""Quantizes a checkpoint's files with compressed-tensors, which also says what they stand for."""
 
 import json
 import re
@@ -13,6 +10,8 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 
+from support.engine import Engine, ask
+from support.oracle import random_prompt
 from support.published import edit
 
 INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}
@@ -31,8 +30,23 @@ FORMATS = {
     "int4 with zeros": ("pack-quantized", INT4 | {"symmetric": False}),
     "nvfp4": ("nvfp4-pack-quantized", NVFP4),
 }
-RENAMED = {"modelopt fp8": "fp8 by tensor", "modelopt nvfp4": "nvfp4", "block fp8": "fp8 by block"}
 PROJECTIONS = r".*(_proj|dense|query_key_value|attn_out|\d\.ff_out)$"
+TOLERANCE = 0.005  # in log-probabilities
+SMALL = {"max_batch_tokens": 64, "max_running_requests": 2}
+
+
+def scores(folder, **settings):
+    """Of some tokens at the first position, which depend on no choice."""
+    options = {"max_tokens": 1, "logprob_token_ids": list(range(5, 200)), "seed": 0}
+    with Engine(folder, **SMALL | settings) as engine:
+        if engine.build.info.family.algorithm != "jacobi":
+            options["diffusion_max_steps"] = 1
+        outputs = engine.run([ask(random_prompt(n, n), **options) for n in (3, 20)])
+    return torch.tensor([[v for _, v in o.samples[0].logprobs[0].alternatives] for o in outputs])
+
+
+def distance(first, second):
+    return float((first - second).abs().max())
 
 
 def compress(matrices, format_name):
@@ -77,22 +91,6 @@ def _calibrate(layer):
         layer.weight_zero_point.data = zero.view_as(layer.weight_zero_point)
 
 
-def _renamed(stored, format_name):
-    tensors = {}
-    for name, tensor in stored.items():
-        layer, _, part = name.rpartition(".")
-        if format_name == "block fp8":
-            part = part.replace("weight_scale", "weight_scale_inv")
-        else:
-            tensors[f"{layer}.input_scale"] = torch.tensor(0.5)
-        if part == "weight_global_scale":
-            part, tensor = "weight_scale_2", 1 / tensor[0]
-        tensors[f"{layer}.{part.removesuffix('_packed')}"] = tensor
-    if format_name == "block fp8":
-        return tensors, {"quant_method": "fp8", "weight_block_size": [8, 8], "fmt": "e4m3"}
-    return tensors, {"quant_method": "modelopt", "quant_algo": format_name.split()[1].upper()}
-
-
 def unstacked(tensors):
     """As published quantized checkpoints store their experts."""
     for name in [name for name in tensors if re.search(r"experts\.(gate_up|down)_proj$", name)]:
@@ -107,7 +105,7 @@ def unstacked(tensors):
 def quantize(source, formats):
     """Makes two siblings of the folder: the quantized checkpoint, and the same one widened.
 
-    `formats` is a format's name, or several of compressed-tensors' by patterns of layers.
+    `formats` is a format's name, or several by patterns of layers.
     """
     formats = {PROJECTIONS: formats} if isinstance(formats, str) else formats
     plain = unstacked({k: v for f in source.glob("*.safetensors") for k, v in load_file(f).items()})
@@ -116,13 +114,11 @@ def quantize(source, formats):
         layers = [k.removesuffix(".weight") for k, v in narrow.items() if v.ndim == 2]
         chosen = [k for k in layers if re.match(pattern, k) and "vision" not in k]
         matrices = {layer: narrow.pop(f"{layer}.weight").float() for layer in chosen}
-        stored, config, widened = compress(matrices, RENAMED.get(name, name))
+        stored, config, widened = compress(matrices, name)
         groups[f"group_{number}"] = config["config_groups"]["group_0"] | {
             "targets": [f"re:{pattern}"]
         }
         config["config_groups"] = groups
-        if name in RENAMED:
-            stored, config = _renamed(stored, name)
         narrow |= stored
         plain |= {f"{layer}.weight": matrix for layer, matrix in widened.items()}
     folders = source.with_name(f"{source.name}-narrow"), source.with_name(f"{source.name}-wide")

@@ -22,7 +22,7 @@ from dllm_backend.errors import StartupError
 from dllm_backend.kernels.attention.context import sample_rows
 from dllm_backend.kernels.target import Precision
 from dllm_backend.models.family import Family
-from dllm_backend.models.quantized import as_dequantized
+from dllm_backend.models.quantized.schemes import as_dequantized
 from dllm_backend.models.stored import StoredTensors
 from dllm_backend.settings import Settings
 from dllm_backend.workers.torch_runner import TorchRunner
@@ -145,6 +145,8 @@ def load_twin(reference: Reference, dtype: torch.dtype) -> Any:
         for pattern, replacement in recipe.renames.items():
             name = re.sub(pattern, replacement, name)
         tensors |= _split(name, tensor, config)
+    if recipe.starts_from_noise:
+        _stack_experts(tensors)
     shared = {name: tensors.pop(name) for name in list(tensors) if ".shared_expert." in name}
     model, report = model_class.from_pretrained(
         None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True
@@ -177,6 +179,18 @@ def _split(name: str, tensor: Tensor, config: Any) -> dict[str, Tensor]:
             for own, half in halves.items()
         }
     return {name: tensor}
+
+
+def _stack_experts(tensors: dict[str, Tensor]) -> None:
+    """Quantizers store DiffusionGemma's one by one, which transformers does not expect."""
+    first = ".0.down_proj.weight"
+    for stem in [name.removesuffix(first) for name in tensors if name.endswith(f"experts{first}")]:
+        count = sum(name.startswith(stem) and "down_proj" in name for name in tensors)
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{stem}.{i}.{part}_proj.weight") for i in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{stem}.gate_up_proj": torch.cat([gate, up], 1), f"{stem}.down_proj": down}
 
 
 class RoutedByBlock(torch.nn.Module):

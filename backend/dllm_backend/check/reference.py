@@ -84,6 +84,7 @@ LLADA_MOE = Recipe(
     },
     config_defaults={"rms_norm_eps": 1e-5},
 )
+NEMOTRON_NAMES = {r"^encoder\.": "model.", "^diffusion_head": "lm_head"}
 BASES = "Llama", "Qwen2", "Qwen3"
 RECIPES = {
     **{f"{base}ForCausalLM": Recipe(f"{base}ForCausalLM", CAUSAL, block_size=1) for base in BASES},
@@ -108,11 +109,12 @@ RECIPES = {
         stop_token_ids=QWEN_STOPS,
         tokenizer_type="qwen2",
     ),
+    "NemotronForDecision": Recipe("Ministral3ForCausalLM", FULL, renames=NEMOTRON_NAMES),
     "NemotronLabsDiffusionModel": Recipe(
         "Ministral3ForCausalLM",
         Layout("causal", two_way_canvas=True, seeds_first_slot=True),
         mask_token_id=100,
-        renames={r"^encoder\.": "model.", "^diffusion_head": "lm_head"},
+        renames=NEMOTRON_NAMES,
     ),
     "LLaDA2MoeModelLM": Recipe(
         "Glm4MoeForCausalLM",

@@ -11,7 +11,7 @@ from dllm_backend.kernels.selection import Kernels
 from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.family import Family, ImageProcessor, ModelInfo
 from dllm_backend.models.identify import find_block_size, find_family, setting_name
-from dllm_backend.models.quantized import read_schemes
+from dllm_backend.models.quantized.schemes import read_schemes
 from dllm_backend.settings import Settings
 from dllm_backend.tokenizer.pretrained import load_pretrained
 from dllm_backend.tokenizer.special_tokens import find_mask, find_stops

@@ -28,6 +28,7 @@ from dllm_backend.errors import InvalidRequest, RequestError, StartupError
 from dllm_backend.images.encoder import ImageEncoder
 from dllm_backend.inputs.adapters import AdapterRegistry
 from dllm_backend.inputs.builder import RequestBuilder
+from dllm_backend.inputs.decisions import DecisionPrompts
 from dllm_backend.inputs.generation import ParameterReader
 from dllm_backend.inputs.prompts import InputProcessor, PromptReader
 from dllm_backend.kernels.target import Precision
@@ -78,6 +79,7 @@ def load(settings: Settings) -> tuple[ThreadedWorker, RequestBuilder]:
         images = find_images(checkpoint, info, tokenizer, settings, image_processors)
     if not isinstance(images, str):
         info = replace(info, images=images)
+    decisions = DecisionPrompts(checkpoint, info, tokenizer) if info.family.decides else None
     adapters = FirstAdapters.read(adapter, checkpoint, info.family, settings)
     info = replace(info, adapters=adapters.room)
     try:
@@ -114,7 +116,9 @@ def load(settings: Settings) -> tuple[ThreadedWorker, RequestBuilder]:
     kinds = catalog.find(LogitsProcessor).values()
     parameters = ParameterReader(algorithms, kinds, capacity.max_model_len)
     registry = AdapterRegistry(adapters.named, adapters.own)
-    build_request = RequestBuilder(info, capacity, reader, parameters, settings, identity, registry)
+    build_request = RequestBuilder(
+        info, capacity, reader, parameters, settings, identity, registry, decisions
+    )
     _warm_up(worker, build_request, algorithms, settings)
     no_images = encoder if isinstance(encoder, str) else None
     kernels = worker.runner.kernels

@@ -13,6 +13,7 @@ from dllm_backend.errors import InvalidRequest, naming_the_context
 from dllm_backend.grammar.compiler import GrammarCompiler
 from dllm_backend.inputs.adapters import AdapterRegistry
 from dllm_backend.inputs.answer_form import AnswerForm, Separation
+from dllm_backend.inputs.decisions import DecisionPrompts
 from dllm_backend.inputs.embeddings import embedding_request
 from dllm_backend.inputs.generation import (
     Options,
@@ -42,7 +43,7 @@ from dllm_backend.tools.choice import ToolUse, read_tools
 from dllm_backend.tools.markers import Place
 from dllm_backend.validation import brief, checked_ids, parse_fields, unknown_name
 from dllm_client.protocol import limits
-from dllm_client.protocol.requests import DESCRIBE, IDENTIFY, LIST_ADAPTERS, is_lookup
+from dllm_client.protocol.requests import DECISION, DESCRIBE, IDENTIFY, LIST_ADAPTERS, is_lookup
 from dllm_client.protocol.results import Stats
 
 PROMPT_FIELDS = ("text_input", "messages", "input_ids", "embedding_request")
@@ -62,11 +63,12 @@ class RequestBuilder:
         settings: Settings,
         identity: ModelIdentity,
         adapters: AdapterRegistry,
+        decisions: DecisionPrompts | None,
     ) -> None:
         self.adapters, self.forget_images = adapters, reader.forget_images
         self.info, self.identity, self.tokenizer = info, identity, reader.tokenizer
         self._capacity, self._settings = capacity, settings
-        self._reader, self._parameters = reader, parameters
+        self._reader, self._parameters, self._decisions = reader, parameters, decisions
         self._grammars = GrammarCompiler(
             self.tokenizer.to_json, info.config.vocab_size, info.stop_token_ids
         )
@@ -85,6 +87,9 @@ class RequestBuilder:
     ) -> GenerationRequest | EmbeddingRequest:
         """`context` is what `tokenize` gave for these inputs, if it has been called."""
         with naming_the_context(self._capacity.max_model_len):
+            if self._decisions and _is_decision(inputs):
+                inputs, sealed = self._decisions.rewrite(inputs)
+                context = replace(self.tokenize(inputs), sealed=sealed)
             return self._build(inputs, context)
 
     def _build(
@@ -168,6 +173,8 @@ class RequestBuilder:
             "eos_token": tokenizer.pretrained.eos_token,
             "bos_token": tokenizer.pretrained.bos_token,
             "denoises": traits_of(type(self._parameters.algorithms.default)).denoises,
+            "noise_width": self.info.block_size if "noise" in self.info.family.layouts else None,
+            "decisions": self._decisions and self._decisions.describe(),
         }
 
     def _generation(
@@ -284,6 +291,11 @@ def _checked(inputs: object) -> Mapping[str, Any]:
     if not isinstance(raw := inputs.get("sampling_parameters") or {}, Mapping):
         raise InvalidRequest(f"sampling_parameters is {brief(raw)}: it must be a JSON object")
     return inputs
+
+
+def _is_decision(inputs: Mapping[str, Any]) -> bool:
+    has_prompt = any(inputs.get(name) is not None for name in PROMPT_FIELDS)
+    return not has_prompt and DECISION in (inputs.get("sampling_parameters") or {})
 
 
 def _prompt_fields(inputs: Mapping[str, Any]) -> list[str]:

@@ -113,7 +113,7 @@ def size_sequence(
         raise InvalidRequest(
             f"min_tokens is {options.min_tokens}: at most max_tokens, {max_tokens}"
         )
-    return layout.pattern(width, prompt, needed), max_tokens
+    return layout.pattern(width, prompt, needed, context.sealed), max_tokens
 
 
 def _default_max_tokens(options: SamplingParameters, pattern: AttentionPattern, room: int) -> int:

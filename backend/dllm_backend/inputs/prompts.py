@@ -51,6 +51,7 @@ class PromptContext:
     images: tuple[ImageSpan, ...] = ()  # in the prompt
     cache_salt: bytes = b""
     adapter: Adapter | None = None
+    sealed: int = 0  # leading tokens that see only each other, under full attention
 
     def spec(self, prompt: list[int], attention: AttentionPattern) -> SequenceSpec:
         salt = self.cache_salt + b"adapter" + self.adapter.key if self.adapter else self.cache_salt

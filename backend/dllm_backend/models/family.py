@@ -73,6 +73,7 @@ class Family:
     # If context rows run modules of their own on the canvas's weights: the prefixes of both.
     context_modules: ClassVar[Mapping[str, str]] = {}
     drafting_adapter: ClassVar[str | None] = None  # a folder that a checkpoint may have
+    decides: ClassVar[bool] = False  # its checkpoints hold their own prompt for decisions
 
     @classmethod
     def claims(cls, config: Config, model_name: str) -> bool:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from dllm_backend.kernels.linear.quantized import Matrix, QuantizedWeight, join_rows
+from dllm_backend.kernels.linear.input_map import InputMap
+from dllm_backend.kernels.linear.quantized import Matrix, QuantizedWeight, join_rows, stack
 
 OUTPUTS, INPUTS = -2, -1  # a matrix's axes
 FEATURE_UNIT = 8  # quantized inputs can only be cut at its multiples
@@ -42,6 +43,7 @@ class NamedWeight:
     axis: int = INPUTS  # that the sections lie along
     sections: Sequence[Section] = ()  # with none, every rank has all of it
     quantized_as: QuantizedWeight | None = None  # its format in the checkpoint, with no values
+    input_map: InputMap | None = None  # that its layer applies
     writers: list[Writer] = field(default_factory=list)  # each takes this rank's slice
 
     def slice_shape(self, rank: int, ranks: int) -> list[int]:
@@ -54,6 +56,11 @@ class NamedWeight:
         """Of a matrix, or of a file's tensor that has not been read. Raises ValueError."""
         if ranks == 1 or not self.sections:
             return whole  # type: ignore[no-any-return]
+        if isinstance(whole, QuantizedWeight) and len(self.shape) == 3:
+            expert = NamedWeight(self.shape[1:], self.axis, self.sections)
+            stacked = stack([expert.slice(whole[i], rank, ranks) for i in range(len(whole))])
+            assert stacked is not None
+            return stacked
         parts: list[Matrix] = []
         offsets = accumulate((section.size for section in self.sections), initial=0)
         for section, offset in zip(self.sections, offsets, strict=False):

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from dllm_backend.errors import StartupError
+from dllm_backend.kernels.linear.input_map import InputMap
 from dllm_backend.kernels.linear.quantized import Matrix, QuantizedWeight, dequantize
 from dllm_backend.models.checkpoint import Checkpoint, TensorFile
-from dllm_backend.models.quantized import UNUSED, read_quantized, read_schemes
+from dllm_backend.models.quantized.layers import PACKED, PARTS, UNUSED, read_quantized, read_stacked
+from dllm_backend.models.quantized.schemes import read_schemes
 
 logger = logging.getLogger(__name__)
 
@@ -41,9 +43,7 @@ class StoredTensors:
         files = checkpoint.weight_files()
         self.checkpoint, self.folder, self._unread = checkpoint, files.folder, files.open()
         if self._schemes:
-            self._unread = {
-                k: v for k, v in self._unread.items() if k.rpartition(".")[2] not in UNUSED
-            }
+            self._unread = {k: v for k, v in self._unread.items() if not UNUSED.search(k)}
         self._all, self._total = self._unread.copy(), len(self._unread)
         self._files = set(self._all.values())
         self._stored_as: dict[str, str] = {}
@@ -54,34 +54,54 @@ class StoredTensors:
         return name in self._unread
 
     def holds_matrix(self, name: str) -> bool:
-        return self.holds(name) or self.holds(f"{name}_packed")
+        return self.holds(name) or self.is_quantized(name)
+
+    def is_quantized(self, name: str) -> bool:
+        if not self._schemes:
+            return False
+        if not name.endswith(".weight"):
+            return self.holds(f"{name}_scale_inv")  # a stack of experts
+        if name not in self._unread:
+            return any(self.holds(name.removesuffix("weight") + end) for end in PACKED)
+        return self._unread[name].get_slice(self._key(name)).get_dtype() not in FLOAT_TYPES
 
     def take(self, name: str) -> Tensor:
         return self._count(self._take_file(name).get_tensor(self._key(name)))
 
     def take_matrix(self, name: str, inputs: int | None = None) -> Matrix:
-        """With its scales, if it is quantized."""
-        if self._schemes and self._is_quantized(name):
-            layer = name.removesuffix(".weight")
-            return read_quantized(self, layer, self._schemes.of(layer), inputs)
-        return self.take(name)
+        """With its scales, if it is quantized. One that needs an InputMap is dequantized."""
+        if not self.is_quantized(name):
+            return self.take(name)
+        matrix, input_map = self.take_quantized(name, inputs)
+        return input_map.fold_into(matrix) if input_map else matrix
+
+    def take_quantized(
+        self, name: str, inputs: int | None
+    ) -> tuple[QuantizedWeight, InputMap | None]:
+        assert self._schemes
+        layer = name.removesuffix(".weight")
+        schemes = self._schemes.for_layer(layer)
+        if layer == name:
+            codes, scales = self.take(name), self.take(f"{name}_scale_inv")
+            return read_stacked(name, codes, scales, schemes, inputs), None
+        parts = {own: self.take(f"{layer}.{own}") for own in PARTS if self.holds(f"{layer}.{own}")}
+        return read_quantized(layer, parts, schemes, inputs)
 
     def borrow_matrix(self, name: str, inputs: int | None) -> Matrix:
         """For a caller that copies it at once, and keeps nothing of it."""
-        if self._schemes and self._is_quantized(name):
+        if self.is_quantized(name):
             return self.take_matrix(name, inputs)
         return self._count(self._take_file(name).borrow(self._key(name)))
 
-    def take_unread(self, name: str, inputs: int) -> QuantizedWeight | Unread:
+    def take_unread(self, name: str, inputs: int) -> Matrix | Unread:
         """To take slices of. A quantized matrix is read whole."""
-        if self._schemes and self._is_quantized(name):
-            layer = name.removesuffix(".weight")
-            return read_quantized(self, layer, self._schemes.of(layer), inputs)
+        if self.is_quantized(name):
+            return self.take_matrix(name, inputs)
         return Unread(self._take_file(name).get_slice(self._key(name)), self._count)
 
     def take_outline(self, name: str, inputs: int | None) -> Matrix:
         """Its shape and its kind of type, without reading it unless it is quantized."""
-        if self._schemes and self._is_quantized(name):
+        if self.is_quantized(name):
             return self.take_matrix(name, inputs)
         stored = self._unread.pop(name).get_slice(name)
         dtype = torch.float32 if stored.get_dtype() in FLOAT_TYPES else torch.uint8
@@ -89,9 +109,11 @@ class StoredTensors:
 
     def names(self) -> Iterator[str]:
         """Matrices come first, so that a caller who takes each never sees their scales."""
-        names = [name.removesuffix("_packed") for name in self._unread]
+        split = (name.rpartition(".") for name in self._unread)
+        names = [layer + dot + ("weight" if end in PACKED else end) for layer, dot, end in split]
         yield from [name for name in names if name.endswith(".weight")]
-        yield from [name for name in self._unread if not name.endswith(".weight")]
+        others = sorted(name for name in self._unread if not name.endswith(".weight"))
+        yield from filter(self.holds, others)
 
     def rewind(self) -> None:
         self._unread = self._all.copy()
@@ -103,9 +125,11 @@ class StoredTensors:
     def merge_ties(self, prefix: str, own_prefix: str, keep: tuple[str, ...] = ()) -> None:
         """A tied tensor may be stored under either name or both. Those ending in `keep` differ."""
         for name, own in self._pairs(prefix, own_prefix, keep):
+            # transformers' FP8 drops a tied copy's codes, and leaves its scales unfilled.
+            is_stray = name.removesuffix("_scale_inv") not in self._all
             if own not in self._unread:
                 self._unread[own], self._stored_as[own] = self._unread[name], name
-            elif not self._are_same(name, own):
+            elif not is_stray and not self._are_same(name, own):
                 raise StartupError(
                     f"the tensors {name} and {own} differ, and this model ties them; save it again "
                     "with the two tied, and quantized alike"
@@ -135,6 +159,8 @@ class StoredTensors:
         """It also lets go of the files."""
         self.return_memory()
         left = sorted(name for name in self._unread if not self.is_unused(name))
+        # Some quantizers give every layer a bias, which is 0 where the model has none.
+        left = [name for name in left if not name.endswith(".bias") or self.take(name).any()]
         if left:
             raise StartupError(
                 f"the checkpoint has {len(left)} unexpected tensors, such as {left[0]}; {MISMATCH}"
@@ -169,12 +195,6 @@ class StoredTensors:
             self._trim_at = read + max(TRIM_EVERY_BYTES, int(TRIM_EVERY_SHARE * read))
             self.return_memory()
         return tensor
-
-    def _is_quantized(self, name: str) -> bool:
-        if name not in self._unread:
-            return self.holds(f"{name}_packed")
-        is_float = self._unread[name].get_slice(self._key(name)).get_dtype() in FLOAT_TYPES
-        return name.endswith(".weight") and not is_float
 
     def _report_progress(self) -> None:
         done = self._total - len(self._unread)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from dllm_backend.errors import StartupError
 from dllm_backend.kernels import linear
 from dllm_backend.kernels.linear.base import Neighbours, Projection
+from dllm_backend.kernels.linear.input_map import InputMap
 from dllm_backend.kernels.linear.quantized import (
     Matrix,
     QuantizedWeight,
@@ -27,7 +28,7 @@ from dllm_backend.kernels.selection import Kernels
 from dllm_backend.models import parallel
 from dllm_backend.models.adapters import AdapterSlots
 from dllm_backend.models.slices import INPUTS, OUTPUTS, NamedWeight, Section, Writer
-from dllm_backend.models.stored import MISMATCH, StoredTensors
+from dllm_backend.models.stored import MISMATCH, StoredTensors, Unread
 from dllm_backend.validation import unknown_name
 
 HEAD = "lm_head.weight"
@@ -73,6 +74,11 @@ class Weights:
         """Raises ValueError unless `load` can take it. A tensor's values are not read."""
         if (weight := self.named.get(name)) is None:
             raise ValueError(f"the model has no weight named {name}")
+        if weight.input_map:
+            raise ValueError(
+                f"{name} can't be replaced, since its checkpoint reorders or scales its inputs. "
+                "Serve an unquantized checkpoint with the setting quantization"
+            )
         if value.shape != weight.shape:
             raise ValueError(f"{name} has shape {list(weight.shape)}, not {list(value.shape)}")
         if isinstance(value, Tensor) and not _is_plain(value):
@@ -216,7 +222,7 @@ class Weights:
     def _linear(
         self, layers: Mapping[str, NamedWeight], has_bias: bool, neighbours: Neighbours
     ) -> Projection:
-        matrices = [self._read(f"{name}.weight", weight) for name, weight in layers.items()]
+        matrices, input_map = self._read_fused(layers)
         sizes, bias = list(map(len, matrices)), None
         if has_bias:
             precision = self.precision
@@ -226,11 +232,27 @@ class Weights:
         stored = {self.own_name(name): weight for name, weight in layers.items()}
         adapters = self.adapters if self.adapters and self.adapters.covers(stored) else None
         fused = Neighbours(adds=neighbours.adds) if adapters else neighbours
-        layer = linear.make_fused(self.kernels, matrices, bias, fused)
+        layer = linear.make_fused(self.kernels, matrices, bias, fused, input_map)
         self.tensors += layer.tensors()
         for name, first in zip(layers, accumulate(sizes, initial=0), strict=False):
             self._register(f"{name}.weight", partial(layer.load, first))
         return adapters.wrap(layer, stored, neighbours) if adapters else layer
+
+    def _read_fused(
+        self, layers: Mapping[str, NamedWeight]
+    ) -> tuple[list[Matrix], InputMap | None]:
+        """The parts stay quantized if one map of the inputs serves them all, or none is needed."""
+        weights = list(layers.values())
+        keeps_map = self.ranks.size == 1 or weights[0].axis == OUTPUTS
+        matrices = [
+            self._read(f"{k}.weight", own, keeps_map=keeps_map) for k, own in layers.items()
+        ]
+        if any(own.input_map != weights[0].input_map for own in weights):
+            for index, own in enumerate(weights):
+                if own.input_map:
+                    matrices[index] = own.input_map.fold_into(matrices[index])
+                    own.input_map = own.quantized_as = None
+        return matrices, weights[0].input_map
 
     def _fill_bias(self, target: Tensor, name: str, matrix: NamedWeight) -> None:
         if matrix.axis == OUTPUTS:
@@ -257,7 +279,7 @@ class Weights:
             read = partial(self._read, is_copied=True)
             weight = partial(NamedWeight, axis=axis, sections=parts[part])
             if are_stacked[part]:
-                return iter(dequantize(read(f"{name}.{part}", weight(shape))).unbind())
+                return map(read(f"{name}.{part}", weight(shape)).__getitem__, range(count))
             return (read(f"{name}.{i}.{part}.weight", weight(shape[1:])) for i in range(count))
 
         layers = make_matrices(self.kernels, zip(*map(matrices, parts), strict=True))
@@ -284,12 +306,18 @@ class Weights:
         self.tensors.append(table)
         return partial(table.index_select, 0)
 
-    def _read(self, name: str, weight: NamedWeight, *, is_copied: bool = False) -> Matrix:
+    def _read(
+        self, name: str, weight: NamedWeight, *, is_copied: bool = False, keeps_map: bool = False
+    ) -> Matrix:
         """This rank's slice, as it is stored, which may be quantized."""
         name, ranks = self.own_name(name), self.ranks
         is_sliced = ranks.size > 1 and bool(weight.sections)
         take = self.stored.borrow_matrix if is_copied else self.stored.take_matrix
-        whole = (self.stored.take_unread if is_sliced else take)(name, weight.shape[-1])
+        whole: Matrix | Unread
+        if keeps_map and self.stored.is_quantized(name):
+            whole, weight.input_map = self.stored.take_quantized(name, weight.shape[-1])
+        else:
+            whole = (self.stored.take_unread if is_sliced else take)(name, weight.shape[-1])
         if whole.shape != weight.shape:
             raise StartupError(
                 f"tensor {name} has shape {list(whole.shape)}, not the config's "

@@ -160,7 +160,7 @@ def _denoising(sequence: Sequence, run: Run, start: int, following: CanvasSpan |
 
 def _chunk(sequence: Sequence, run: Run, start: int, rows: int) -> Segment | None:
     """As many whole blocks of context as fit."""
-    end = min(sequence.sample.attention.floor(start + rows), sequence.context_end)
+    end = min(sequence.sample.attention.chunk_end(start, rows), sequence.context_end)
     for span in sequence.sample.images:
         if span.two_way and max(start, span.start) < end < span.end:
             # It waits for the next chunk, or if it comes first, uses the rows reserved for it.

@@ -155,7 +155,7 @@ class Sequence:
         # for an image that can't be split.
         whole = [own.end - own.start + pattern.block - 1 for own in sample.images if own.two_way]
         self.canvas_rows = max(self.end_row - self.first_row, pattern.block_rows)
-        self.reserved_rows = max([self.canvas_rows, *whole])
+        self.reserved_rows = max([self.canvas_rows, pattern.sealed, *whole])
 
     def advance(self) -> int:
         """Moves the finished canvas into the answer, and opens the next. Returns the tokens."""
@@ -182,8 +182,8 @@ class Sequence:
     def page_keys(self) -> list[bytes]:
         """Cache keys for the pages before `first_row`, which no pass will write again.
 
-        A key holds the attention rule, and the tokens and images to the end of the page's
-        last block. The first holds the salt, and so parts the whole path from other salts'.
+        With the keys before it, a key holds the attention rule, and the tokens and images to the
+        end of the page's last block. The first holds the salt, which parts the whole path.
         """
         size, pattern, keys = self._page_size, self.sample.attention, self._page_keys
         if not self.generation:
@@ -191,7 +191,8 @@ class Sequence:
         if not keys and self.owner.prompt_keys:
             keys += self.owner.prompt_keys
         while (start := len(keys) * size) + size <= self.first_row:
-            seen = self.tokens[start : (end := pattern.ceil(start + size))]
+            end = pattern.ceil(start + size)
+            seen = self.tokens[pattern.ceil(start) if start else 0 : end]
             key = array("i", [pattern.block, pattern.offset, *seen]).tobytes()
             for span in self.sample.images:
                 if span.start < end and start < span.end:

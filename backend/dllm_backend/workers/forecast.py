@@ -15,7 +15,7 @@ from dllm_backend.kernels.target import Precision
 from dllm_backend.models.checkpoint import WEIGHT_INDEX, Checkpoint
 from dllm_backend.models.family import ModelInfo
 from dllm_backend.models.network import Sizes
-from dllm_backend.models.quantized import read_schemes
+from dllm_backend.models.quantized.schemes import read_schemes
 from dllm_backend.settings import Settings
 from dllm_backend.workers import memory, tables
 from dllm_backend.workers.device import precision_on

@@ -20,7 +20,6 @@ from dllm_client.gateway import (
     admin,
     chat,
     completions,
-    decisions,
     embeddings,
     messages,
     page,
@@ -30,6 +29,7 @@ from dllm_client.gateway import (
 from dllm_client.gateway.access import Access
 from dllm_client.gateway.bodies import Body
 from dllm_client.gateway.connections import BoundedServer
+from dllm_client.gateway.decisions import openai, system_one
 from dllm_client.gateway.errors import REQUEST_ID_KEY, ApiError
 from dllm_client.gateway.guard import API_KEY, Callers, Guard
 from dllm_client.gateway.metrics import MetricsRelay
@@ -89,7 +89,8 @@ class Gateway:
                 self._post("/v1/chat/completions", chat.ChatBody, chat.answer),
                 self._post("/v1/responses", responses.ResponsesBody, respond),
                 Route("/v1/responses/{id}", self._stored_response, methods=["GET", "DELETE"]),
-                self._post("/v1/decisions", decisions.DecisionBody, decisions.answer),
+                self._post("/v1/decisions", openai.DecisionBody, openai.answer),
+                self._post("/v1/systemone", system_one.SystemOneBody, system_one.answer),
                 self._post("/v1/embeddings", embeddings.EmbeddingBody, embeddings.answer),
                 self._post("/v1/messages", messages.MessagesBody, messages.answer),
                 self._post("/v1/messages/count_tokens", messages.MessagesBody, messages.count),

@@ -16,6 +16,8 @@ PROMPT_KEYS = {"prompt": str, "text_input": str, "messages": list, "input_ids": 
 IDENTIFY, EXPECTED_FINGERPRINT = "identify_model", "expected_model_fingerprint"
 # Three more that ask for no answer of the model's.
 LIST_ADAPTERS, DESCRIBE, ADMIN = "list_adapters", "describe_model", "admin"
+# In place of a prompt, for a decision model: one question, which it puts in its own words.
+DECISION = "decision"
 
 
 class Inputs(TypedDict, total=False):

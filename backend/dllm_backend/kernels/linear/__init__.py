@@ -21,6 +21,7 @@ from dllm_backend.kernels.linear.base import (
     Unfused,
 )
 from dllm_backend.kernels.linear.cpu import ExactLinear, PackedLinear, cpu_candidates
+from dllm_backend.kernels.linear.input_map import InputMap
 from dllm_backend.kernels.linear.quantized import (
     Matrix,
     dequantize,
@@ -160,8 +161,12 @@ def make_fused(
     parts: Sequence[Matrix],
     bias: Tensor | None = None,
     neighbours: Neighbours = ALONE,
+    input_map: InputMap | None = None,
 ) -> Linear | Unfused:
     """One layer with the outputs of all. It is one matmul, unless their formats differ."""
+    if input_map:
+        inner = make_fused(kernels, parts, bias)
+        return Unfused(WithInputMap(inner, input_map.to(kernels.target)), neighbours)
     if (joined := join_rows(parts)) is not None:
         return make_linear(kernels, joined, bias, neighbours)
     biases = [None] * len(parts) if bias is None else bias.split(list(map(len, parts)))
@@ -229,3 +234,14 @@ class SideBySide(Matmul):
 
     def tensors(self) -> list[Tensor]:
         return [tensor for part in self._parts.values() for tensor in part.tensors()]
+
+
+class WithInputMap(Matmul):
+    def __init__(self, inner: Linear | Unfused, input_map: InputMap) -> None:
+        self._inner, self._input_map = inner, input_map
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._inner(self._input_map(x))
+
+    def tensors(self) -> list[Tensor]:
+        return self._inner.tensors()

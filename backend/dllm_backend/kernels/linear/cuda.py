@@ -53,7 +53,7 @@ def _in_triton(spec: LinearSpec, target: Target, max_rows: int) -> Iterator[Cand
         yield spec.unfused("torch-fp8", partial(layers.Fp8Matmul, weight, bias), INPUTS_IN_FP8)
     found: list[Candidate[Projection]] = [
         Candidate(f"tiled {tile}", partial(layers.TiledLinear, spec, tile, target.max_rows))
-        for tile in matmul.split_tiles_for(max_rows, *weight.shape, target.dtype)
+        for tile in matmul.split_tiles_for(max_rows, len(weight), weight.inputs, target.dtype)
     ]
     if max_rows > FEW_ROWS and not is_head:  # a head is too large to be dequantized whole
         whole = spec.unfused("dequantizing", partial(layers.DequantizingMatmul, weight, bias))

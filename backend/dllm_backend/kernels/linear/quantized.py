@@ -46,8 +46,8 @@ class QuantizedWeight:
     zeros: Tensor | None = None  # uint8 [out, groups]; without, an integer's zero is the middle
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self.codes.shape[-2], self.inputs
+    def shape(self) -> tuple[int, ...]:
+        return *self.codes.shape[:-1], self.inputs
 
     @property
     def nbytes(self) -> int:

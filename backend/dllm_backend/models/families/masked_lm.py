@@ -8,7 +8,7 @@ from dllm_backend.layout import Layout
 from dllm_backend.models.config import Config, ModelConfig, require, size
 from dllm_backend.models.family import Family
 from dllm_backend.models.network import ModelInput, Network, Sizes
-from dllm_backend.models.quantized import as_dequantized
+from dllm_backend.models.quantized.schemes import as_dequantized
 from dllm_backend.models.weights import Weights
 
 

@@ -5,7 +5,7 @@ import re
 from dllm_backend.kernels.mixture.experts import ExpertSizes
 from dllm_backend.kernels.mixture.router import RoutingRule
 from dllm_backend.layout import Layout
-from dllm_backend.models.config import DecoderConfig
+from dllm_backend.models.config import DecoderConfig, size
 from dllm_backend.models.families.causal import QWEN3
 from dllm_backend.models.family import Family
 from dllm_backend.models.layers import MixtureConfig
@@ -39,6 +39,7 @@ class SdarMoe(Sdar):
         if (layer + 1) % raw.get("decoder_sparse_step", 1):
             return None
         top_k = raw["num_experts_per_tok"]
-        sizes = ExpertSizes(raw["num_experts"], top_k, hidden, raw["moe_intermediate_size"])
+        count = size(raw, "num_experts", raw.get("num_local_experts"))  # as transformers 5 saves it
+        sizes = ExpertSizes(count, top_k, hidden, raw["moe_intermediate_size"])
         rule = RoutingRule(top_k, normalizes=bool(raw.get("norm_topk_prob")))
         return MixtureConfig(sizes, rule)

@@ -1,0 +1,1 @@
+"""Questions about one input, answered with probabilities, in two APIs."""
