@@ -91,6 +91,18 @@ def dream(folder):
     return "<|im_end|>", "<|mask|>"
 
 
+def diffucoder(folder):
+    """Dream's files, with a token that pads an answer and that no config names."""
+    dream(folder)
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    added = {FIRST_MARKER + 4: {"content": "<|dlm_pad|>", "special": True, "normalized": False}}
+    edit(
+        folder / "tokenizer_config.json",
+        added_tokens_decoder=config["added_tokens_decoder"] | added,
+    )
+    return "<|dlm_pad|>", "<|mask|>"
+
+
 def llada(folder):
     """The same stop tokens, a mask that only the config names, and a template that trims and
     always opens an answer.
@@ -146,4 +158,4 @@ def diffusion_gemma(folder):
     return "<turn|>", None
 
 
-MAKERS = [sdar, dream, llada, llada22, diffusion_gemma]
+MAKERS = [sdar, dream, diffucoder, llada, llada22, diffusion_gemma]

@@ -29,6 +29,7 @@ class Recipe:
     block_size: int = 32  # these two are for checkpoints that name none
     mask_token_id: int | None = None
     stop_token_ids: tuple[int, ...] = ()  # allowed besides those that the checkpoint names
+    padding: str = ""  # an added token that fills the rest of an answer, where there is one
     renames: Mapping[str, str] = field(default_factory=dict)  # patterns of tensor names, in order
     config_keys: Mapping[str, str] = field(default_factory=dict)  # twin's key -> checkpoint's key
     config_defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -107,6 +108,7 @@ RECIPES = {
         block_size=1024,
         mask_token_id=151666,
         stop_token_ids=QWEN_STOPS,
+        padding="<|dlm_pad|>",
         tokenizer_type="qwen2",
     ),
     "NemotronForDecision": Recipe("Ministral3ForCausalLM", FULL, renames=NEMOTRON_NAMES),
@@ -231,7 +233,8 @@ class Reference:
     def stop_token_ids(self) -> set[int]:
         listed = self.checkpoint.token_ids("generation_config.json", "eos_token_id")
         stops = {*(listed or self.checkpoint.token_ids("config.json", "eos_token_id"))}
-        others = self.tokenizer.eos_token_id, self._end_of_turn()
+        padding = self.tokenizer.get_added_vocab().get(self.recipe.padding)
+        others = self.tokenizer.eos_token_id, self._end_of_turn(), padding
         return stops | {token for token in others if token is not None}
 
     def disagreements(self, served: ModelInfo) -> list[str]:

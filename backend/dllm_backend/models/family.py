@@ -64,6 +64,7 @@ class Family:
     template_defaults: ClassVar[Mapping[str, Any]] = {}
     mask_token_id: ClassVar[int | None] = None  # for checkpoints that name none
     stop_token_ids: ClassVar[tuple[int, ...]] = ()  # for those whose generation config has none
+    stop_markers: ClassVar[tuple[str, ...]] = ()  # these end an answer if they are added tokens
     tokenizer_type: ClassVar[str | None] = None  # transformers' equal of their own tokenizer code
     # Text that is part of a marker when it follows that special token, and is skipped with it.
     headers: ClassVar[Mapping[str, str]] = {}

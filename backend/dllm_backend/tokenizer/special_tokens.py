@@ -56,6 +56,7 @@ def find_stops(
         logger.warning("eos_token_id %s is outside the vocabulary, and ends no answer", outside)
     turn_ends = {_first_marker(ending, tokenizer) for ending in tokenizer.template.endings} - {None}
     stops = {*named, tokenizer.pretrained.eos_token_id, *turn_ends}
+    stops.update(map(tokenizer.added_ids.get, family.stop_markers))
 
     if not listed or (tokenizer.template.exists and not turn_ends):
         # With another vocabulary, a family's number would be an ordinary word.

@@ -14,5 +14,6 @@ class Dream(Family):
     algorithm_defaults = {"fixed_steps": {"ranking": "entropy", "schedule": "linear_time"}}
     mask_token_id = 151666
     stop_token_ids = (151643, 151645)
+    stop_markers = ("<|dlm_pad|>",)  # DiffuCoder pads an answer with it, in place of an end token
     tokenizer_type = "qwen2"
     fixed = QWEN2
