@@ -1,20 +1,22 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub, and which holds each tensor."""
 
-import ctypes
 import json
 import logging
 import mmap
 import os
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import torch
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from dllm_backend.errors import StartupError
 from dllm_backend.models.progress import LoggedProgress
@@ -22,7 +24,8 @@ from dllm_backend.validation import brief
 
 logger = logging.getLogger(__name__)
 
-LIBC, MADV_POPULATE_READ = ctypes.CDLL(None), 22
+MADV_POPULATE_READ = 22
+BORROWED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 CONFIG_FILES = ["config.json", "generation_config.json"]
 TOKENIZER_SETTINGS = ["tokenizer_config.json", "chat_template.jinja"]
@@ -47,21 +50,36 @@ class TensorFile:
             reader.get_tensor,
             reader.get_slice,
         )
-        self._mapped: Any = None
 
-    def borrow(self, name: str) -> Any:
+    def borrow(self, name: str) -> Tensor:
         """Spares a copy, for a caller that makes its own."""
-        self._mapped = self._mapped or safe_open(f"/dev/fd/{self._held}", "pt")
-        tensor = self._mapped.get_tensor(name)
-        # One call maps its pages quicker than their faults would. An old kernel just refuses it.
-        start = tensor.data_ptr() - tensor.data_ptr() % mmap.PAGESIZE
-        length = tensor.data_ptr() + tensor.nbytes - start
-        LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), MADV_POPULATE_READ)
-        return tensor
+        entry, pages = self._header[name], self._pages
+        start, end = (self._data_start + offset for offset in entry["data_offsets"])
+        dtype = BORROWED_TYPES.get(entry["dtype"])
+        if dtype is None or start % dtype.itemsize or start == end:
+            return cast(Tensor, self.get_tensor(name))
+        first = start - start % mmap.PAGESIZE
+        with suppress(OSError):  # one call is quicker than page faults, but needs Linux 5.14
+            pages.madvise(MADV_POPULATE_READ, first, end - first)
+        return torch.frombuffer(memoryview(pages)[start:end], dtype=dtype).view(entry["shape"])
 
     def unmap(self) -> None:
         """Or the pages of borrowed tensors would stay resident."""
-        self._mapped = None
+        if "_pages" in vars(self):
+            self._pages.madvise(mmap.MADV_DONTNEED)
+
+    @cached_property
+    def _pages(self) -> mmap.mmap:
+        return mmap.mmap(self._held, 0, access=mmap.ACCESS_COPY)
+
+    @cached_property
+    def _data_start(self) -> int:
+        return 8 + int.from_bytes(self._pages[:8], "little")
+
+    @cached_property
+    def _header(self) -> Any:
+        """safetensors has checked it already, but does not tell where a tensor lies."""
+        return json.loads(self._pages[8 : self._data_start])
 
 
 @dataclass(frozen=True)
