@@ -15,6 +15,7 @@ PAGES = [
     "docs/api.md",
     "docs/agents.md",
     "docs/architecture.md",
+    "docs/decisions.md",
     "docs/offline.md",
     "docs/serving.md",
     "docs/training.md",
