@@ -12,6 +12,7 @@ from dllm_client import InvalidRequest
 from load.standin import cuda_path
 from support import checkpoints, families
 from support.adapters import PREFIX, WEIGHTS, adapt, edit
+from support.cases import KIN
 from support.checkpoints import MASK, Random
 from support.engine import Engine, ask
 from support.masking import CASES, LENGTH, check_logits
@@ -51,6 +52,23 @@ def test_two_adapters_and_their_base_share_passes(tmp_path, name, make, options,
     a, b = (adapt(make(base.folder), tmp_path / f"{r}", r, r=r, lora_alpha=r) for r in (8, 3))
     with Engine(base.folder, chunked_prefill_size=16, overlap=True, **modules(a=a, b=b)) as engine:
         check(engine, {"a": a.model, None: base.model, "b": b.model}, oracle, **options)
+
+
+@pytest.mark.parametrize("name", KIN)
+def test_the_kindred_families(tmp_path, name):
+    base = KIN[name](tmp_path / name)
+    layers = "q_proj", "v_proj", "o_proj", "down_proj"
+    own = adapt(base, tmp_path / "a", target_modules=rf".*(attn|mlp)\.({'|'.join(layers)})")
+    with Engine(base.folder, **modules(a=own)) as engine:
+        options = {"max_tokens": 1, "diffusion_max_steps": 1, "logprobs": 5}
+        adapted, plain = (engine.one([5, 6, 7], lora_name=k, **options) for k in ("a", None))
+    ids = torch.tensor([[5, 6, 7, *[MASK] * (8 if name == "llama-bd3lm" else 1)]])
+    mask = torch.zeros(1, 1, ids.shape[1], ids.shape[1])
+    mask[..., :3, 3:] = -torch.inf if name == "llama-bd3lm" else 0
+    expected = own.model(ids, mask).logits[0, 3].log_softmax(0)
+    for token, logprob in adapted.samples[0].logprobs[0].alternatives:
+        assert logprob == pytest.approx(float(expected[token]), abs=1e-4)
+    assert adapted.samples[0].logprobs != plain.samples[0].logprobs
 
 
 def test_a_causal_model(tmp_path):

@@ -78,6 +78,24 @@ def test_questions_share_their_input_wherever_the_layout_has_a_cache(tmp_path, f
     assert usage["input_tokens_details"]["cached_tokens"] > 5 * (state - 16 - 16)
 
 
+def test_questions_about_a_cached_state_share_a_pass(checkpoint):
+    with Engine(checkpoint.folder, max_batch_tokens=512) as engine:
+        engine.run([asking(STATE * 7, 0)])
+        sizes, submit = [], engine.worker.submit
+        engine.worker.submit = lambda batch, **k: (sizes.append(len(batch)), submit(batch, **k))[1]
+        engine.run([asking(STATE * 7, number) for number in range(4)])
+    assert sizes == [2, 2]
+
+
+def test_a_lone_call_is_a_state_with_its_arguments(decider):
+    def read(arguments):
+        call = {"type": "function_call", "call_id": "a", "name": "f", "arguments": arguments}
+        question = {"type": "predicate", "instructions": "x"}
+        return post(decider, "decisions", input=[call], questions=[question])["answers"]
+
+    assert read('{"a": 1}') != read('{"a": 2}')
+
+
 def test_both_apis_ask_another_model_the_same(bundled):
     choices = [{"value": "a", "description": "x"}, {"value": "b"}]
     questions = [
@@ -110,7 +128,8 @@ def test_both_apis_ask_another_model_the_same(bundled):
         ({"questions": {"a": {"type": "noul"}}}, "needs instructions or criteria"),
         ({"questions": {"a": NOUL | {"criterion": {}}}}, "criterion is not supported"),
         ({"state": "x" * 600}, "this model takes 500"),
-        ({"state": [math.nan]}, "no valid JSON"),
+        ({"state": [math.nan]}, "state is .* not JSON compliant"),
+        ({"questions": {"a": {"type": "score", "criteria": [math.inf, 1]}}}, "not JSON compliant"),
         ({"state": "\ud800"}, "lone surrogate"),
         ({"state": None}, "state is missing"),
         ({"temperature": 2}, "temperature is not supported"),

@@ -121,6 +121,19 @@ def test_a_layer_that_no_target_names_gets_the_scheme_that_fits(tmp_path, expert
     assert torch.equal(scores(quantized), expected)
 
 
+def test_a_missing_tensor_does_not_pass_for_another_layers_scheme(tmp_path, experts):
+    quantized, _ = experts({PROJECTIONS: "int4 with zeros", "lm_head": "int4"}, tmp_path)
+    config = json.loads((quantized / "config.json").read_text())
+    groups = config["quantization_config"]["config_groups"]
+    groups["group_0"]["targets"] = ["Linear"]
+    rewrite(quantized, {f"{Q}.weight_zero_point": None})
+    for other in ("re:lm_head", "Embedding"):
+        groups["group_1"]["targets"] = [other]
+        edit(quantized / "config.json", **config)
+        with pytest.raises(StartupError, match=f"lacks the tensor {Q}.weight_zero_point"):
+            StoredTensors(Checkpoint.open(str(quantized))).take_matrix(f"{Q}.weight")
+
+
 def test_a_bias_that_the_model_lacks_must_be_zero(tmp_path, experts):
     quantized, _ = experts("int4", tmp_path)
     expected = scores(quantized)
@@ -189,6 +202,7 @@ def compressed(weights=None, **more):
         ({"quant_method": "bitsandbytes"}, "quant_method to 'bitsandbytes'"),
         ({"quant_method": "gptq", "bits": 3}, "bits to 3"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "checkpoint_format to 'marlin'"),
+        ({"quant_method": "gptq", "checkpoint_format": "gptq", "format": "gptq_v2"}, "format to"),
         ({"quant_method": "awq", "bits": 4, "version": "gemv"}, "version to 'gemv'"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_SVD"}, "quant_algo to 'NVFP4_SVD'"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt to 'e5m2'"),

@@ -6,8 +6,9 @@ import pytest
 import torch
 import transformers
 
-from dllm_backend import StartupError
-from support import checkpoints, families
+from dllm_backend import Settings, StartupError
+from dllm_backend.check.command import check
+from support import checkpoints, families, published
 from support.engine import Engine
 from support.quantized import quantize
 from support.weights import saved, scores, tensors_of
@@ -78,3 +79,18 @@ def test_what_a_config_leaves_out(tmp_path):
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     with pytest.raises(StartupError, match=r"mask_token_id is None.* give the right one"):
         Engine(folder)
+
+
+@pytest.mark.parametrize(("name", "keys"), [("LLaDA2.2-mini", {}), ("own", {"delete_token_id": 2})])
+def test_llada22_is_never_taken_for_an_earlier_release(tmp_path, name, keys):
+    with pytest.raises(StartupError, match=r"looks like LLaDA2\.2.*--family"):
+        Engine(families.llada2(tmp_path / name, **keys).folder)
+
+
+def test_diffucoders_padding_ends_an_answer(tmp_path):
+    padding, _ = published.diffucoder(tmp_path)
+    with Engine(tmp_path) as engine:
+        tokens = engine.build.tokenizer.encode(f"yes{padding}no")
+        (sample,) = engine.one([5], diffusion_seed_canvas=tokens, max_tokens=len(tokens)).samples
+    assert (sample.text, sample.finish_reason) == ("yes", "stop")
+    assert check(Settings(model=str(tmp_path)), ["hi"], 4)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from dllm_backend import LLM, Settings
+from dllm_backend import LLM, Settings, StartupError
 from dllm_backend.check.command import check
 from dllm_backend.kernels.linear.quantized import QuantizedWeight
 from dllm_backend.models.checkpoint import Checkpoint
@@ -131,8 +131,26 @@ def test_updates(folder):
         llm.update_weights(folder / "gptqmodel reordered")
 
 
-@pytest.mark.parametrize("case", ["modelopt NVFP4_DEFAULT", "modelopt mixed"])
-def test_modelopts_older_config_file(folder, tmp_path, case):
+@pytest.mark.parametrize(
+    ("case", "part", "change", "named"),
+    [
+        ("gptqmodel reordered", "g_idx", None, "lacks the tensor .*g_idx"),
+        ("gptqmodel int4", "qzeros", lambda own: own + 0x11111111, "qzeros is off by one"),
+        ("llmcompressor NVFP4A16", "weight_global_scale", torch.zeros_like, "scale is damaged"),
+        ("modelopt INT4_AWQ", "pre_quant_scale", lambda own: own * torch.nan, "scale is damaged"),
+    ],
+)
+def test_a_damaged_file_is_refused(folder, tmp_path, case, part, change, named):
+    shutil.copytree(folder / case, tmp_path, dirs_exist_ok=True)
+    tensors, name = tensors_in(folder / case), f"model.layers.1.self_attn.o_proj.{part}"
+    stored = tensors.pop(name)
+    save_file(tensors | ({name: change(stored)} if change else {}), tmp_path / "model.safetensors")
+    with pytest.raises(StartupError, match=named):
+        scores(tmp_path)
+
+
+@pytest.mark.parametrize("case", ["modelopt NVFP4_DEFAULT", "modelopt mixed", "gptqmodel v2"])
+def test_a_tools_own_config_file_is_enough(folder, tmp_path, case):
     older = shutil.copytree(folder / case, tmp_path / "older")
     edit(older / "config.json", quantization_config=None)
     assert torch.equal(scores(older), scores(folder / case))

@@ -158,4 +158,4 @@ def diffusion_gemma(folder):
     return "<turn|>", None
 
 
-MAKERS = [sdar, dream, diffucoder, llada, llada22, diffusion_gemma]
+MAKERS = [sdar, dream, llada, llada22, diffusion_gemma]

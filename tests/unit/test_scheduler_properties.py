@@ -4,6 +4,7 @@ import itertools
 import logging
 import operator
 import time
+import zlib
 from collections import Counter
 from concurrent.futures import Future
 from dataclasses import replace
@@ -12,7 +13,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -52,6 +53,7 @@ LAYOUTS = sorted(DECLARED | OTHERS, key=repr)
 IDS = st.sampled_from("abcdefgh")
 SEEN = Counter()
 FEATURES = [
+    "sealed",
     "drafts",
     "image",
     "other image",
@@ -211,6 +213,11 @@ class Machine(RuleBasedStateMachine):
             generation = replace(generation, draft_states=2)
         if name := min({"adapter", "other adapter"} & set(features), default=None):
             sample = replace(sample, adapter=name, cache_salt=name.encode())
+        if "sealed" in features and self.layout.context == "full":
+            sizes = pattern.width, len(prompt), generation.max_tokens
+            sealed = min(len(prompt), 1 + prompt.count(4))  # which ends just past the shared part
+            sample = replace(sample, attention=self.layout.pattern(*sizes, sealed))
+            SEEN["sealed"] += 1
         if "processors" in features:
             generation = replace(generation, processors=(ProcessorUse(object, None, ()),))
         if {"image", "other image"} & set(features) and len(prompt) > 5:
@@ -269,8 +276,16 @@ class Machine(RuleBasedStateMachine):
         for _ in range(self.max_open + 1 - len(self.open)):
             self.arrive(f"more{self.sent}", 0, [3], 4, 1, 1, 2, False, 5, "plain")
 
-    @rule(request_id=IDS)
-    def abort(self, request_id):
+    @rule()
+    def a_prompt_comes_twice(self):
+        for _ in range(2):
+            self.arrive(f"again{self.sent}", 12, [2], 2, 1, 1, 0, False, 5, "plain")
+            self.run(4)
+
+    @rule(index=st.integers(0, 4))
+    def abort(self, index):
+        choices = [*self.open, "unknown"]
+        request_id = choices[index % len(choices)]
         self.driver.loop.requests.abort(request_id)
         if request_id in self.open:
             self.open[request_id][2].add("CANCELLED")
@@ -354,13 +369,14 @@ def run_machine(*arguments, examples=30):
     options = settings(
         max_examples=examples,
         stateful_step_count=30,
-        derandomize=True,
         deadline=None,
         database=None,
         phases=[Phase.generate],  # shrinking these long runs takes many minutes
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(partial(Machine, *arguments), settings=options)
+    # A seed of its own, or every layout would meet the same few runs.
+    machine = seed(zlib.crc32(repr(arguments).encode()))(partial(Machine, *arguments))
+    run_state_machine_as_test(machine, settings=options)
 
 
 def test_pages_are_conserved_and_every_request_ends_once(caplog):
@@ -370,7 +386,7 @@ def test_pages_are_conserved_and_every_request_ends_once(caplog):
         run_machine(layout, overlap)
     events = "ok invalid cancelled deadline queue_full error preempted cached stop length"
     events += " moved_on out_of_memory shared drafts_accepted images scored processors slow_work"
-    events += " paused kept adapters"
+    events += " paused kept adapters sealed"
     assert [event for event in events.split() if not SEEN[event]] == []
     assert all(SEEN[layout, overlap] for layout in LAYOUTS for overlap in (False, True)), SEEN
 

@@ -189,10 +189,12 @@ class Admission:
             if sequence.sample.adapter and (awaits_slot or not self._has_slot_for(sequence)):
                 awaits_slot = True
                 continue
-            has_prompt_room = prefill.rows < self.capacity.chunked_prefill_size
-            if not (has_prompt_room and self._has_rows_for(sequence)):
+            if prefill.rows >= self.capacity.chunked_prefill_size:
                 break
-            if not self._can_start_its_prompt(sequence, prefill):
+            can_start = self._can_start_its_prompt(sequence, prefill)
+            if not self._has_rows_for(sequence):
+                break
+            if not can_start:
                 continue
             run = self._new_run(sequence)
             needed = kv_cache.pages_for(sequence.end_row) - len(run.block_table.pages)
@@ -223,7 +225,9 @@ class Admission:
     def _can_start_its_prompt(self, sequence: Sequence, prefill: Prefill) -> bool:
         """Not while another computes its next page: soon it can take that from the cache."""
         self.kv_cache.prefix_cache.match(sequence.match, sequence.page_keys())
-        return self._next_page(sequence, self._usable_prefix(sequence)) not in prefill.pages
+        prefix = self._usable_prefix(sequence)
+        sequence.expect_cached(len(prefix) * self.kv_cache.page_size)
+        return self._next_page(sequence, prefix) not in prefill.pages
 
     def _new_run(self, sequence: Sequence) -> Run:
         """It locks its prefix, or those pages would count as evictable."""

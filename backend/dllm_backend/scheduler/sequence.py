@@ -155,7 +155,11 @@ class Sequence:
         # for an image that can't be split.
         whole = [own.end - own.start + pattern.block - 1 for own in sample.images if own.two_way]
         self.canvas_rows = max(self.end_row - self.first_row, pattern.block_rows)
-        self.reserved_rows = max([self.canvas_rows, pattern.sealed, *whole])
+        self.reserved_rows = self._usual_rows = max([self.canvas_rows, *whole])
+
+    def expect_cached(self, rows: int) -> None:
+        """Before it is admitted. What the cache lacks of a sealed block needs a single pass."""
+        self.reserved_rows = max(self._usual_rows, self.sample.attention.sealed - rows)
 
     def advance(self) -> int:
         """Moves the finished canvas into the answer, and opens the next. Returns the tokens."""

@@ -8,6 +8,7 @@ from dllm_backend.errors import StartupError
 from dllm_backend.kernels.mixture.experts import ExpertSizes
 from dllm_backend.kernels.mixture.router import RoutingRule
 from dllm_backend.layout import Layout
+from dllm_backend.models.checkpoint import Checkpoint
 from dllm_backend.models.config import Config, DecoderConfig, require
 from dllm_backend.models.family import Family
 from dllm_backend.models.layers import MixtureConfig
@@ -27,6 +28,13 @@ class Llada20(Family):
         "self_attn.k_norm": "attention.key_layernorm",
         "self_attn.o_proj": "attention.dense",
     }
+
+    @classmethod
+    def doubt(cls, checkpoint: Checkpoint, model_name: str) -> str | None:
+        edits = "delete_token_id" in checkpoint.read_json("config.json")
+        if (edits or "llada2.2" in model_name.lower()) and not issubclass(cls, Llada22):
+            return "it looks like LLaDA2.2, but config.json has no expert_capacity"
+        return None
 
     @classmethod
     def read_config(cls, config: Config) -> DecoderConfig:

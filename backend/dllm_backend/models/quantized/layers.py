@@ -62,8 +62,7 @@ def _read(
 ) -> tuple[QuantizedWeight, InputMap | None]:
     scale_name = parts.first_of(*SCALE_NAMES)
     inputs, codes, scales, zeros = UNPACK[scheme.packing](parts, scheme, inputs)
-    if not scales.float().isfinite().all():
-        raise parts.refusal(scale_name, "is damaged: it is not finite")
+    _require_finite(parts, scale_name, scales)
     outputs = len(codes)
     rows, columns = block_of(scheme, outputs, inputs)
 
@@ -74,6 +73,7 @@ def _read(
     if scheme.global_scale:
         overall = parts.take(scheme.global_scale, SCALE_TYPES, (1,)).float()
         row_scales = row_scales / overall if scheme.global_scale_divides else row_scales * overall
+        _require_finite(parts, scheme.global_scale, row_scales)
     weight = QuantizedWeight(
         code=scheme.code,
         inputs=inputs,
@@ -83,9 +83,10 @@ def _read(
         row_scales=row_scales,
         zeros=None if zeros is None else by_row(zeros),
     )
-    order, input_scales = _order_by_group(parts, weight), None
+    order, input_scales = _order_by_group(parts, scheme, weight), None
     if "pre_quant_scale" in parts.left:
         input_scales = parts.take("pre_quant_scale", SCALE_TYPES, (inputs,)).float()
+        _require_finite(parts, "pre_quant_scale", input_scales)
     for part in parts.left:
         raise parts.refusal(part, "has no place in the quantization config's format")
     if order is not None:
@@ -93,6 +94,11 @@ def _read(
         weight = replace(weight, codes=pack_nibbles(values) if scheme.code.bits == 4 else values)
     is_mapped = order is not None or input_scales is not None
     return weight, InputMap(input_scales, order) if is_mapped else None
+
+
+def _require_finite(parts: Parts, part: str, scales: Tensor) -> None:
+    if not scales.float().isfinite().all():
+        raise parts.refusal(part, "is damaged: it gives scales that are not finite")
 
 
 def _as_held(scales: Tensor) -> Tensor:
@@ -103,11 +109,14 @@ def _as_held(scales: Tensor) -> Tensor:
     return scales.bfloat16() if torch.equal(scales.bfloat16().float(), scales) else scales
 
 
-def _order_by_group(parts: Parts, weight: QuantizedWeight) -> Tensor | None:
+def _order_by_group(parts: Parts, scheme: Scheme, weight: QuantizedWeight) -> Tensor | None:
     """GPTQ may scatter a group's columns. This order brings them together, if they are not."""
-    if (name := parts.first_of("g_idx", "weight_g_idx")) not in parts.left:
+    name = "g_idx" if scheme.packing.startswith("gptq") else "weight_g_idx"
+    if name not in parts.left and not scheme.is_reordered:
         return None
     groups = parts.take(name, [torch.int32, torch.int64], (weight.inputs,)).long()
+    if not scheme.is_reordered and (groups == -1).all():  # it was never filled
+        return None
     in_order, order = groups.sort(stable=True)
     if not torch.equal(in_order, torch.arange(weight.inputs) // weight.group):
         raise parts.refusal(name, f"does not make groups of {weight.group} columns")

@@ -113,7 +113,10 @@ def _gptq(parts: Parts, scheme: Scheme, inputs: int | None) -> Unpacked:
     if scheme.packing == "gptq":  # this version took 1 from each field, by one subtraction a word
         words = words + sum(1 << shift for shift in range(0, 32, bits))
     zeros = fields_of(words, bits)[:, :outputs].T
-    is_centred = scheme.is_symmetric and bool((zeros == scheme.code.middle).all())
+    offsets = {int(own) - scheme.code.middle for own in zeros.aminmax()}
+    if scheme.is_symmetric and offsets in ({-1}, {1}):
+        raise parts.refusal("qzeros", "is off by one; correct checkpoint_format in config.json")
+    is_centred = scheme.is_symmetric and offsets == {0}
     scales = parts.take("scales", SCALE_TYPES, (groups, outputs)).T
     return Unpacked(inputs, fields_of(stored.T, 8), scales, None if is_centred else zeros)
 

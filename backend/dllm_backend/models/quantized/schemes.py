@@ -21,6 +21,7 @@ FORMATS = ["float-quantized", "int-quantized", "naive-quantized", "pack-quantize
 FORMATS += ["nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision"]
 SCALE_DTYPES = [f"torch.{name}" for name in ("float32", "bfloat16", "float16", "float8_e4m3fn")]
 EXPONENTS = "torch.uint8"
+GPTQ_VERSIONS = ["gptq", "gptq_v2"]
 
 Packing = Literal["by row", "paired rows", "gptq", "gptq_v2", "awq"]
 
@@ -31,6 +32,7 @@ class Scheme:
     block: tuple[int, int]  # the rows and columns that share a scale
     is_symmetric: bool = True
     packing: Packing = "by row"
+    is_reordered: bool = False  # each layer must then say which group each column is in
     scales_are_exponents: bool = False
     global_scale: str | None = None
     global_scale_divides: bool = False
@@ -62,18 +64,19 @@ class Schemes:
     targets: dict[str, Scheme]  # by a module's name, by `re:` and a pattern, or by a class's name
 
     def for_layer(self, layer: str) -> list[Scheme]:
-        """All of them, the likeliest first, so that the layer's tensors can decide.
+        """Those that it may have, the likeliest first. Its tensors then decide.
 
         A file does not say a layer's class, and a tied layer may be stored under another name.
         """
-
-        def rank(target: str) -> int:
-            if f"{layer}.".startswith(f"{target}."):
-                return 0
-            is_matched = target.startswith("re:") and re.match(target[3:], layer)
-            return 1 if is_matched else 2 if target == "Linear" else 3
-
-        return list(dict.fromkeys(self.targets[own] for own in sorted(self.targets, key=rank)))
+        is_table = re.search("embed|wte|lm_head", layer)
+        classes = [k for k in self.targets if k[:1].isupper() and (is_table or "Embed" not in k)]
+        found = (
+            [k for k in self.targets if f"{layer}.".startswith(f"{k}.")]
+            or [k for k in self.targets if k.startswith("re:") and re.match(k[3:], layer)]
+            or sorted(classes, key=lambda target: target != "Linear")
+            or self.targets
+        )
+        return list(dict.fromkeys(self.targets[target] for target in found))
 
 
 def as_dequantized(config: Config) -> dict[str, Any]:
@@ -90,6 +93,8 @@ def read_schemes(checkpoint: Checkpoint) -> Schemes | None:
         return READERS[section.choice("quant_method", *READERS)](section)
     if older := checkpoint.read_json("hf_quant_config.json", optional=True).get("quantization"):
         return _modelopt(_Section(older, "quantization in hf_quant_config.json"))
+    if older := checkpoint.read_json("quantize_config.json", optional=True):
+        return _gptq(_Section(older, "quantize_config.json"))
     return None
 
 
@@ -166,6 +171,7 @@ def _weights_scheme(weights: _Section) -> Scheme:
         code,
         block,
         is_symmetric=weights.choice("symmetric", *allowed) is not False,
+        is_reordered=weights.values.get("actorder") in ("group", "dynamic", True),
         scales_are_exponents=scale_dtype == EXPONENTS,
         global_scale="weight_global_scale" if strategy == "tensor_group" else None,
         global_scale_divides=True,
@@ -213,21 +219,22 @@ def _gptq(section: _Section) -> Schemes:
 def _gptq_scheme(section: _Section) -> Scheme:
     section.choice("pack_dtype", None, "int32")
     section.choice("rotation", None)
-    names = [
-        section.choice(key, None, "gptq", "gptq_v2") for key in ("checkpoint_format", "format")
-    ]
+    older = section.choice("checkpoint_format", None, *GPTQ_VERSIONS)
+    version = section.choice("format", None, *([older] if older else GPTQ_VERSIONS)) or older
     return Scheme(
         CODES["int", section.choice("bits", 4, 8)],
         section.block("group_size"),
         is_symmetric=section.choice("sym", None, True, False) is not False,
-        packing="gptq_v2" if "gptq_v2" in names else "gptq",
+        packing="gptq_v2" if version == "gptq_v2" else "gptq",
+        is_reordered=section.values.get("desc_act") is True,
     )
 
 
 def _awq(section: _Section) -> Schemes:
     section.choice("bits", 4)
     for key in ("version", "format", "checkpoint_format"):
-        section.choice(key, None, "gemm", "GEMM")
+        if str(section.values.get(key)).lower() != "gemm":
+            section.choice(key, None, "gemm")
     block = section.block("group_size")
     return Schemes({"Linear": Scheme(INT4, block, is_symmetric=False, packing="awq")})
 

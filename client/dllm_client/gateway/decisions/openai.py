@@ -111,4 +111,5 @@ def _as_state(messages: list[Json]) -> Any:
                 return None
             content = "".join(part["text"] for part in content)
         turns.append(message | {"content": content})
-    return turns[0]["content"] if len(turns) == 1 else turns
+    is_plain = len(turns) == 1 and turns[0].keys() == {"role", "content"}
+    return turns[0]["content"] if is_plain else turns

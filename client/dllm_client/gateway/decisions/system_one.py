@@ -1,8 +1,9 @@
 """/v1/systemone, the System One API. Its state and its descriptions may be any JSON."""
 
+import json
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 from starlette.responses import Response
 
 from dllm_client.gateway.bodies import Body, Json, Many, Part
@@ -78,6 +79,13 @@ AnyQuestion = Annotated[NoulQuestion | ChoiceQuestion | ScoreQuestion, Field(dis
 class SystemOneBody(Body):
     state: Any
     questions: dict[str, AnyQuestion] = Field(min_length=1, max_length=limits.GATEWAY_QUESTIONS)
+
+    @field_validator("state", "questions", mode="before")
+    @classmethod
+    def _is_json(cls, value: object) -> object:
+        """Python reads NaN, and takes 1e999 for infinity. Neither could be sent back."""
+        json.dumps(value, allow_nan=False)
+        return value
 
 
 async def answer(upstream: Upstream, body: SystemOneBody) -> Response:
