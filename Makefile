@@ -7,7 +7,7 @@ SGLANG_BIN := .venv-sglang/bin
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3
 BY_FILE := --dist loadfile --no-loadscope-reorder
 
-.PHONY: install install-sglang serve lint test test-quick test-families test-server test-kernels \
+.PHONY: install install-sglang serve lint test test-main test-quick test-families test-server test-kernels \
   test-agents test-quantizers test-shipping test-sglang bench load soak wheels gpu-check lock
 
 install: .venv/.installed
@@ -75,7 +75,11 @@ lint: install
 	  --requirement requirements/quantizers.txt
 	mv $@.partial $@
 
-test: lint .venv/trl
+# mypy uses one core, so the tests start beside it.
+test: .venv/trl
+	@$(MAKE) --no-print-directory --jobs 2 lint test-main
+
+test-main: .venv/trl
 	$(PYTEST) $(BY_FILE) tests/clients tests/engine tests/unit
 
 test-quick: .venv/trl

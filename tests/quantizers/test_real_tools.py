@@ -23,6 +23,8 @@ from support.quantized import SMALL, TOLERANCE, distance, scores
 from support.quantizers import CASES, tensors_in
 from support.server import ROOT, Server
 
+pytestmark = pytest.mark.timeout(900)  # the first test waits for all the tools
+
 SHAPE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
 IN_TURN = ["modelopt", "llmcompressor", "transformers"], ["gptqmodel", "autoawq"]
