@@ -20,14 +20,15 @@ from support import checkpoints, families
 from support.engine import Engine, user
 from support.published import edit
 from support.quantized import SMALL, TOLERANCE, distance, scores
-from support.quantizers import CASES, tensors_in
+from support.quantizers import CASES
 from support.server import ROOT, Server
+from support.weights import tensors_of
 
 pytestmark = pytest.mark.timeout(900)  # the first test waits for all the tools
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
-IN_TURN = ["modelopt", "llmcompressor", "transformers"], ["gptqmodel", "autoawq"]
+BY_PROCESS = ["modelopt", "llmcompressor", "transformers"], ["gptqmodel", "autoawq"]
 ALL = [f"{tool} {name}" for tool in CASES for name in CASES[tool]]
 
 
@@ -53,9 +54,9 @@ def folder(tmp_path_factory):
     path = os.pathsep.join(str(ROOT / own) for own in (".venv/quantizers", "tests"))
     env = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "GPTQMODEL_CPU_WORKERS": "2"}
     command = [sys.executable, "-m", "support.quantizers", folder]
-    logs = [folder / f"{tools[0]}.log" for tools in IN_TURN]
+    logs = [folder / f"{tools[0]}.log" for tools in BY_PROCESS]
     writers = []
-    for tools, log in zip(IN_TURN, logs, strict=True):
+    for tools, log in zip(BY_PROCESS, logs, strict=True):
         with log.open("w") as file:
             options = {"env": env, "cwd": folder, "stdout": file, "stderr": file}
             writers.append(subprocess.Popen([*command, *tools], **options))
@@ -67,12 +68,12 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("case", ALL)
 def test_we_read_what_the_tool_does(folder, tmp_path, case):
     narrow, wide = folder / case, folder / f"{case} widened"
-    stored, expected = StoredTensors(Checkpoint.open(str(narrow))), tensors_in(wide)
+    stored, expected = StoredTensors(Checkpoint.open(str(narrow))), tensors_of(wide)
     if "gemma" in case:
         stored.merge_ties("model.encoder.language_model", "model.decoder", keep=("layer_scalar",))
     ours = dict(stored.take_all_dequantized())
     assert "gemma" in case or ours.keys() == expected.keys()
-    assert any(own.itemsize == 1 or own.dtype == torch.int32 for own in tensors_in(narrow).values())
+    assert any(own.itemsize == 1 or own.dtype == torch.int32 for own in tensors_of(narrow).values())
     for name, matrix in ours.items():
         # The tools compute in 16 bits.
         torch.testing.assert_close(
@@ -94,7 +95,7 @@ def test_scales_on_the_inputs_undo_those_on_the_weights(folder, tmp_path):
     """The widened files can't show this, since we apply those scales to make them too."""
     original, smoothed = folder / "mixture", folder / "modelopt INT8_SMOOTHQUANT"
     shutil.copytree(smoothed, tmp_path, dirs_exist_ok=True)
-    kept = {k: v for k, v in tensors_in(smoothed).items() if "pre_quant" not in k}
+    kept = {k: v for k, v in tensors_of(smoothed).items() if "pre_quant" not in k}
     save_file(kept, tmp_path / "model.safetensors")
     expected = scores(original, family="sdar-moe", mask_token_id=checkpoints.MASK)
     assert 10 * (scores(smoothed) - expected).norm() < (scores(tmp_path) - expected).norm()
@@ -144,7 +145,7 @@ def test_updates(folder):
 )
 def test_a_damaged_file_is_refused(folder, tmp_path, case, part, change, named):
     shutil.copytree(folder / case, tmp_path, dirs_exist_ok=True)
-    tensors, name = tensors_in(folder / case), f"model.layers.1.self_attn.o_proj.{part}"
+    tensors, name = tensors_of(folder / case), f"model.layers.1.self_attn.o_proj.{part}"
     stored = tensors.pop(name)
     save_file(tensors | ({name: change(stored)} if change else {}), tmp_path / "model.safetensors")
     with pytest.raises(StartupError, match=named):

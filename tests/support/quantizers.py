@@ -15,10 +15,11 @@ from unittest import mock
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from support import checkpoints
 from support.published import edit
+from support.weights import tensors_of
 
 ROWS = torch.randint(4, 300, (8, 64), generator=torch.Generator().manual_seed(0))
 SAMPLES = [{"input_ids": row, "attention_mask": [1] * len(row)} for row in ROWS.tolist()]
@@ -93,10 +94,6 @@ def load(folder, **options):
     return getattr(transformers, kind).from_pretrained(folder, **{"dtype": "bfloat16"} | options)
 
 
-def tensors_in(folder):
-    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
-
-
 def layers_with(tensors, part):
     return [name.removesuffix(f".{part}") for name in tensors if name.endswith(f".{part}")]
 
@@ -137,7 +134,7 @@ def modelopt(source, target, name):
 
     with mock.patch.object(unified_export_hf, "_export_quantized_weight", simulate_and_pack):
         export_hf_checkpoint(model, export_dir=target)
-    stored, widened = tensors_in(target), {}
+    stored, widened = tensors_of(target), {}
     for layer in layers_with(stored, "weight_scale"):
         codes, scale = stored[f"{layer}.weight"], stored[f"{layer}.weight_scale"]
         if (values := simulated[codes.view(torch.uint8).numpy().tobytes()]) is None:
@@ -178,7 +175,7 @@ def llmcompressor(source, target, name):
         oneshot(model=model, processor=tokenizer, recipe=QuantizationModifier(**options))
     model.save_pretrained(target, save_compressed=True)
     ModelCompressor.from_pretrained_model(model).decompress_model(model)
-    layers = layers_with(tensors_in(target), "weight_scale")
+    layers = layers_with(tensors_of(target), "weight_scale")
     return {f"{layer}.weight": model.get_submodule(layer).weight for layer in layers}
 
 
@@ -191,7 +188,7 @@ def with_transformers(source, target, options):
         config = transformers.FineGrainedFP8Config(**options)
         model = load(source, quantization_config=config, device_map="cpu")
     model.save_pretrained(target)
-    stored, widen = tensors_in(target), Fp8Dequantize(model.hf_quantizer)._dequantize_one
+    stored, widen = tensors_of(target), Fp8Dequantize(model.hf_quantizer)._dequantize_one
     names = [name for name in stored if stored[name].dtype == torch.float8_e4m3fn]
     scales = {
         k: stored.get(f"{k}_scale_inv", stored.get(k.replace(".weight", ".scale"))) for k in names
@@ -209,7 +206,7 @@ def gptqmodel(source, target, options):
     if options.get("quant_method") == "awq":
         return widened_by_autoawq(target, options["group_size"])
     loaded = GPTQModel.load(str(target), backend=BACKEND.TORCH, device="cpu", dtype=torch.float16)
-    layers = layers_with(tensors_in(target), "qweight")
+    layers = layers_with(tensors_of(target), "qweight")
     return {f"{k}.weight": loaded.model.get_submodule(k).dequantize_weight().T for k in layers}
 
 
@@ -226,7 +223,7 @@ def autoawq(source, target, options):
 def widened_by_autoawq(folder, group):
     from awq.utils.packing_utils import dequantize_gemm
 
-    stored, widened = tensors_in(folder), {}
+    stored, widened = tensors_of(folder), {}
     for layer in layers_with(stored, "qweight"):
         codes, zeros, scales = (stored[f"{layer}.{k}"] for k in ("qweight", "qzeros", "scales"))
         widened[f"{layer}.weight"] = dequantize_gemm(codes, zeros, scales.float(), 4, group).T
@@ -245,7 +242,7 @@ def write_case(tool, name, folder):
     shutil.copytree(narrow, wide, ignore=shutil.ignore_patterns("*.safetensors*", "*quant*"))
     edit(wide / "config.json", quantization_config=None)
     parts = re.compile(rf"({'|'.join(SCALE_PARTS)}|_packed|qweight)$")
-    plain = {k: v for k, v in tensors_in(narrow).items() if "router" in k or not parts.search(k)}
+    plain = {k: v for k, v in tensors_of(narrow).items() if "router" in k or not parts.search(k)}
     tensors = {k: v.detach().float().contiguous().clone() for k, v in (plain | widened).items()}
     save_file(tensors, wide / "model.safetensors")
 
