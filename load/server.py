@@ -59,6 +59,11 @@ def free_ports(count: int) -> list[int]:
     raise RuntimeError("no port is free")
 
 
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextlib.contextmanager
 def running(
     command: Sequence[object], ready_url: str, *, may_fail: bool = False
@@ -95,8 +100,9 @@ def serve(*flags: object, command: Path = COMMAND, may_fail: bool = False) -> It
     url = f"http://127.0.0.1:{http}"
     started = time.monotonic()
     arguments = [command, "serve", *ports, *flags]
-    with running(arguments, f"{url}/v2/health/ready", may_fail=may_fail) as process:
-        metrics_url = f"http://127.0.0.1:{metrics}/metrics"
+    # Triton loads its models before it opens any port, and it opens this one last.
+    metrics_url = f"http://127.0.0.1:{metrics}/metrics"
+    with running(arguments, metrics_url, may_fail=may_fail) as process:
         seconds = time.monotonic() - started
         yield Server(process, url, f"grpc://127.0.0.1:{grpc}", metrics_url, seconds)
 

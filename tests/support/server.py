@@ -14,7 +14,7 @@ import httpx
 import psutil
 
 from dllm_backend.launch.tritonserver import find_tritonserver
-from load.server import free_ports
+from load.server import free_ports, is_listening
 
 ROOT = Path(__file__).parents[2]
 COMMAND = Path(sys.executable).with_name("dllm-triton")
@@ -98,7 +98,7 @@ class Server:
 
     def __enter__(self):
         try:
-            eventually(lambda: self.process.poll() is not None or self.is_ready(), 180, 0.1)
+            eventually(lambda: self.process.poll() is not None or self._has_started(), 180, 0.1)
             assert self.process.poll() is None, self.log
         except BaseException:
             self.stop()
@@ -137,6 +137,10 @@ class Server:
             return WEB.get(f"{self.http}/v2/health/ready").is_success
         except httpx.HTTPError:
             return False
+
+    def _has_started(self):
+        """Triton opens its metrics port last, when it already says that it is ready."""
+        return self.is_ready() and is_listening(self.ports["metrics"])
 
     def post(self, route="generate", model="dllm", **body):
         return WEB.post(f"{self.http}/v2/models/{model}/{route}", json=body)
