@@ -16,6 +16,7 @@ from support import checkpoints, families
 from support.cases import FAMILIES
 from support.engine import Engine
 from support.quantized import quantize
+from support.reading import read_slice
 from support.weights import saved, scores, tensors_of, trained
 
 SMALL = {"max_batch_tokens": 64, "max_running_requests": 2, "prefix_cache": False}
@@ -145,3 +146,16 @@ def test_quantized_slices_have_the_values_of_plain_ones(format_name, tmp_path):
     assert torch.equal(torch.cat(eighths, 1), dequantize(whole))  # inside its groups
     with pytest.raises(ValueError, match="only be cut at multiples of"):
         named[name].slice(whole, 1, 16)
+
+
+@pytest.mark.parametrize("format_name", [None, "int4", "int8", "fp8"])
+@pytest.mark.parametrize(("part", "axis"), [("up_proj", -2), ("down_proj", -1)])
+def test_a_rank_reads_only_its_slice(tmp_path, format_name, part, axis):
+    folder = checkpoints.build(tmp_path / "model", "Qwen3", {}, intermediate_size=1024).folder
+    folder = quantize(folder, {f".*{part}$": format_name})[0] if format_name else folder
+    name = f"model.layers.0.mlp.{part}.weight"
+    whole = dequantize(StoredTensors(Checkpoint.open(str(folder))).take_matrix(name))
+    *others, codes = sorted(v.nbytes for k, v in tensors_of(folder).items() if k.startswith(name))
+    own, read = read_slice(folder, name, whole.shape, axis, rank=2, ranks=4)
+    assert torch.equal(dequantize(own), whole.chunk(4, axis)[2])
+    assert codes / 4 <= read - sum(others) < codes / 4 + 1024

@@ -11,8 +11,9 @@ from safetensors.torch import save_file
 
 from dllm_backend import LLM, Settings, StartupError
 from dllm_backend.check.command import check
-from dllm_backend.kernels.linear.quantized import QuantizedWeight
+from dllm_backend.kernels.linear.quantized import QuantizedWeight, dequantize
 from dllm_backend.models.checkpoint import Checkpoint
+from dllm_backend.models.slices import Section
 from dllm_backend.models.stored import StoredTensors
 from dllm_client import Client, InvalidRequest
 from load.standin import cuda_path
@@ -21,6 +22,7 @@ from support.engine import Engine, user
 from support.published import edit
 from support.quantized import SMALL, TOLERANCE, distance, scores
 from support.quantizers import CASES
+from support.reading import read_slice
 from support.server import ROOT, Server
 from support.weights import tensors_of
 
@@ -89,6 +91,20 @@ def test_we_read_what_the_tool_does(folder, tmp_path, case):
     assert distance(scores(narrow), reference) < TOLERANCE
     with cuda_path():
         assert distance(scores(narrow, cuda_graphs=False), reference) < TOLERANCE
+
+
+@pytest.mark.parametrize("case", ALL)
+def test_a_rank_unpacks_its_slice_from_a_part_of_the_file(folder, case):
+    stored = StoredTensors(Checkpoint.open(str(folder / case)))
+    names = [name for name in tensors_of(folder / f"{case} widened") if stored.is_quantized(name)]
+    name = max(own for own in names if "down_proj" in own)  # an expert's, if there is one
+    whole = dequantize(stored.take_matrix(name))
+    _, all_of_it = read_slice(folder / case, name, whole.shape, -1, rank=0, ranks=1)
+    for axis in (-2, -1):
+        own, read = read_slice(folder / case, name, whole.shape, axis, rank=1, ranks=2)
+        span = Section(whole.shape[axis]).of_rank(1, 2)
+        assert torch.equal(dequantize(own), whole.narrow(axis, span.start, len(span)))
+        assert read < all_of_it - whole.numel() / 5  # half of them, at half a byte or more
 
 
 def test_scales_on_the_inputs_undo_those_on_the_weights(folder, tmp_path):

@@ -25,7 +25,9 @@ from dllm_backend.validation import brief
 logger = logging.getLogger(__name__)
 
 MADV_POPULATE_READ = 22
-BORROWED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+MAPPED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+MAPPED_TYPES |= {"F8_E4M3": torch.float8_e4m3fn, "I32": torch.int32}
+MAPPED_TYPES |= {"I8": torch.int8, "U8": torch.uint8}
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 CONFIG_FILES = ["config.json", "generation_config.json"]
 TOKENIZER_SETTINGS = ["tokenizer_config.json", "chat_template.jinja"]
@@ -51,22 +53,31 @@ class TensorFile:
             reader.get_slice,
         )
 
-    def borrow(self, name: str) -> Tensor:
-        """Spares a copy, for a caller that makes its own."""
-        entry, pages = self._header[name], self._pages
-        start, end = (self._data_start + offset for offset in entry["data_offsets"])
-        dtype = BORROWED_TYPES.get(entry["dtype"])
+    def view(self, name: str) -> Tensor:
+        """Only the parts that are used get read, where `get_slice` would read all of it."""
+        entry, (start, end) = self._header[name], self._span(name)
+        dtype = MAPPED_TYPES.get(entry["dtype"])
         if dtype is None or start % dtype.itemsize or start == end:
             return cast(Tensor, self.get_tensor(name))
+        mapped = memoryview(self._pages)[start:end]
+        return torch.frombuffer(mapped, dtype=dtype).view(entry["shape"])
+
+    def borrow(self, name: str) -> Tensor:
+        """Spares a copy, for a caller that makes its own of the whole."""
+        start, end = self._span(name)
         first = start - start % mmap.PAGESIZE
-        with suppress(OSError):  # one call is quicker than page faults, but needs Linux 5.14
-            pages.madvise(MADV_POPULATE_READ, first, end - first)
-        return torch.frombuffer(memoryview(pages)[start:end], dtype=dtype).view(entry["shape"])
+        # One call is quicker than page faults, but needs Linux 5.14 and a tensor with values.
+        with suppress(OSError, ValueError):
+            self._pages.madvise(MADV_POPULATE_READ, first, end - first)
+        return self.view(name)
 
     def unmap(self) -> None:
         """Or the pages of borrowed tensors would stay resident."""
         if "_pages" in vars(self):
             self._pages.madvise(mmap.MADV_DONTNEED)
+
+    def _span(self, name: str) -> list[int]:
+        return [self._data_start + offset for offset in self._header[name]["data_offsets"]]
 
     @cached_property
     def _pages(self) -> mmap.mmap:

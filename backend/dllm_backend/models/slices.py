@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from dllm_backend.kernels.linear.input_map import InputMap
 from dllm_backend.kernels.linear.quantized import Matrix, QuantizedWeight, join_rows, stack
 
@@ -53,12 +55,13 @@ class NamedWeight:
         return shape
 
     def slice(self, whole: Any, rank: int, ranks: int) -> Matrix:
-        """Of a matrix, or of a file's tensor that has not been read. Raises ValueError."""
+        """Of a Matrix, or of an Unread one. It may be a view. Raises ValueError."""
         if ranks == 1 or not self.sections:
             return whole  # type: ignore[no-any-return]
-        if isinstance(whole, QuantizedWeight) and len(self.shape) == 3:
+        is_quantized = not isinstance(whole, Tensor)
+        if is_quantized and len(self.shape) == 3:
             expert = NamedWeight(self.shape[1:], self.axis, self.sections)
-            stacked = stack([expert.slice(whole[i], rank, ranks) for i in range(len(whole))])
+            stacked = stack([expert.slice(whole[i], rank, ranks) for i in range(self.shape[0])])
             assert stacked is not None
             return stacked
         parts: list[Matrix] = []
@@ -66,7 +69,7 @@ class NamedWeight:
         for section, offset in zip(self.sections, offsets, strict=False):
             own = section.of_rank(rank, ranks)
             start, end = offset + own.start, offset + own.stop
-            if isinstance(whole, QuantizedWeight) and self.axis == INPUTS:
+            if is_quantized and self.axis == INPUTS:
                 parts.append(whole.columns(start, end))
             elif before := [slice(None)] * (len(self.shape) + self.axis):
                 parts.append(whole[(*before, slice(start, end))])

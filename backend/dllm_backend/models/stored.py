@@ -3,18 +3,24 @@
 import contextlib
 import ctypes
 import logging
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.linear.input_map import InputMap
-from dllm_backend.kernels.linear.quantized import Matrix, QuantizedWeight, dequantize
+from dllm_backend.kernels.linear.quantized import Matrix, dequantize
 from dllm_backend.models.checkpoint import Checkpoint, TensorFile
-from dllm_backend.models.quantized.layers import PACKED, PARTS, UNUSED, read_quantized, read_stacked
+from dllm_backend.models.quantized.layers import (
+    CODES,
+    PACKED,
+    PARTS,
+    UNUSED,
+    read_quantized,
+    read_stacked,
+)
 from dllm_backend.models.quantized.schemes import read_schemes
+from dllm_backend.models.quantized.unread import Unread
 
 logger = logging.getLogger(__name__)
 
@@ -24,17 +30,6 @@ TRIM_EVERY_BYTES, TRIM_EVERY_SHARE = 16 << 20, 0.05
 MISMATCH = "see that config.json belongs to these safetensors files, and that the family is right"
 DERIVED = "rotary_emb.inv_freq", "embeddings.position_ids"
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
-
-
-class Unread:
-    """A tensor in its file. Indexing reads only that part."""
-
-    def __init__(self, stored: Any, on_read: Callable[[Tensor], Tensor]) -> None:
-        self.shape = tuple(stored.get_shape())
-        self._stored, self._on_read = stored, on_read
-
-    def __getitem__(self, index: object) -> Tensor:
-        return self._on_read(self._stored[index])
 
 
 class StoredTensors:
@@ -72,19 +67,22 @@ class StoredTensors:
         """With its scales, if it is quantized. One that needs an InputMap is dequantized."""
         if not self.is_quantized(name):
             return self.take(name)
-        matrix, input_map = self.take_quantized(name, inputs)
-        return input_map.fold_into(matrix) if input_map else matrix
+        unread = self.take_quantized(name, inputs)
+        return unread.input_map.fold_into(unread.read()) if unread.input_map else unread.read()
 
-    def take_quantized(
-        self, name: str, inputs: int | None
-    ) -> tuple[QuantizedWeight, InputMap | None]:
+    def take_quantized(self, name: str, inputs: int | None, *, as_view: bool = False) -> Unread:
+        """With `as_view`, its codes stay in the file, as by `take_view`."""
         assert self._schemes
-        layer = name.removesuffix(".weight")
+        layer, take_codes = name.removesuffix(".weight"), self.take_view if as_view else self.take
         schemes = self._schemes.for_layer(layer)
         if layer == name:
-            codes, scales = self.take(name), self.take(f"{name}_scale_inv")
-            return read_stacked(name, codes, scales, schemes, inputs), None
-        parts = {own: self.take(f"{layer}.{own}") for own in PARTS if self.holds(f"{layer}.{own}")}
+            codes, scales = take_codes(name), self.take(f"{name}_scale_inv")
+            return read_stacked(name, codes, scales, schemes, inputs)
+        parts = {
+            own: (take_codes if own in CODES else self.take)(f"{layer}.{own}")
+            for own in PARTS
+            if self.holds(f"{layer}.{own}")
+        }
         return read_quantized(layer, parts, schemes, inputs)
 
     def borrow_matrix(self, name: str, inputs: int | None) -> Matrix:
@@ -93,11 +91,9 @@ class StoredTensors:
             return self.take_matrix(name, inputs)
         return self._count(self._take_file(name).borrow(self._key(name)))
 
-    def take_unread(self, name: str, inputs: int) -> Matrix | Unread:
-        """To take slices of. A quantized matrix is read whole."""
-        if self.is_quantized(name):
-            return self.take_matrix(name, inputs)
-        return Unread(self._take_file(name).get_slice(self._key(name)), self._count)
+    def take_view(self, name: str) -> Tensor:
+        """For a caller that copies a part of it. The rest is never read."""
+        return self._count(self._take_file(name).view(self._key(name)))
 
     def take_outline(self, name: str, inputs: int | None) -> Matrix:
         """Its shape and its kind of type, without reading it unless it is quantized."""

@@ -27,8 +27,9 @@ from dllm_backend.kernels.rowwise import Activation, Gate
 from dllm_backend.kernels.selection import Kernels
 from dllm_backend.models import parallel
 from dllm_backend.models.adapters import AdapterSlots
+from dllm_backend.models.quantized.unread import Unread
 from dllm_backend.models.slices import INPUTS, OUTPUTS, NamedWeight, Section, Writer
-from dllm_backend.models.stored import MISMATCH, StoredTensors, Unread
+from dllm_backend.models.stored import MISMATCH, StoredTensors
 from dllm_backend.validation import unknown_name
 
 HEAD = "lm_head.weight"
@@ -310,33 +311,40 @@ class Weights:
         self, name: str, weight: NamedWeight, *, is_copied: bool = False, keeps_map: bool = False
     ) -> Matrix:
         """This rank's slice, as it is stored, which may be quantized."""
-        name, ranks = self.own_name(name), self.ranks
-        is_sliced = ranks.size > 1 and bool(weight.sections)
+        name = self.own_name(name)
+        self.named[name] = weight
+        if self.stored.is_quantized(name):
+            return self._read_quantized(name, weight, keeps_map=keeps_map)
+        is_sliced = self._is_sliced(weight)
         take = self.stored.borrow_matrix if is_copied else self.stored.take_matrix
-        whole: Matrix | Unread
-        if keeps_map and self.stored.is_quantized(name):
-            whole, weight.input_map = self.stored.take_quantized(name, weight.shape[-1])
-        else:
-            whole = (self.stored.take_unread if is_sliced else take)(name, weight.shape[-1])
-        if whole.shape != weight.shape:
+        whole = self.stored.take_view(name) if is_sliced else take(name, weight.shape[-1])
+        _check_shape(name, whole, weight)
+        if isinstance(whole, Tensor) and not _is_plain(whole):
             raise StartupError(
-                f"tensor {name} has shape {list(whole.shape)}, not the config's "
-                f"{list(weight.shape)}; {MISMATCH}"
-            )
-        try:
-            matrix = weight.slice(whole, ranks.rank, ranks.size)
-        except ValueError as error:
-            raise StartupError(f"{ranks.size} ranks can't divide {name}: {error}") from None
-        if isinstance(matrix, Tensor) and not _is_plain(matrix):
-            raise StartupError(
-                f"tensor {name} is {matrix.dtype}, but only the weight of a layer can be "
+                f"tensor {name} is {whole.dtype}, but only the weight of a layer can be "
                 "quantized, and config.json must then have a quantization_config"
             )
-        if isinstance(whole, QuantizedWeight):
-            weight.quantized_as = whole.to(META)
-            matrix = matrix.clone() if is_sliced else matrix  # which lets go of the whole
-        self.named[name] = weight
-        return matrix
+        return self._copy_slice(name, whole) if is_sliced else whole
+
+    def _read_quantized(self, name: str, weight: NamedWeight, *, keeps_map: bool) -> Matrix:
+        """If it has an input map that the caller does not keep, it is dequantized."""
+        is_sliced = self._is_sliced(weight)
+        unread = self.stored.take_quantized(name, weight.shape[-1], as_view=is_sliced)
+        _check_shape(name, unread.outline, weight)
+        matrix = self._copy_slice(name, unread) if is_sliced else unread.read()
+        if keeps_map or not unread.input_map:
+            weight.quantized_as, weight.input_map = unread.outline.to(META), unread.input_map
+            return matrix
+        return matrix if isinstance(matrix, Tensor) else unread.input_map.fold_into(matrix)
+
+    def _is_sliced(self, weight: NamedWeight) -> bool:
+        return self.ranks.size > 1 and bool(weight.sections)
+
+    def _copy_slice(self, name: str, whole: Matrix | Unread) -> Matrix:
+        try:
+            return self.named[name].slice(whole, self.ranks.rank, self.ranks.size).clone()
+        except ValueError as error:
+            raise StartupError(f"{self.ranks.size} ranks can't divide {name}: {error}") from None
 
     def _register(self, name: str, write: Writer) -> None:
         self.named[self.own_name(name)].writers.append(write)
@@ -344,6 +352,14 @@ class Weights:
 
 def _by_token(vocab: int, hidden: int) -> NamedWeight:
     return NamedWeight((vocab, hidden), OUTPUTS, [Section(vocab)])
+
+
+def _check_shape(name: str, whole: Matrix, weight: NamedWeight) -> None:
+    if whole.shape != weight.shape:
+        raise StartupError(
+            f"tensor {name} has shape {list(whole.shape)}, not the config's "
+            f"{list(weight.shape)}; {MISMATCH}"
+        )
 
 
 def _is_plain(tensor: Tensor) -> bool:

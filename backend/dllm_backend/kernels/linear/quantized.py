@@ -68,9 +68,7 @@ class QuantizedWeight:
 
     def dequantize(self) -> Tensor:
         """float32 [out, in]."""
-        codes = self.codes
-        if self.code.bits == 4:
-            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+        codes = unpack_nibbles(self.codes) if self.code.bits == 4 else self.codes
         codes = codes[..., : self.inputs]
         if self.code == FP8:
             values = codes.view(torch.float8_e4m3fn).float()
@@ -124,6 +122,10 @@ def pack_nibbles(values: Tensor) -> Tensor:
     """uint8 [..., n] -> [..., n / 2]."""
     values = F.pad(values, (0, values.shape[-1] % 2))
     return values[..., ::2] | values[..., 1::2] << 4
+
+
+def unpack_nibbles(octets: Tensor) -> Tensor:
+    return torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
 
 
 def dequantize(matrix: Matrix) -> Tensor:

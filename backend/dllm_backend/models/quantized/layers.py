@@ -1,4 +1,4 @@
-"""Makes a QuantizedWeight of a layer's tensors, by the first scheme that accounts for all."""
+"""Makes one matrix of a layer's tensors, by the first scheme that accounts for all."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,20 +9,21 @@ from torch import Tensor
 
 from dllm_backend.errors import StartupError
 from dllm_backend.kernels.linear.input_map import InputMap
-from dllm_backend.kernels.linear.quantized import QuantizedWeight, pack_nibbles, stack
+from dllm_backend.kernels.linear.quantized import QuantizedWeight
 from dllm_backend.models.quantized.packings import (
     SCALE_NAMES,
     SCALE_TYPES,
     UNPACK,
     Parts,
     block_of,
-    fields_of,
 )
 from dllm_backend.models.quantized.schemes import Scheme
+from dllm_backend.models.quantized.unread import UnreadMatrix, UnreadStack
 
 # The ends of the names of a layer's tensors.
 PACKED = ("weight_packed", "qweight")  # in place of `weight`
-PARTS = ["weight", *PACKED, "weight_shape", *SCALE_NAMES]
+CODES = ("weight", *PACKED)
+PARTS = [*CODES, "weight_shape", *SCALE_NAMES]
 PARTS += ["weight_scale_2", "weight_global_scale", "weight_zero_point", "qzeros"]
 PARTS += ["weight_g_idx", "g_idx", "pre_quant_scale"]
 # Those for quantized activations or a quantized KV cache, which we don't use.
@@ -34,7 +35,7 @@ UNUSED = re.compile(
 
 def read_quantized(
     layer: str, tensors: Mapping[str, Tensor], schemes: Sequence[Scheme], inputs: int | None
-) -> tuple[QuantizedWeight, InputMap | None]:
+) -> UnreadMatrix:
     """Without `inputs`, the codes say how many there are."""
     errors = []
     for scheme in schemes:
@@ -47,23 +48,19 @@ def read_quantized(
 
 def read_stacked(
     name: str, codes: Tensor, scales: Tensor, schemes: Sequence[Scheme], inputs: int | None
-) -> QuantizedWeight:
+) -> UnreadStack:
     """A layer's experts in one tensor, with their scales in another."""
     if codes.ndim != 3 or scales.shape[:1] != codes.shape[:1]:
         raise StartupError(f"the tensors {name} and {name}_scale_inv must have a part per expert")
     experts = ({"weight": own, "weight_scale": scales[i]} for i, own in enumerate(codes))
-    whole = stack([read_quantized(name, own, schemes, inputs)[0] for own in experts])
-    assert whole is not None
-    return whole
+    return UnreadStack([read_quantized(name, own, schemes, inputs) for own in experts])
 
 
-def _read(
-    parts: Parts, scheme: Scheme, inputs: int | None
-) -> tuple[QuantizedWeight, InputMap | None]:
+def _read(parts: Parts, scheme: Scheme, inputs: int | None) -> UnreadMatrix:
     scale_name = parts.first_of(*SCALE_NAMES)
     inputs, codes, scales, zeros = UNPACK[scheme.packing](parts, scheme, inputs)
     _require_finite(parts, scale_name, scales)
-    outputs = len(codes)
+    outputs = codes.outputs
     rows, columns = block_of(scheme, outputs, inputs)
 
     def by_row(by_block: Tensor) -> Tensor:
@@ -78,7 +75,7 @@ def _read(
         code=scheme.code,
         inputs=inputs,
         group=columns,
-        codes=codes,
+        codes=codes.outline(scheme.code.bits),
         scales=by_row(_as_held(scales)),
         row_scales=row_scales,
         zeros=None if zeros is None else by_row(zeros),
@@ -90,10 +87,10 @@ def _read(
     for part in parts.left:
         raise parts.refusal(part, "has no place in the quantization config's format")
     if order is not None:
-        values = fields_of(codes, scheme.code.bits)[:, order]
-        weight = replace(weight, codes=pack_nibbles(values) if scheme.code.bits == 4 else values)
+        width = -(-inputs * scheme.code.bits // 8)  # reordered codes have no padding
+        weight = replace(weight, codes=weight.codes[:, :width])
     is_mapped = order is not None or input_scales is not None
-    return weight, InputMap(input_scales, order) if is_mapped else None
+    return UnreadMatrix(weight, codes, InputMap(input_scales, order) if is_mapped else None)
 
 
 def _require_finite(parts: Parts, part: str, scales: Tensor) -> None:

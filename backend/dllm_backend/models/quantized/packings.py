@@ -1,14 +1,23 @@
 """How each tool lays out a layer's codes, scales and zero points. All come out by row."""
 
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dllm_backend.errors import StartupError
-from dllm_backend.kernels.linear.quantized import FP4, FP8, INT4, pack_nibbles, whole_row
+from dllm_backend.kernels.linear.quantized import (
+    FP4,
+    FP8,
+    INT4,
+    pack_nibbles,
+    unpack_nibbles,
+    whole_row,
+)
 from dllm_backend.models.quantized.schemes import Packing, Scheme
+from dllm_backend.models.quantized.unread import PackedCodes
 
 SCALE_TYPES = [torch.float32, torch.bfloat16, torch.float16]
 SCALE_TYPES += torch.float8_e4m3fn, torch.float8_e8m0fnu
@@ -59,7 +68,7 @@ class Parts:
 
 class Unpacked(NamedTuple):
     inputs: int
-    codes: Tensor  # as in QuantizedWeight
+    codes: PackedCodes
     scales: Tensor  # [blocks down, blocks across]
     zeros: Tensor | None = None  # uint8, in the same shape
 
@@ -72,7 +81,7 @@ def block_of(scheme: Scheme, outputs: int, inputs: int) -> tuple[int, int]:
 def fields_of(words: Tensor, bits: int) -> Tensor:
     """[..., n] of any integer type -> uint8 [..., fields], lowest first."""
     octets = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
+    return octets if bits == 8 else unpack_nibbles(octets)
 
 
 def _by_row(parts: Parts, scheme: Scheme, inputs: int | None) -> Unpacked:
@@ -83,14 +92,18 @@ def _by_row(parts: Parts, scheme: Scheme, inputs: int | None) -> Unpacked:
     if (declared := parts.left.pop("weight_shape", None)) is not None:
         inputs = inputs or int(declared[-1])
     parts.check_width(name, codes, 1, inputs := inputs or codes.shape[1] * packed, packed)
-    is_signed, codes = codes.dtype == torch.int8, codes.view(torch.uint8)
-    if is_signed:
-        codes = codes + code.middle  # which wraps around
-        if code == INT4 and codes.max() > 15:
+
+    def unpack(piece: Tensor) -> Tensor:
+        if piece.dtype != torch.int8:
+            return piece.view(torch.uint8)
+        values = piece.view(torch.uint8) + code.middle  # which wraps around
+        if code == INT4 and values.max() > 15:
             raise parts.refusal(name, "has values beyond the 4 bits of the quantization config")
-        codes = pack_nibbles(codes) if code == INT4 else codes
+        return pack_nibbles(values) if code == INT4 else values
+
     grid = _grid(scheme, len(codes), inputs)
-    return Unpacked(inputs, codes, _scales(parts, scheme, grid), _zeros(parts, scheme, grid))
+    scales, zeros = _scales(parts, scheme, grid), _zeros(parts, scheme, grid)
+    return Unpacked(inputs, PackedCodes(codes, 1, packed, unpack), scales, zeros)
 
 
 def _paired_rows(parts: Parts, scheme: Scheme, inputs: int | None) -> Unpacked:
@@ -98,9 +111,13 @@ def _paired_rows(parts: Parts, scheme: Scheme, inputs: int | None) -> Unpacked:
     stored = parts.take("weight", [torch.uint8])
     parts.check_width("weight", stored, 1, inputs := inputs or stored.shape[1], 1)
     parts.left.pop("weight_scale_2", None)  # for kernels that go by way of FP8
-    values = torch.stack([stored & 15, stored >> 4], 1).flatten(0, 1) ^ INT4.middle
-    scales = _scales(parts, scheme, _grid(scheme, len(values), inputs))
-    return Unpacked(inputs, pack_nibbles(values), scales)
+
+    def unpack(piece: Tensor) -> Tensor:
+        values = fields_of(piece, 4).view(*piece.shape, 2).mT.flatten(0, 1)
+        return pack_nibbles(values ^ INT4.middle)
+
+    scales = _scales(parts, scheme, _grid(scheme, 2 * len(stored), inputs))
+    return Unpacked(inputs, PackedCodes(stored, 2, 1, unpack), scales)
 
 
 def _gptq(parts: Parts, scheme: Scheme, inputs: int | None) -> Unpacked:
@@ -118,7 +135,8 @@ def _gptq(parts: Parts, scheme: Scheme, inputs: int | None) -> Unpacked:
         raise parts.refusal("qzeros", "is off by one; correct checkpoint_format in config.json")
     is_centred = scheme.is_symmetric and offsets == {0}
     scales = parts.take("scales", SCALE_TYPES, (groups, outputs)).T
-    return Unpacked(inputs, fields_of(stored.T, 8), scales, None if is_centred else zeros)
+    codes = PackedCodes(stored.T, 1, 32 // bits, partial(fields_of, bits=8))
+    return Unpacked(inputs, codes, scales, None if is_centred else zeros)
 
 
 def _awq(parts: Parts, scheme: Scheme, inputs: int | None) -> Unpacked:
@@ -132,7 +150,8 @@ def _awq(parts: Parts, scheme: Scheme, inputs: int | None) -> Unpacked:
     outputs, groups = _grid(scheme, 8 * stored.shape[1], inputs)
     zeros = unpack(parts.take("qzeros", [torch.int32], (groups, outputs // 8)))
     scales = parts.take("scales", SCALE_TYPES, (groups, outputs)).T
-    return Unpacked(inputs, pack_nibbles(unpack(stored)).contiguous(), scales, zeros)
+    codes = PackedCodes(stored.T, 8, 1, lambda piece: pack_nibbles(unpack(piece.T)).contiguous())
+    return Unpacked(inputs, codes, scales, zeros)
 
 
 def _scales(parts: Parts, scheme: Scheme, grid: tuple[int, int]) -> Tensor:
