@@ -1,6 +1,7 @@
 """Adapters, new weights and rollouts, through tritonserver and its gateway."""
 
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -104,6 +105,30 @@ def test_adapters_load_and_unload(server, models):
     admin(server, "/v1/unload_lora_adapter", lora_name="c")
     with pytest.raises(openai.NotFoundError):
         through_the_gateway(server, "c")
+
+
+def test_a_batch_never_mixes_two_versions_of_an_adapter(server, client, models, tmp_path):
+    def load(version):
+        fields = {"lora_name": "d", "lora_path": str(models[version].folder)}
+        admin(server, "/v1/load_lora_adapter", load_inplace=True, **fields)
+
+    def batch(lines):
+        line = json.dumps({"input_ids": PROMPT, "lora_name": "d", "max_tokens": 2})
+        (tmp_path / "in.jsonl").write_text(f"{line}\n" * lines)
+        flags = "--url", server.http, "--output", tmp_path / "out.jsonl"
+        env = os.environ | {"DLLM_API_KEY": API_KEY}
+        return run_cli("generate", "--input", tmp_path / "in.jsonl", *flags, env=env)
+
+    load("a")
+    assert batch(1).returncode == 0
+    first = json.loads((tmp_path / "out.jsonl").read_text())
+    load("b")
+    assert "holds the results of the adapter 'd'" in batch(2).stderr
+    with pytest.raises(InvalidRequest, match="model_changed: the adapter 'd'"):  # within a run
+        client.generate(PROMPT, lora_name="d", expected_lora_fingerprint=first["lora_fingerprint"])
+    load("a")
+    assert "1 of them from an earlier run; 0 failed" in batch(2).stderr
+    admin(server, "/v1/unload_lora_adapter", lora_name="d")
 
 
 def test_new_weights_under_load_fail_no_request(server, client, models):

@@ -129,7 +129,8 @@ class RequestBuilder:
     def look_up(self, inputs: Mapping[str, Any]) -> Output:
         asked = inputs.get("sampling_parameters") or {}
         if asked.get(IDENTIFY):
-            return as_output({**self.identity.describe(), "parameters": self._parameters.names})
+            offer = {"parameters": self._parameters.names, "adapters": self.adapters.fingerprints()}
+            return as_output(self.identity.describe() | offer)
         if asked.get(LIST_ADAPTERS):
             return as_output({"adapters": sorted(self.adapters.named)})
         if asked.get(DESCRIBE):
@@ -148,7 +149,7 @@ class RequestBuilder:
         }
 
     def _raw_parameters(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        return self.identity.check(inputs.get("sampling_parameters") or {})
+        return self.adapters.check(self.identity.check(inputs.get("sampling_parameters") or {}))
 
     def _token_facts(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         request, tokenizer = inputs["tokenize_request"], self.tokenizer

@@ -14,6 +14,7 @@ PROMPT_KEYS = {"prompt": str, "text_input": str, "messages": list, "input_ids": 
 
 # Sampling parameters of a batch. One asks which model this is, and the other insists on that one.
 IDENTIFY, EXPECTED_FINGERPRINT = "identify_model", "expected_model_fingerprint"
+EXPECTED_ADAPTER = "expected_lora_fingerprint"  # and on that content of its `lora_name`
 # Three more that ask for no answer of the model's.
 LIST_ADAPTERS, DESCRIBE, ADMIN = "list_adapters", "describe_model", "admin"
 # In place of a prompt, for a decision model: one question, which it puts in its own words.

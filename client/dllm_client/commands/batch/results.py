@@ -33,6 +33,7 @@ class Progress:
     failed: int = 0
     late: int = 0  # failed lines that missed their deadline, and are tried again
     models: dict[str, str] = field(default_factory=dict)  # names by fingerprint
+    adapters: dict[str, str] = field(default_factory=dict)  # fingerprints by name
 
 
 class ResultFile:
@@ -70,6 +71,8 @@ class ResultFile:
                 progress.late += is_late(record)
                 if "fingerprint" in record:  # which release 0.1 did not write
                     progress.models[record["fingerprint"]] = record["model"]
+                if record.get("lora_fingerprint"):
+                    progress.adapters[record["lora_name"]] = record["lora_fingerprint"]
         except (ValueError, KeyError, TypeError, zlib.error):
             raise InvalidRequest(
                 f"{self._path} does not hold results for this input with these options; "

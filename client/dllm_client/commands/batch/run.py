@@ -25,7 +25,12 @@ from dllm_client.commands.batch.tasks import Keys, Options, Task, line_fields, r
 from dllm_client.commands.target import Target
 from dllm_client.commands.terminal import harmless, progress_bar
 from dllm_client.protocol.errors import DllmError, InvalidRequest, Unavailable, stops_any_request
-from dllm_client.protocol.requests import EXPECTED_FINGERPRINT, Inputs, identify_inputs
+from dllm_client.protocol.requests import (
+    EXPECTED_ADAPTER,
+    EXPECTED_FINGERPRINT,
+    Inputs,
+    identify_inputs,
+)
 from dllm_client.protocol.results import Completion, join
 
 logger = logging.getLogger(__name__)
@@ -41,6 +46,7 @@ class Batch:
         self._lines, self._results, self._options = lines, results, options
         self._earlier = results.progress(map(self._digest, lines))
         self._model: Record = {}  # its name and its fingerprint, as each result has them
+        self._adapters: dict[str, str] = {}  # their fingerprints, by name
         self._has_noted_model = False
         for line, record in zip_longest(lines, results.records()):
             if record is None or is_late(record):
@@ -95,6 +101,14 @@ class Batch:
                     f"{fingerprint}), and this is {name!r} ({found['fingerprint']}), with other "
                     "files or settings. Resume it on that model, or choose another --output"
                 )
+        self._adapters = found.get("adapters", {})
+        for adapter, fingerprint in self._earlier.adapters.items():
+            if fingerprint != self._adapters.get(adapter):
+                raise InvalidRequest(
+                    f"{self._results.name} holds the results of the adapter {adapter!r:.80} "
+                    f"(fingerprint {fingerprint}), which {name!r} lacks or has in another version. "
+                    "Resume it with that adapter, or choose another --output"
+                )
 
     def _late_lines(self) -> Iterator[Line]:
         pairs = zip(self._results.records(), self._lines, strict=False)
@@ -137,12 +151,21 @@ class Batch:
             outcome = {"error": str(error)}
         head = {"format": FORMAT, "line": line.number, "request": self._digest(line)}
         extra = {"extra": task.extra} if task.extra else {}
-        return head | self._model | task.ids | outcome | extra
+        return head | self._model | self._adapter_of(task) | task.ids | outcome | extra
 
     async def _answer(self, target: Target, task: Task) -> Completion:
         # A server may load other weights meanwhile, and replicas may differ.
         expected = {EXPECTED_FINGERPRINT: self._model["fingerprint"]}
+        if adapter := self._adapter_of(task):
+            expected[EXPECTED_ADAPTER] = adapter["lora_fingerprint"]
         return await _send(target, task.inputs(self._options.parameters, expected))
+
+    def _adapter_of(self, task: Task) -> Record:
+        """One that the server lacked at the start has no fingerprint."""
+        name = (self._options.parameters | task.parameters).get("lora_name")
+        if not isinstance(name, str):
+            return {}
+        return {"lora_name": name, "lora_fingerprint": self._adapters.get(name)}
 
     def _note_model(self, named: str) -> None:
         if named not in ("", self._model["model"]) and not self._has_noted_model:
