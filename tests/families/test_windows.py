@@ -107,3 +107,26 @@ def test_the_memory_that_held_90_000_tokens_holds_the_longest_context():
     assert (
         0.89 * free < fitted.total_tokens * GLOBAL + fitted.slots_of(1024) * SLIDING < 0.91 * free
     )
+
+
+def test_routers_see_a_full_pool_when_requests_wait_for_the_sliding_one(tmp_path):
+    families.diffusion_gemma(tmp_path, sliding_window=40)
+    requests = [ask(random_prompt(90, n), max_tokens=40, **OPTIONS) for n in range(40)]
+    seen = []
+
+    def watch(engine):
+        def submit(batch, follows, submit=engine.worker.submit):
+            stats = engine.scheduler.stats
+            seen.append(
+                (stats.kv_cache_usage_ratio, stats.kv_tokens_in_use / stats.kv_tokens_total)
+            )
+            return submit(batch, follows=follows)
+
+        engine.worker.submit = submit
+
+    small_pool = mock.patch.object(MemoryPlan, "_window_tokens", return_value=1024)
+    limits = {"max_batch_tokens": 128, "max_total_tokens": 8192}
+    with small_pool, Engine(tmp_path, prepare=watch, **limits) as engine:
+        engine.run(requests)
+    usage, of_global_layers = map(max, zip(*seen, strict=True))
+    assert of_global_layers < 0.3 and 0.8 < usage <= 1

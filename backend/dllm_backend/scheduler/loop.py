@@ -148,10 +148,13 @@ class DllmScheduler:
         pages_in_use = kv_cache.num_pages - kv_cache.available_pages
         stats.kv_tokens_in_use = pages_in_use * kv_cache.page_size
         stats.kv_tokens_cached = kv_cache.prefix_cache.evictable_pages * kv_cache.page_size
+        if windows := self.admission.windows:
+            stats.window_usage_ratio = windows.reserved_share
 
     def _close(self, error: RequestError) -> None:
         self.requests.close(error)
         self.stats.requests_running = self.stats.requests_waiting = self.stats.kv_tokens_in_use = 0
+        self.stats.window_usage_ratio = 0.0
         refuse_all(self.inbox, self.outbox, self.stats, error)
         for sequence in self.admission.running:
             self.worker.release(sequence.id)

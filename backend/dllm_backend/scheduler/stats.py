@@ -12,6 +12,7 @@ class SchedulerStats:
     requests_waiting: int = 0
     kv_tokens_in_use: int = 0
     kv_tokens_cached: int = 0
+    window_usage_ratio: float = 0.0  # of the pool of sliding layers, if they have one
     prompt_tokens_total: int = 0
     cached_prompt_tokens_total: int = 0
     generation_tokens_total: int = 0
@@ -25,7 +26,7 @@ class SchedulerStats:
 
     @property
     def kv_cache_usage_ratio(self) -> float:
-        return self.kv_tokens_in_use / self.kv_tokens_total
+        return max(self.kv_tokens_in_use / self.kv_tokens_total, self.window_usage_ratio)
 
 
 @dataclass(slots=True)

@@ -51,7 +51,11 @@ class WindowCache:
         self._passed: OrderedDict[Node, None] = OrderedDict()
         self._wanted: OrderedDict[Node, None] = OrderedDict()
         chunk_pages = -(-capacity.chunked_prefill_size // self._size)
-        self._unreserved = capacity.num_window_pages - chunk_pages
+        self._unreserved = self._reservable = capacity.num_window_pages - chunk_pages
+
+    @property
+    def reserved_share(self) -> float:
+        return min(1.0, 1 - self._unreserved / self._reservable) if self._tables else 0.0
 
     @property
     def available_pages(self) -> int:
