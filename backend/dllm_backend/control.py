@@ -66,6 +66,7 @@ class Control:
         self.heartbeat = Signal(folder / "heartbeat")
         self.drained = Signal(folder / "drained")
         self.failed = Signal(folder / "failed")  # with the cause
+        self.cannot_chat = Signal(folder / "cannot-chat")  # with the model's name
 
     @classmethod
     def of_this_process(cls) -> "Control":

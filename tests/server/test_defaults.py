@@ -1,5 +1,8 @@
 """What clients usually send, under default settings: a right answer or a refusal."""
 
+import json
+import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -7,7 +10,7 @@ import pytest
 
 from support import agents, checkpoints
 from support.engine import user
-from support.server import WEB, Server
+from support.server import WEB, Server, eventually
 
 TEMPLATES = Path(sys.prefix, "trl/trl/chat_templates")
 CALLS = {"role": "assistant", "tool_calls": [agents.called("add", a=1, b=2)]}
@@ -24,6 +27,8 @@ def test_a_low_temperature_gives_robertas_greedy_answer():
         for sampling in ({"temperature": 0.01}, {"temperature": 1, "top_k": 1}):
             (choice,) = post(server, "completions", **question, **sampling).json()["choices"]
             assert choice["text"] == " a story of love, war, betrayal, and triumph."
+        (example,) = eventually(lambda: re.findall(r"  (curl .*)", server.log))  # it can't chat
+        assert json.loads(subprocess.check_output(example, shell=True))["text_output"]
 
 
 @pytest.mark.parametrize(

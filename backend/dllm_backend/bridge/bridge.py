@@ -68,6 +68,8 @@ class Bridge:
         self._intake = Intake(
             self._responder, scheduler.outbox, build_request, self._settings, name, admin
         )
+        if not build_request.tokenizer.template.exists:
+            self._control.cannot_chat.send(name)
         build_request.prepare()
         calm_collector()
         self._control.heartbeat.renew()

@@ -64,7 +64,8 @@ class ParameterReader:
         for name in DENOISING_CONTROLS:
             if getattr(common, name) and not traits_of(type(algorithm)).denoises:
                 raise InvalidRequest(
-                    f"{name} does not apply to {algorithm.name}, which denoises nothing"
+                    f"{name} does not apply to {algorithm.name}, which denoises nothing. "
+                    "Reading a canvas, as `classify` does, needs a diffusion model"
                 )
         return Options(common, algorithm, processors)
 

@@ -93,7 +93,8 @@ def serve(
             if supervisor.wait_until_ready(addresses):
                 sys.stderr.write(ABOUT_GPUS.sub("", triton.read_log()))
                 with _gateway(names, addresses, access, has_tls):
-                    print(harmless(_ready_message(models, addresses, access, has_tls)), flush=True)
+                    message = _ready_message(models, controls, addresses, access, has_tls)
+                    print(harmless(message), flush=True)
                     supervisor.watch(addresses, models.values())
 
 
@@ -195,12 +196,16 @@ def _gateway(
         thread.join()
 
 
-def _ready_message(models: Models, addresses: Addresses, access: Access, has_tls: bool) -> str:
+def _ready_message(
+    models: Models, controls: Controls, addresses: Addresses, access: Access, has_tls: bool
+) -> str:
     first, settings = next(iter(models.items()))
     is_toy = settings.model is None
     messages = [{"role": "user", "content": "spell 1207" if is_toy else "Hello!"}]
     key = {KEY_PARAMETER: "YOUR KEY"} if access.api_keys else {}
-    body = shlex.quote(json.dumps({"messages": json.dumps(messages), **key}))
+    chats = first not in [model.cannot_chat.text() for model in controls.models()]
+    prompt = {"messages": json.dumps(messages)} if chats else {"text_input": "Paris is the"}
+    body = shlex.quote(json.dumps(prompt | key))
     is_usual = list(models) == [DEFAULT_NAME]
     served = settings.model or "the bundled model" if is_usual else ", ".join(models)
     lines = [
