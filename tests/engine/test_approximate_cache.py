@@ -1,11 +1,12 @@
 """Fast-dLLM's caches, against transformers' model with the stale keys and values put in."""
 
 import pytest
+import transformers
 
 from dllm_backend import StartupError
 from dllm_backend.workers import graphs
 from load.standin import cuda_path
-from support import families
+from support import checkpoints, families
 from support.engine import Engine, ask
 from support.oracle import check_all, decode_layout, random_prompt, rerunnable
 
@@ -82,3 +83,12 @@ def test_answers_follow_the_papers_rule(tmp_path, monkeypatch, make, shift, cach
 def test_a_family_with_an_exact_cache_refuses_it(sdar):
     with pytest.raises(StartupError, match=r"approximate_cache is 'dual'.* have an exact cache"):
         Engine(sdar.folder, approximate_cache="dual")
+
+
+def test_a_masked_language_model_refuses_it_before_its_weights_are_read(tmp_path):
+    config = transformers.RobertaConfig(architectures=["RobertaForMaskedLM"], num_hidden_layers=1)
+    config.save_pretrained(tmp_path)
+    checkpoints.copy_tokenizer(tmp_path)
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(StartupError, match="does not apply to masked language models"):
+        Engine(tmp_path, approximate_cache="dual")

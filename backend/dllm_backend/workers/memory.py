@@ -33,6 +33,16 @@ CGROUP_FILES = [  # a folder, its files for the limit and the usage, and the rec
 ]
 
 
+def _check_approximate_cache(info: ModelInfo, settings: Settings) -> None:
+    if info.layout.context != "full":
+        raise StartupError(
+            f"setting approximate_cache is {settings.approximate_cache!r}, which is for full "
+            f"attention: {info.family.name} models have an exact cache"
+        )
+    if (sizes := info.family.sizes(info.config)) and not sizes.layers:
+        raise StartupError("setting approximate_cache does not apply to masked language models")
+
+
 def resolve_limits(info: ModelInfo, settings: Settings, device: torch.device) -> Capacity:
     """Its pool is the one that the settings name, or else the largest that could be used."""
     layouts, position_limit = info.family.layouts.values(), info.config.position_limit
@@ -43,11 +53,8 @@ def resolve_limits(info: ModelInfo, settings: Settings, device: torch.device) ->
             "from the length and the RoPE scaling in config.json"
         )
     is_full = info.layout.context == "full"  # then a pass holds whole sequences, and no blocks
-    if settings.approximate_cache != "none" and not is_full:
-        raise StartupError(
-            f"setting approximate_cache is {settings.approximate_cache!r}, which is for full "
-            f"attention: {info.family.name} models have an exact cache"
-        )
+    if settings.approximate_cache != "none":
+        _check_approximate_cache(info, settings)
     block = 1 if is_full else info.block_size
     min_rows = block + max(layout.lookback for layout in layouts)
     wanted_rows = (settings.max_model_len or min(longest, 4096)) if is_full else 2 * min_rows

@@ -58,8 +58,6 @@ class TorchRunner:
         self.kernels = make_kernels(checkpoint, settings, precision, limits, ranks)
         self.kernels.build(partial(self._load, checkpoint, info))
         network = self.network
-        if settings.approximate_cache != "none" and not network.heads:
-            raise StartupError("setting approximate_cache does not apply to masked language models")
         # One for the layers that see everything, and then one for any that slide.
         by_window = {own.window: own.tiling(self.kernels.target) for own in network.heads}
         self.tilings = [by_window[window] for window in sorted(by_window)]
