@@ -86,12 +86,12 @@ def step_ms(policy: str, waiting: int) -> float:
     while len(worker.gaps) < 420:  # turned by hand, so that it can be fed
         scheduler.receive(wait=False)
         scheduler.turn()
-        for message in scheduler.outbox.queue:
+        while not scheduler.outbox.empty():
+            message = scheduler.outbox.get()
             if message.type == "error":
                 raise message.data
             if message.type != "stream":
                 scheduler.inbox.put(messages.pop())
-        scheduler.outbox.queue.clear()
     return 1000 * statistics.mean(worker.gaps[20:])
 
 

@@ -87,9 +87,9 @@ def test_streams_and_embeddings(llm, server):
 
 def test_2000_prompts_are_held_a_few_at_a_time(llm, monkeypatch):
     engine, held = llm._client.engine, []
-    put = engine.scheduler.inbox.put
+    add = engine.router.add
     monkeypatch.setattr(
-        engine.scheduler.inbox, "put", lambda m: (held.append(len(engine.router.listeners)), put(m))
+        engine.router, "add", lambda *own: (add(*own), held.append(len(engine.router.listeners)))
     )
     results = llm.generate([user(f"parity {number % 10}") for number in range(2000)])
     assert [result.text for result in results] == ["even", "odd"] * 1000

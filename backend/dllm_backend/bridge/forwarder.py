@@ -43,7 +43,7 @@ class Forwarder:
         self._target = forwarding_target(Path(args["model_repository"]), target)
         self._control = Control.of_this_process()
         self._control.drained.send()  # its calls are the target's to drain
-        self._outbox: queue.Queue[OutgoingMessage] = queue.Queue()
+        self._outbox: queue.SimpleQueue[OutgoingMessage] = queue.SimpleQueue()
         # The target's queue limit bounds these threads: past it, calls return at once.
         self._threads = ThreadPoolExecutor(sys.maxsize, "dllm-sync")
         self._kept = KeptResponses()

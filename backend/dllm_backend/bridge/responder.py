@@ -84,7 +84,8 @@ class Responder:
     ) -> str:
         """Takes over the request's sender. Returns the id that its messages must carry."""
         reply = _Reply(request.get_response_sender(), render, key, is_forwarded, trace)
-        request_id = self._router.add(partial(self._receive, reply))
+        request_id = self._router.new_id()
+        self._router.add(request_id, partial(self._receive, reply))
         self._replies[request_id] = reply
         if is_forwarded:
             # Until a forwarded call's first response, it holds one of Triton's few threads.

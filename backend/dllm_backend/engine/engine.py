@@ -13,7 +13,7 @@ from dllm_backend.batch import Worker
 from dllm_backend.errors import Unavailable
 from dllm_backend.request import IncomingMessage, OutgoingMessage, Output, Request
 from dllm_backend.scheduler.loop import DllmScheduler
-from dllm_backend.scheduler.requests import refuse_all
+from dllm_backend.scheduler.requests import Outbox, refuse_all
 from dllm_backend.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ Sweep = Callable[[], float]  # returns the seconds until it is due again
 class Router:
     """The thread that drains an outbox, and hands each message to its request's listener."""
 
-    def __init__(self, outbox: queue.Queue[OutgoingMessage]) -> None:
+    def __init__(self, outbox: Outbox) -> None:
         self.outbox = outbox
         self.listeners: dict[str, Listener] = {}
         self._ids = itertools.count()  # callers' own ids may be empty or repeated
@@ -38,11 +38,16 @@ class Router:
         self._is_closing = False
         self.thread = threading.Thread(target=self._run, name="dllm-router", daemon=True)
 
-    def add(self, listener: Listener) -> str:
-        """Returns the id that its request's messages must carry."""
-        request_id = str(next(self._ids))
+    def new_id(self) -> str:
+        """The id that a request's messages must carry."""
+        return str(next(self._ids))
+
+    def add(self, request_id: str, listener: Listener) -> None:
         self.listeners[request_id] = listener
-        return request_id
+
+    def remove(self, request_id: str) -> None:
+        if self.listeners.pop(request_id, None) and self._is_closing:
+            self._wake()
 
     def start(self, sweep: Sweep | None = None) -> None:
         self._sweep = sweep
@@ -51,7 +56,10 @@ class Router:
     def stop(self) -> None:
         """The thread ends once every listener has had its last message."""
         self._is_closing = True
-        self.outbox.put(OutgoingMessage("", "result"))  # wakes it
+        self._wake()
+
+    def _wake(self) -> None:
+        self.outbox.put(OutgoingMessage("", "result"))
 
     def _run(self) -> None:
         next_sweep = 0.0
@@ -64,7 +72,7 @@ class Router:
 
     def _route(self, message: OutgoingMessage) -> None:
         if (listener := self.listeners.get(message.request_id)) and listener(message):
-            del self.listeners[message.request_id]
+            self.remove(message.request_id)
 
 
 class Engine:
@@ -93,10 +101,16 @@ class Engine:
         with self._lock:
             if self._thread.ident is None:
                 self._thread.start()
+            if self.router.thread.ident is None:  # Ctrl-C may have come between the two
                 self.router.start(sweep)
 
-    def submit(self, request: Request, deliver: Callable[[OutgoingMessage], None]) -> str:
-        """`deliver` is called on the router's thread, once that has been started."""
+    def submit(
+        self, request_id: str, request: Request, deliver: Callable[[OutgoingMessage], None]
+    ) -> None:
+        """`deliver` is called on the router's thread, once that has been started.
+
+        The caller gets the id from the router first, so it can cancel wherever Ctrl-C comes.
+        """
 
         def listener(message: OutgoingMessage) -> bool:
             deliver(message)
@@ -105,9 +119,13 @@ class Engine:
         with self._lock:  # so that none follows the stop into the inbox
             if self._is_stopped.is_set():
                 raise Unavailable("shutting_down", "the engine has been closed")
-            request_id = self.router.add(listener)
+            self.router.add(request_id, listener)
             self.scheduler.inbox.put(IncomingMessage(request_id, "new_request", request))
-        return request_id
+
+    def cancel(self, request_id: str) -> None:
+        """Its messages are dropped. It does no harm if it has ended, or was never submitted."""
+        self.scheduler.abort(request_id)
+        self.router.remove(request_id)
 
     def messages(self, requests: Iterable[Request]) -> Generator[tuple[int, OutgoingMessage]]:
         """Each with its request's index. Takes `window` at a time, and closing aborts those."""
@@ -117,7 +135,9 @@ class Engine:
         try:
             while True:
                 for index, request in itertools.islice(upcoming, self.window - len(indices)):
-                    indices[self.submit(request, arrived.put)] = index
+                    request_id = self.router.new_id()
+                    indices[request_id] = index
+                    self.submit(request_id, request, arrived.put)
                 if not indices:
                     return
                 self.start()  # only now, so that the first requests share the first pass
@@ -128,7 +148,7 @@ class Engine:
                 yield index, message
         finally:
             for request_id in indices:
-                self.scheduler.abort(request_id)
+                self.cancel(request_id)
 
     def answer(self, requests: Iterable[Request]) -> list[Output]:
         """For requests that don't stream. Raises the first error."""

@@ -280,14 +280,15 @@ class LocalClient:
             with suppress(RuntimeError):  # the loop has closed, so nobody waits
                 loop.call_soon_threadsafe(arrived.put_nowait, message)
 
-        request_id = self.engine.submit(request, deliver)
-        self.engine.start()
+        request_id = self.engine.router.new_id()
         try:
+            self.engine.submit(request_id, request, deliver)
+            self.engine.start()
             while (message := await arrived.get()).type == "stream":
                 yield self.results.completion(_read(message, trace))
             yield self.results.completion(_read(message, trace))
         finally:
-            self.engine.scheduler.abort(request_id)
+            self.engine.cancel(request_id)
 
 
 def _plain(inputs: Inputs) -> dict[str, Any]:

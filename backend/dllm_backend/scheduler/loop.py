@@ -54,8 +54,9 @@ class DllmScheduler:
         clock: Callable[[], float] = time.monotonic,  # times the passes, for all that adapts
     ) -> None:
         self.settings = settings or Settings()
-        self.inbox: queue.Queue[Any] = queue.Queue()
-        self.outbox: queue.Queue[OutgoingMessage] = queue.Queue()
+        # `queue.Queue` locks in Python, so Ctrl-C or a finalizer inside a `put` can deadlock it.
+        self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.outbox: queue.SimpleQueue[OutgoingMessage] = queue.SimpleQueue()
         self.admission = Admission(worker, self.settings)
         self.stats = self.admission.stats
         self.requests = OpenRequests(self.outbox, result_adapter, self.admission, self._call_soon)

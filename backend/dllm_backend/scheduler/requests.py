@@ -41,7 +41,7 @@ from dllm_client.protocol.results import FIRST_WEIGHT_VERSION, Stats
 
 logger = logging.getLogger(__name__)
 
-Outbox = queue.Queue[OutgoingMessage]
+Outbox = queue.SimpleQueue[OutgoingMessage]
 T = TypeVar("T")
 
 
@@ -242,7 +242,7 @@ def send_error(outbox: Outbox, stats: SchedulerStats, request_id: str, error: Re
 
 
 def refuse_all(
-    inbox: queue.Queue[Any], outbox: Outbox, stats: SchedulerStats, error: RequestError
+    inbox: queue.SimpleQueue[Any], outbox: Outbox, stats: SchedulerStats, error: RequestError
 ) -> None:
     """Answers the requests in the inbox of a scheduler that has stopped."""
     while not inbox.empty():
