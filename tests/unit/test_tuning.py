@@ -1,5 +1,6 @@
 """Timing candidates, on a clock that only the candidates move."""
 
+import weakref
 from dataclasses import replace
 from unittest import mock
 
@@ -95,6 +96,28 @@ def test_a_slow_first_call_and_a_noisy_moment_decide_nothing():
         "torch": 0.02,
     }
     assert chosen(costs) == ["other"]
+
+
+def test_a_graph_is_never_replayed_once_its_kernels_are_freed():
+    """A real graph has only addresses, and a kernel may own tensors, such as packed weights."""
+
+    class AddressesOnly(recorder.Recorder):
+        def _capture(self, work):
+            return list
+
+        def close(self):
+            alive.append(len(kernels))
+
+    def build_layers(candidate):
+        layers = [torch.nn.Identity() for _ in range(2)]
+        kernels.update(layers)
+        return layers
+
+    kernels, alive = weakref.WeakSet(), []
+    candidates = [Candidate(name, None) for name in "abc"]
+    with mock.patch.object(recorder, "recorder_for", return_value=AddressesOnly()):
+        tuning.Tuner(target()).measure(candidates, build_layers, lambda: [Trial(id, list)], None)
+    assert alive == [6]
 
 
 def test_untuned_and_plain_neither_time_nor_read_timings():

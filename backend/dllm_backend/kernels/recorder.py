@@ -29,7 +29,8 @@ class Recorder(ABC):
     def record(self, work: Work) -> Work:
         """Returns a call that repeats the work's kernels, on the very same memory, until `close`.
 
-        It may run the work, which is harmless: a step never reads what it has stored.
+        The caller must keep every tensor that the work reads alive. It may run the work, which is
+        harmless: a step never reads what it has stored.
         """
         # Garbage collection could destroy another recorder's graphs, which ruins a capture.
         with collector_paused():

@@ -145,6 +145,7 @@ class _Run:
         graphs: recorder.Recorder | None,
         device: torch.device,
     ) -> None:
+        self._layers = layers  # a graph has only the addresses of their tensors
         self._calls = max(len(layers), MIN_CALLS_PER_GRAPH if graphs else 1)
         order = list(itertools.islice(itertools.cycle(layers), self._calls))
 
