@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from dllm_backend.kernels.attention.layer import Attention, Heads
-from dllm_backend.kernels.cuda import matmul, rowwise
+from dllm_backend.kernels.cuda import experts, matmul, rowwise
 from dllm_backend.kernels.cuda.experts import TiledExperts
 from dllm_backend.kernels.linear import make_head, make_linear
 from dllm_backend.kernels.linear.base import Neighbours
@@ -142,7 +142,8 @@ def routes_of(rows, experts):
 
 
 def run_experts(gate_up, down, rows_per_expert, **options):
-    tile = matmul.tiles_for(rows_per_expert, torch.bfloat16)[0]
+    tile = experts.tiles_for(rows_per_expert, torch.bfloat16)[0]
+    tile = experts.fp8_tile_for(rows_per_expert) if options else tile
     layer = TiledExperts([gate_up], Gate(gpu(), 8, "gelu"), down, tile, **options)
     layer(half(32, gate_up.shape[-1]), routes_of(32, 128))
 
@@ -164,12 +165,12 @@ def test_experts_in_fp8_use_its_arithmetic(capability, rows_per_expert):
 
 def test_routers(compiled):
     sigmoid = {"score": "sigmoid", "bias": torch.empty(256)}
-    for experts, hidden, rows, rule in (
+    for count, hidden, rows, rule in (
         (256, 2048, 32, RoutingRule(8, **sigmoid, groups=8, kept_groups=4)),
         (256, 2048, 512, RoutingRule(8, **sigmoid, block=32, capacity=48)),
         (128, 2816, 256, RoutingRule(8, expert_scales=half(128))),
     ):
-        Router(gpu(), torch.empty(experts, hidden), rule)(half(rows, hidden), longs(rows))
+        Router(gpu(), torch.empty(count, hidden), rule)(half(rows, hidden), longs(rows))
     check(compiled, 6)
 
 
@@ -214,6 +215,7 @@ def test_no_tile_of_any_format_races_on_hopper(for_hopper, layout):
     if layout in LAYOUTS:
         weights = stack([random_weight(layout, 1024, 2048)] * 2)
     tiles = {tile for rows in (16, 32, 64, 128) for tile in matmul.tiles_for(rows, torch.bfloat16)}
+    tiles.add(experts.WIDE_TILE)
     for tile in tiles:
         layer = TiledExperts([weights], None, weights, tile)
         layer._matmul(routes_of(32, 256).by_expert, 256, half(32, 2048), weights, gate="silu")
@@ -242,18 +244,17 @@ def test_the_screen_finds_the_race_when_the_wait_is_taken_out(for_hopper):
     unguarded._unsafe_update_src(multiply.src.replace("_wait_for(sums)", "sums"))
     caller = jit(matmul.matmul_kernel.fn, do_not_specialize=["rows"])  # with no cached key
     with mock.patch.multiple(matmul, multiply=unguarded, matmul_kernel=caller):
-        make_linear(gpu(), random_weight("int4", 8192, 2048))(half(256, 2048))
+        make_linear(gpu(), random_weight("int8 by row", 8192, 2048))(half(256, 2048))
     (kernel,) = for_hopper
     assert races(kernel)
 
 
-@pytest.mark.parametrize("layout", ["int4 with zeros", "int8 with zeros"])
-def test_the_largest_narrow_tiles_fit_the_smallest_shared_memory(layout):
+@pytest.mark.parametrize("layout", ["int4 with zeros", "int8 with zeros", "bfloat16"])
+def test_the_largest_tiles_fit_the_smallest_shared_memory(layout):
     """A matrix must be this wide for its loop to hold several turns at once."""
     with compiled_for(89) as kernels:
-        layer = make_linear(
-            gpu(), random_weight(layout, 2048, 3072), None, Neighbours(norm_of(3072))
-        )
+        weight = random_weight(layout, 2048, 3072) if layout in LAYOUTS else half(2048, 3072)
+        layer = make_linear(gpu(), weight, None, Neighbours(norm_of(3072)))
         num_launches = 0
         for rows in (8, 16):
             fused = [own for name, own in built(layer, rows).items() if name.startswith("fused")]
@@ -261,6 +262,11 @@ def test_the_largest_narrow_tiles_fit_the_smallest_shared_memory(layout):
             for kernel in fused:
                 kernel(half(rows, 3072))
             num_launches += len(fused)
+        weights = stack([weight] * 2) if layout in LAYOUTS else half(2, 2048, 3072)
+        for tile in (experts.WIDE_TILE, matmul.tiles_for(128, torch.bfloat16)[0]):
+            layer = TiledExperts([weights], None, weights, tile)
+            layer._matmul(routes_of(32, 256).by_expert, 256, half(32, 3072), weights, gate="silu")
+            num_launches += 1
     check(kernels, num_launches)
 
 

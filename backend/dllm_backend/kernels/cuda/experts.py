@@ -11,12 +11,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dllm_backend.kernels.cuda import matmul
 from dllm_backend.kernels.cuda.matmul import Tile, by_row, locate_outputs, multiply
 from dllm_backend.kernels.cuda.rowwise import to_fp8
 from dllm_backend.kernels.cuda.weights import WeightTensors, format_of, operands
 from dllm_backend.kernels.linear.quantized import Matrix
 from dllm_backend.kernels.mixture.router import ByExpert, Routes
 from dllm_backend.kernels.rowwise import Gate
+
+FEW_ROUTES = 16  # for each expert. With more, a wider tile gathers each row less often.
+WIDE_TILE, WIDE_FP8_TILE = Tile(64, 128, 64, 4), Tile(64, 128, 128, 3)
+
+
+def tiles_for(routes_per_expert: int, dtype: torch.dtype) -> list[Tile]:
+    """The default comes first. Routers have favourites, so a tile holds twice the average."""
+    tiles = matmul.tiles_for(2 * routes_per_expert, dtype)
+    is_wide = routes_per_expert > FEW_ROUTES and dtype.itemsize == 2
+    return [WIDE_TILE, tiles[1]] if is_wide else tiles
+
+
+def fp8_tile_for(routes_per_expert: int) -> Tile:
+    """For inputs that are rounded to FP8."""
+    is_wide = routes_per_expert > FEW_ROUTES
+    return WIDE_FP8_TILE if is_wide else tiles_for(routes_per_expert, torch.bfloat16)[0]
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -91,7 +108,7 @@ def experts_matmul(
         *(x, steps, weights, counts, routes, shares, out, rows, format, experts),
         *(triton.next_power_of_2(experts), num_routes // len(x), outputs, gate),
         *(own.rows, own.columns, own.depth),
-        num_warps=own.columns // 16,
+        num_warps=own.warps,
         num_stages=own.stages,
     )
 

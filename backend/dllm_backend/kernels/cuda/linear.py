@@ -28,14 +28,24 @@ class Tile(NamedTuple):
         return "x".join(map(str, self))
 
 
-def tiles_for(max_rows: int, outputs: int, bits: int, dtype: torch.dtype) -> list[Tile]:
-    """The default comes first. Each fits the 99 KB of shared memory that many cards have."""
+# The fastest on an H100, by rows and by whether weights are quantized: for few outputs, and for
+# many. Each fits the 99 KB of shared memory that many cards have.
+TILES = {
+    (8, False): (Tile(8, 4, 16, 128, 4), Tile(8, 2, 32, 128, 4)),
+    (8, True): (Tile(8, 4, 16, 128, 4), Tile(8, 4, 32, 128, 3)),
+    (16, False): (Tile(16, 4, 16, 64, 4), Tile(16, 2, 32, 128, 4)),
+    (16, True): (Tile(16, 4, 32, 128, 3), Tile(16, 2, 32, 128, 3)),
+}
+FEW_OUTPUTS = 4096
+
+
+def tiles_for(max_rows: int, outputs: int, is_quantized: bool, dtype: torch.dtype) -> list[Tile]:
+    """The default comes first."""
     rows = 8 if max_rows <= 8 else 16
     if dtype.itemsize == 4:
         return [Tile(rows, 4, 16, 32, 2)]
-    depth = 128 if bits == 4 and rows == 8 else 64
-    tiles = [Tile(rows, 8, 16, depth, 3), Tile(rows, 4, 32, depth, 3)]
-    return tiles[::-1] if outputs > 8192 else tiles
+    for_few, for_many = TILES[rows, is_quantized]
+    return [for_few, for_many] if outputs <= FEW_OUTPUTS else [for_many, for_few]
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -8,9 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from dllm_backend.kernels.cuda.rowwise import activate
-from dllm_backend.kernels.cuda.weights import WeightTensors, format_of, load_weights, scale_outputs
+from dllm_backend.kernels.cuda.weights import (
+    IS_COMPILED,
+    WeightTensors,
+    format_of,
+    load_weights,
+    scale_outputs,
+)
 
-IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter has no assembly
 MIN_PROGRAMS = 128  # about the multiprocessors of the largest cards
 FEW_SPLITS = 4  # with more, summing them takes about as long as the matmul
 
@@ -20,6 +25,7 @@ class Tile(NamedTuple):
     columns: int  # with gating, half are gates and half are ups
     depth: int
     stages: int
+    warps: int = 4
     splits: int = 1  # programs that share a tile's inputs
 
     def __str__(self) -> str:
@@ -27,12 +33,12 @@ class Tile(NamedTuple):
 
 
 def tiles_for(rows: int, dtype: torch.dtype) -> list[Tile]:
-    """For a dense layer's rows, or an expert's on average. The default comes first."""
+    """The default comes first."""
     height = min(128, max(16, triton.next_power_of_2(rows)))
     if dtype.itemsize == 4:
         return [Tile(min(height, 64), 64, 32, 2)]
-    lower = Tile(height // 2, 64, 128, 3) if height > 16 else Tile(height, 32, 128, 3)
-    return [Tile(height, 128, 64, 3) if height == 128 else Tile(height, 64, 128, 3), lower]
+    smaller = Tile(height // 2, 64, 128, 3) if height > 16 else Tile(height, 32, 128, 3, warps=2)
+    return [Tile(height, 64, 128, 3), smaller]
 
 
 def split_tiles_for(max_rows: int, outputs: int, inputs: int, dtype: torch.dtype) -> list[Tile]:
@@ -40,8 +46,11 @@ def split_tiles_for(max_rows: int, outputs: int, inputs: int, dtype: torch.dtype
     min_rows, tiles = min(max_rows, 1024) // 2 + 1, []
     for tile in tiles_for(max_rows, dtype):
         programs = triton.cdiv(min_rows, tile.rows) * triton.cdiv(outputs, tile.columns)
+        filling = triton.cdiv(MIN_PROGRAMS, programs)
+        # With two programs on a multiprocessor, one multiplies while the other dequantizes.
+        doubling = min(FEW_SPLITS, 2 * MIN_PROGRAMS // programs)
         steps = triton.cdiv(inputs, tile.depth)
-        tiles.append(tile._replace(splits=min(steps, triton.cdiv(MIN_PROGRAMS, programs))))
+        tiles.append(tile._replace(splits=min(steps, max(filling, doubling))))
     return sorted(tiles, key=lambda tile: max(tile.splits, FEW_SPLITS))
 
 
@@ -181,6 +190,6 @@ def matmul(
     matmul_kernel[grid](
         *(x, weights, bias, arrivals, partials, out, rows, format_of(codes, coding, inputs)),
         *(out.shape[1], gate, adds, own.rows, own.columns, own.depth, own.splits),
-        num_warps=own.columns // 16,
+        num_warps=own.warps,
         num_stages=own.stages,
     )

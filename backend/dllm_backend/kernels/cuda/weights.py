@@ -16,6 +16,16 @@ from dllm_backend.kernels import target
 from dllm_backend.kernels.linear.quantized import Matrix
 
 DEQUANTIZED_OUTPUTS, DEQUANTIZED_INPUTS = 16, 512  # per program
+IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter has no assembly
+# For four bytes in $4: each one's two codes go to the halves of a word, and are joined with $5.
+SPREAD_NIBBLES = tl.constexpr(
+    "{ .reg .b32 high, word; shr.u32 high, $4, 4; "
+    + "".join(
+        f"prmt.b32 word, $4, high, 0x0{4 + n}0{n}; lop3.b32 ${n}, word, 0x000F000F, $5, 0xEA; "
+        for n in range(4)
+    )
+    + "}"
+)
 
 
 class WeightTensors(NamedTuple):
@@ -65,15 +75,31 @@ def format_of(codes: Tensor, coding: list[int], inputs: int) -> Format:
 
 
 @triton.jit
+def _spread_nibbles(byte: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """A code in each half of a word, with those bits set too. The assembly is the shorter way."""
+    if IS_COMPILED:
+        bits = tl.full(byte.shape, BITS, tl.uint32)
+        return tl.inline_asm_elementwise(
+            SPREAD_NIBBLES,
+            "=&r,=&r,=&r,=&r,r,r,r,r,r",
+            [byte, bits],
+            tl.uint32,
+            is_pure=True,
+            pack=4,
+        )
+    return byte.to(tl.uint32) * 0x1001 & 0x000F000F | BITS
+
+
+@triton.jit
 def _dequantize_nibbles(byte: tl.tensor, IS_FLOAT: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
     """[..., n] -> [..., n, 2], exactly."""
     fraction: tl.constexpr = HALF.fp_mantissa_width
-    pair = byte.to(tl.uint32) * 0x1001 & 0x000F000F  # a code in each half
     if IS_FLOAT:
+        pair = _spread_nibbles(byte, 0)
         # The 3 magnitude bits straddle the exponent and the mantissa. The sign goes to the top bit.
         pair = (pair & 0x00070007) << fraction - 1 | (pair & 0x00080008) << 12
     else:  # in this power of two, the last mantissa bit is worth 1
-        pair |= 0x00010001 * (HALF.exponent_bias + fraction << fraction)
+        pair = _spread_nibbles(byte, 0x00010001 * (HALF.exponent_bias + fraction << fraction))
     halves = tl.join(pair.to(tl.uint16), (pair >> 16).to(tl.uint16)).to(HALF, bitcast=True)
     if IS_FLOAT:
         return halves * tl.full([], 2.0 ** (HALF.exponent_bias - 1), HALF)

@@ -44,8 +44,8 @@ def _in_triton(spec: LinearSpec, target: Target, max_rows: int) -> Iterator[Cand
     # DiffusionGemma also multiplies by its embedding's transpose, which only cuBLAS reads.
     is_readable = not isinstance(weight, Tensor) or weight.is_contiguous()
     if max_rows <= linear.MAX_ROWS and is_readable and not is_head:
-        bits = 8 * weight.itemsize if isinstance(weight, Tensor) else weight.code.bits
-        for tile in linear.tiles_for(max_rows, len(weight), bits, target.dtype):
+        is_quantized = isinstance(weight, QuantizedWeight)
+        for tile in linear.tiles_for(max_rows, len(weight), is_quantized, target.dtype):
             yield Candidate(f"fused {tile}", partial(layers.FusedLinear, spec, tile))
     if isinstance(weight, Tensor):
         return

@@ -104,15 +104,15 @@ class Experts(Operation[ExpertsKernel]):
         target, stacks = self.target, [*gate_up.stacks, *down.stacks]
         routes_per_expert = -(-max_rows * self._sizes.top_k // self._sizes.experts)
         if target.has_triton:
-            from dllm_backend.kernels.cuda import experts, matmul
+            from dllm_backend.kernels.cuda import experts
 
             build = partial(experts.TiledExperts, gate_up.stacks, self._gate, down.stacks[0])
-            tiles = matmul.tiles_for(routes_per_expert, target.dtype)
             is_fp8 = all(may_round_to_fp8(own, target) for own in stacks)
             if is_fp8 and routes_per_expert > ROUTES_PER_EXPERT[0]:
-                rounding = partial(build, tiles[0], rounds_to_fp8=True)
-                yield Candidate(f"tiled-fp8 {tiles[0]}", rounding, INPUTS_IN_FP8)
-            for tile in tiles:
+                tile = experts.fp8_tile_for(routes_per_expert)
+                rounding = partial(build, tile, rounds_to_fp8=True)
+                yield Candidate(f"tiled-fp8 {tile}", rounding, INPUTS_IN_FP8)
+            for tile in experts.tiles_for(routes_per_expert, target.dtype):
                 yield Candidate(f"tiled {tile}", partial(build, tile))
         plain = [own for own in stacks if isinstance(own, Tensor) and own.dtype == torch.bfloat16]
         is_aligned = self._sizes.hidden % 8 == self._sizes.inner % 8 == 0
