@@ -28,7 +28,7 @@ class Tile(NamedTuple):
         return "x".join(map(str, self))
 
 
-# The fastest on an H100, by rows and by whether weights are quantized: for few outputs, and for
+# Tuned on an H100, by rows and by whether weights are quantized: for few outputs, and for
 # many. Each fits the 99 KB of shared memory that many cards have.
 TILES = {
     (8, False): (Tile(8, 4, 16, 128, 4), Tile(8, 2, 32, 128, 4)),
