@@ -28,8 +28,8 @@ class Tile(NamedTuple):
         return "x".join(map(str, self))
 
 
-# Tuned on an H100, by rows and by whether weights are quantized: for few outputs, and for
-# many. Each fits the 99 KB of shared memory that many cards have.
+# (rows, is quantized) -> the tile for few outputs, and the one for many. They were tuned on an
+# H100, and each fits the 99 KB of shared memory that many cards have.
 TILES = {
     (8, False): (Tile(8, 4, 16, 128, 4), Tile(8, 2, 32, 128, 4)),
     (8, True): (Tile(8, 4, 16, 128, 4), Tile(8, 4, 32, 128, 3)),

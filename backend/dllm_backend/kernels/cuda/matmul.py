@@ -47,7 +47,7 @@ def split_tiles_for(max_rows: int, outputs: int, inputs: int, dtype: torch.dtype
     for tile in tiles_for(max_rows, dtype):
         programs = triton.cdiv(min_rows, tile.rows) * triton.cdiv(outputs, tile.columns)
         filling = triton.cdiv(MIN_PROGRAMS, programs)
-        # With two programs on a multiprocessor, one multiplies while the other dequantizes.
+        # With two programs on a multiprocessor, one can multiply while the other dequantizes.
         doubling = min(FEW_SPLITS, 2 * MIN_PROGRAMS // programs)
         steps = triton.cdiv(inputs, tile.depth)
         tiles.append(tile._replace(splits=min(steps, max(filling, doubling))))

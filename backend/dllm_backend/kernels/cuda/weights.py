@@ -17,7 +17,8 @@ from dllm_backend.kernels.linear.quantized import Matrix
 
 DEQUANTIZED_OUTPUTS, DEQUANTIZED_INPUTS = 16, 512  # per program
 IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter has no assembly
-# For four bytes in $4: each one's two codes go to the halves of a word, and are joined with $5.
+# $4 holds four bytes, and $0 to $3 get a word for each. `prmt` puts a byte's low code in the word's
+# low half and its high code in the high half. `lop3` with 0xEA is (word & mask) | $5.
 SPREAD_NIBBLES = tl.constexpr(
     "{ .reg .b32 high, word; shr.u32 high, $4, 4; "
     + "".join(
@@ -76,7 +77,7 @@ def format_of(codes: Tensor, coding: list[int], inputs: int) -> Format:
 
 @triton.jit
 def _spread_nibbles(byte: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """A code in each half of a word, with those bits set too. The assembly is the shorter way."""
+    """A byte's two codes in the halves of a word, or-ed with BITS. The assembly is shorter."""
     if IS_COMPILED:
         bits = tl.full(byte.shape, BITS, tl.uint32)
         return tl.inline_asm_elementwise(
